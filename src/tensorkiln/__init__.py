@@ -1,0 +1,1 @@
+"""Tensorkiln compiles neural networks to plain C."""
