@@ -1,0 +1,7 @@
+"""Operators that `onnx.reference` lacks, gets wrong or runs slowly. Importing registers them."""
+
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")
