@@ -15,7 +15,9 @@ def is_excused(name):
     # The expanded arithmetic cannot give a log probability that is nearly zero.
     cancels = "logsoftmax_small_log_probability" in name and "expanded" in name
     draws_otherwise = "bernoulli" in name  # its expected values come from another stream
-    return decodes_images or cancels or draws_otherwise
+    # It counts what ceil_mode overhangs as padding; ONNX Runtime and PyTorch do not.
+    counts_overhang = name.endswith("count_include_pad_is_1_ceil_mode_is_True")
+    return decodes_images or cancels or draws_otherwise or counts_overhang
 
 
 def unpacked(value):

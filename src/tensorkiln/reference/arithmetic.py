@@ -33,7 +33,8 @@ def numpy_type(code: int) -> np.dtype[Any]:
 def limits(dtype: np.dtype[Any]) -> tuple[Any, Any]:
     """The least and the greatest value of a type."""
     if is_integer(dtype):
-        return int(ml_dtypes.iinfo(dtype).min), int(ml_dtypes.iinfo(dtype).max)
+        info = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
+        return int(info.min), int(info.max)
     return (False, True) if dtype.kind == "b" else (-np.inf, np.inf)
 
 
@@ -92,11 +93,12 @@ def sigmoid(x: Array) -> Array:
 
 def softmax(x: Array, axis: int = -1) -> Array:
     weights = np.exp(x - x.max(axis, keepdims=True, initial=-np.inf))
-    result: Array = weights / weights.sum(axis, keepdims=True)
+    total = weights.sum(axis, keepdims=True, dtype=np.float64)
+    result: Array = weights / total.astype(weights.dtype)
     return result
 
 
 def erf(x: Array) -> Array:
     """The C library's error function, in float64; NumPy has none."""
-    values = map(math.erf, memoryview(np.ascontiguousarray(x, np.float64).reshape(-1)))
+    values = map(math.erf, x.astype(np.float64).ravel().data)
     return np.fromiter(values, np.float64, x.size).reshape(x.shape)

@@ -142,7 +142,7 @@ class Interpreter:
     ) -> Kernel:
         keywords = {name: attribute_value(attribute) for name, attribute in attributes.items()}
         context = {"opset": self._key(node)[2], "output_count": len(node.outputs)}
-        keywords.update({name: context[name] for name in operator.context})
+        keywords = {name: context[name] for name in operator.context} | keywords
         graphs = {name: value for name, value in keywords.items() if isinstance(value, ir.Graph)}
 
         def call(inputs: Sequence[Any], scope: Scope) -> Any:

@@ -38,6 +38,10 @@ def cast(x: Array, *, to: int, saturate: int = 1, round_mode: str = "up") -> Any
         x = x.astype(np.int8 if is_integer(x.dtype) else np.float32)
     if saturate and dtype.name.startswith("float8"):
         return onnx.numpy_helper.saturate_cast(x.astype(np.result_type(x, np.float32)), dtype)
+    if is_integer(dtype) and dtype.kind == "V" and x.dtype.kind == "f":
+        # The specification leaves it open, but its own cases want 0 for what does not fit.
+        low, high = limits(dtype)
+        x = np.where((x > low - 1) & (x < high + 1), x, 0)
     return convert(x, dtype)
 
 

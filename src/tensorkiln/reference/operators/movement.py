@@ -19,6 +19,7 @@ from tensorkiln.reference.arithmetic import (
     integers,
     is_half,
     is_integer,
+    subscript,
 )
 from tensorkiln.reference.registry import operator
 
@@ -99,7 +100,7 @@ def slice_(
     ):
         # Going backwards from before the start, Python takes nothing and ONNX the first element.
         index[axis_of(axis, x.ndim)] = slice(max(start, -x.shape[axis]), end, step)
-    return x[*index, ...]
+    return x[subscript(*index, ...)]
 
 
 @operator("Split", since=2, widens=False)
@@ -140,13 +141,13 @@ def pad(
     widths = np.zeros((x.ndim, 2), int)
     widths[list(range(x.ndim)) if axes is None else integers(axes)] = pads.reshape(2, -1).T
     cuts, added = np.maximum(-widths, 0), np.maximum(widths, 0)
-    kept = x[*map(slice, cuts[:, 0], np.maximum(x.shape - cuts[:, 1], 0)), ...]
+    kept = x[subscript(*map(slice, cuts[:, 0], np.maximum(x.shape - cuts[:, 1], 0)), ...)]
     if mode != "constant":
         return np.pad(kept, added, mode) if added.any() else kept
     blank = "" if x.dtype.kind == "O" else 0
-    fill = blank if value is None or not value.size else value.reshape(())
+    fill: Any = blank if value is None or not value.size else value.reshape(())
     y = np.full(integers(x.shape + widths.sum(1)), fill, x.dtype)
-    y[*map(slice, added[:, 0], added[:, 0] + kept.shape), ...] = kept
+    y[subscript(*map(slice, added[:, 0], added[:, 0] + kept.shape), ...)] = kept
     return y
 
 
@@ -162,6 +163,15 @@ def gather_elements(x: Array, indices: Array, *, axis: int = 0) -> Any:
     return x[_element_index(x, indices, axis)]
 
 
+@operator("GatherND", widens=False)
+def gather_nd(x: Array, indices: Array, *, batch_dims: int = 0) -> Any:
+    batches = np.indices(indices.shape[:-1], sparse=True)[:batch_dims]
+    index = (*batches, *_coordinates(indices, x.shape[batch_dims:]))
+    return np.broadcast_to(
+        np.asarray(x[index], x.dtype), indices.shape[:-1] + x.shape[len(index) :]
+    )
+
+
 @operator("Scatter", widens=False)
 @operator("ScatterElements", widens=False)
 def scatter_elements(
@@ -172,10 +182,14 @@ def scatter_elements(
 
 @operator("ScatterND", widens=False)
 def scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: str = "none") -> Any:
-    index = tuple(np.moveaxis(indices, -1, 0))
-    for column, size in zip(index, x.shape, strict=False):
-        check_range(np.asarray(column), -size, size - 1)
-    return _scattered(x, index, updates, reduction)
+    return _scattered(x, _coordinates(indices, x.shape), updates, reduction)
+
+
+def _coordinates(indices: Array, shape: Sequence[int]) -> tuple[Array, ...]:
+    columns = tuple(indices[..., axis] for axis in range(indices.shape[-1]))
+    for column, size in zip(columns, shape, strict=False):
+        check_range(column, -size, size - 1)
+    return columns
 
 
 def _element_index(x: Array, indices: Array, axis: int) -> tuple[Array, ...]:
@@ -207,6 +221,15 @@ def one_hot(indices: Array, depth: Array, values: Array, *, axis: int = -1) -> A
     classes = convert(indices, np.dtype(np.int64))
     classes = np.expand_dims(np.where(classes < 0, classes + count, classes), axis)
     return values[(classes == along(np.arange(count), axis, classes.ndim)).astype(int)]
+
+
+@operator("ReverseSequence", widens=False)
+def reverse_sequence(x: Array, lengths: Array, *, batch_axis: int = 1, time_axis: int = 0) -> Any:
+    check_range(lengths, 0, x.shape[time_axis], "length")
+    time = along(np.arange(x.shape[time_axis]), time_axis, x.ndim)
+    ends = along(lengths, batch_axis, x.ndim)
+    source = np.where(time < ends, ends - 1 - time, time)
+    return np.take_along_axis(x, source, time_axis)
 
 
 @operator("TopK", widens=False)

@@ -34,17 +34,19 @@ def _hardmax(x: Array, axis: int) -> Any:
     return y
 
 
-def _define_softmax(op_type: str, function: Callable[[Array, int], Any]) -> None:
-    @operator(op_type)
+def _define_softmax(
+    op_type: str, function: Callable[[Array, int], Any], widens: bool = True
+) -> None:
+    @operator(op_type, widens=widens)
     def over_trailing_axes(x: Array, *, axis: int = 1) -> Any:
         return function(as_matrix(x, axis), 1).reshape(x.shape) if x.size else x
 
-    @operator(op_type, since=13)
+    @operator(op_type, since=13, widens=widens)
     def over_one_axis(x: Array, *, axis: int = -1) -> Any:
         return function(x, axis) if x.size else x
 
 
-_define_softmax("Softmax", softmax)
+_define_softmax("Softmax", softmax, widens=False)  # rounds at each step, as its function body does
 _define_softmax("LogSoftmax", _log_softmax)
 _define_softmax("Hardmax", _hardmax)
 
@@ -76,7 +78,7 @@ def batch_normalization(
     def spread(values: Array) -> Array:
         return values.reshape(*values.shape, *[1] * (x.ndim - 1 - values.ndim))
 
-    wide = np.float64 if x.dtype == np.float64 else np.float32
+    wide: Any = np.float64 if x.dtype == np.float64 else np.float32
     x, scale, bias, mean, variance = (each.astype(wide, copy=False) for each in (x, *parameters))
     statistics: tuple[Array, ...] = ()
     if training_mode or (opset < 14 and output_count > 1):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -51,7 +52,7 @@ def resize(
     axes = [axis_of(axis, x.ndim) for axis in axes or range(x.ndim)]
     scales, sizes = _targets([x.shape[a] for a in axes], scales, sizes, keep_aspect_ratio_policy)
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
-    regions = np.reshape(roi, (2, -1)).T if crops and roi is not None else [(0, 1)] * len(axes)
+    regions: Any = np.reshape(roi, (2, -1)).T if crops and roi is not None else [(0, 1)] * len(axes)
     y, outside = x, np.array(False)
     for axis, scale, size, region in zip(axes, scales, sizes, regions, strict=True):
         length = x.shape[axis]
@@ -212,3 +213,43 @@ def max_roi_pool(
                 if (cell := x[items[region], :, rows, columns]).size:
                     y[region, :, i, j] = cell.max((1, 2))
     return y
+
+
+@operator("GridSample")
+def grid_sample(
+    x: Array,
+    grid: Array,
+    *,
+    mode: str = "linear",
+    padding_mode: str = "zeros",
+    align_corners: int = 0,
+) -> Any:
+    def reflected(place: Array, length: int) -> Any:
+        low, span = (0, length - 1) if align_corners else (-0.5, length)
+        return low + span - np.abs((place - low) % (2 * span) - span) if span else 0 * place
+
+    def neighbours(coordinates: Array, length: int) -> list[tuple[Array, Array]]:
+        unit = np.nan_to_num(coordinates.ravel()) + 1
+        place = unit / 2 * (length - 1) if align_corners else (unit * length - 1) / 2
+        place = place.clip(-(2**31), 2**31)
+        if mode == "nearest":
+            taps, weights = np.rint(place).astype(int)[None], np.ones((1, place.size))
+        else:
+            taps, weights = _filter(place, mode.removeprefix("bi"), 1.0, -0.75)
+        if padding_mode == "zeros":
+            weights = weights * ((taps >= 0) & (taps < length))
+        elif padding_mode == "reflection":
+            taps = reflected(taps, length).astype(int)
+        shape = (len(taps), *coordinates.shape)
+        return list(
+            zip(taps.clip(0, length - 1).reshape(shape), weights.reshape(shape), strict=True)
+        )
+
+    items = along(np.arange(len(x)), 0, grid.ndim - 1)
+    axes = (neighbours(grid[..., -1 - axis], length) for axis, length in enumerate(x.shape[2:]))
+    y = np.zeros((*grid.shape[:-1], x.shape[1]))
+    for corner in itertools.product(*axes):
+        taps, weights = zip(*corner, strict=True)
+        weight = functools.reduce(np.multiply, weights)[..., None]
+        y += np.where(weight == 0, 0, np.moveaxis(x, 1, -1)[items, *taps] * weight)
+    return convert(np.moveaxis(y, -1, 1), x.dtype)

@@ -14,6 +14,7 @@ from tensorkiln.dtypes import Array
 from tensorkiln.reference.arithmetic import (
     along,
     limits,
+    subscript,
 )
 from tensorkiln.reference.registry import operator
 
@@ -65,9 +66,10 @@ class Window:
         reach = np.maximum(self.counts - 1, 0) * self.strides + self.spans
         beyond = np.maximum(reach - x.shape[self.axes[0] :], 0)
         x = self._padded(x, 0 * beyond, beyond, padding if overhang is None else overhang)
-        view = np.lib.stride_tricks.sliding_window_view(x, tuple(self.spans), self.axes)  # type: ignore[call-overload]
+        view = np.lib.stride_tricks.sliding_window_view(x, tuple(self.spans), self.axes)
         positions = (slice(0, n * s, s) for n, s in zip(self.counts, self.strides, strict=True))
-        patches: Array = view[..., *positions, *(slice(0, None, d) for d in self.dilations)]
+        taps = (slice(0, None, dilation) for dilation in self.dilations)
+        patches: Array = view[subscript(..., *positions, *taps)]
         return patches
 
     def reduce(self, function: np.ufunc, patches: Array) -> Array:
@@ -102,7 +104,7 @@ def conv(
     rows = max(1, _PATCH_ELEMENTS // max(1, group * depth * math.prod(y.shape[3:])))
     for item, row in itertools.product(range(len(x)), range(0, y.shape[2], rows)):
         part = y[item, :, row : row + rows]
-        columns = patches[item, :, *[slice(None)] * rank, row : row + rows]
+        columns = patches[subscript(item, *[slice(None)] * (1 + rank), slice(row, row + rows))]
         columns = np.ascontiguousarray(columns).reshape(group, depth, math.prod(part.shape[1:]))
         part[...] = (weights @ columns).reshape(part.shape)
     return y if bias is None else y + along(bias, 1, y.ndim)
@@ -143,9 +145,9 @@ def conv_transpose(
     for tap in np.ndindex(w.shape[2:]):
         weights = np.ascontiguousarray(w[..., *tap]).reshape(group, len(w) // group, w.shape[1])
         start = tap * dilation
-        part = y[..., *map(slice, start, start + size * stride, stride)]
+        part = y[subscript(..., *map(slice, start, start + size * stride, stride))]
         part += (weights.mT @ columns).reshape(part.shape)
-    y = y[..., *map(slice, before, before + wanted)]
+    y = y[subscript(..., *map(slice, before, before + wanted))]
     return y if bias is None else y + along(bias, 1, y.ndim)
 
 
