@@ -218,22 +218,8 @@ def quantization(draw, op_type):
     return [draw.floats(3, 4) if op_type == "QuantizeLinear" else x, *grid], {}
 
 
-@case(
-    *(
-        f"QLinear{each}"
-        for each in [
-            "Add",
-            "Mul",
-            "Sigmoid",
-            "LeakyRelu",
-            "Softmax",
-            "Concat",
-            "Where",
-            "AveragePool",
-            "GlobalAveragePool",
-        ]
-    )
-)
+@case("QLinearAdd", "QLinearMul", "QLinearSigmoid", "QLinearLeakyRelu", "QLinearSoftmax")
+@case("QLinearConcat", "QLinearWhere", "QLinearAveragePool", "QLinearGlobalAveragePool")
 def qlinear(draw, op_type):
     dtype = draw.pick(np.uint8, np.int8)
     a, b, (_, *grid) = (quantized(draw, 2, 4, 5, 4, dtype=dtype) for _ in range(3))

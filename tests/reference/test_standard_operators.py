@@ -32,39 +32,10 @@ def some_axes(draw, rank, opset=11):
     return [axis - draw.pick(0, rank if opset >= 11 else 0) for axis in axes]
 
 
-@case(
-    *[
-        "Abs",
-        "Neg",
-        "Relu",
-        "Sigmoid",
-        "Tanh",
-        "Exp",
-        "Log",
-        "Sqrt",
-        "Reciprocal",
-        "Floor",
-        "Ceil",
-        "Round",
-        "Erf",
-        "IsNaN",
-    ]
-)
-@case(
-    *[
-        "IsInf",
-        "Elu",
-        "Selu",
-        "Celu",
-        "LeakyRelu",
-        "Softplus",
-        "HardSigmoid",
-        "Gelu",
-        "Mish",
-        "Sin",
-        "Atan",
-    ]
-)
+@case("Abs", "Neg", "Relu", "Sigmoid", "Tanh", "Exp", "Log", "Sqrt")
+@case("Reciprocal", "Floor", "Ceil", "Round", "Erf", "IsNaN")
+@case("IsInf", "Elu", "Selu", "Celu", "LeakyRelu", "Softplus", "HardSigmoid", "Gelu")
+@case("Mish", "Sin", "Atan")
 def unary(draw, op_type):
     x = np.asarray(tensor(draw, 0) * 3)
     x.flat[:1] = draw.pick(0.0, np.nan, 2.5, -30.0, 30.0)
@@ -88,23 +59,8 @@ def over_an_axis(draw, op_type):
     return node_model(op_type, opset, [x], axis=draw.maybe(some_axis(draw, x, opset)))
 
 
-@case(
-    *(
-        f"Reduce{each}"
-        for each in [
-            "L1",
-            "L2",
-            "LogSum",
-            "LogSumExp",
-            "Max",
-            "Mean",
-            "Min",
-            "Prod",
-            "Sum",
-            "SumSquare",
-        ]
-    )
-)
+@case("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceSumSquare")
+@case("ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum")
 def reduction(draw, op_type):
     x, opset = np.abs(tensor(draw, smallest=1)), draw.pick(7, 11, 13, 18)
     if "Log" not in op_type and draw.int(0, 1):

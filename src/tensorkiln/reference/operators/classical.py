@@ -1,4 +1,4 @@
-"""The trees, linear models and encoders of `ai.onnx.ml`."""
+"""The trees, linear models, support vectors and encoders of `ai.onnx.ml`."""
 
 from __future__ import annotations
 
@@ -172,6 +172,71 @@ def linear_classifier(
     if scores.shape[1] == 1 and len(labels) == 2:
         scores = np.concatenate([-scores, scores], 1)
     return labels[scores.argmax(1)], _transformed(scores, post_transform)
+
+
+@operator("SVMClassifier", domain=ML, widens=False)
+def svm_classifier(
+    x: Array,
+    *,
+    coefficients: Sequence[float],
+    rho: Sequence[float],
+    support_vectors: Sequence[float] = (),
+    vectors_per_class: Sequence[int] = (),
+    kernel_type: str = "LINEAR",
+    kernel_params: Sequence[float] = (0, 0, 0),
+    prob_a: Sequence[float] = (),
+    prob_b: Sequence[float] = (),
+    post_transform: str = "NONE",
+    **attributes: Any,
+) -> Any:
+    if not support_vectors:
+        return linear_classifier(
+            x,
+            coefficients=coefficients,
+            intercepts=rho[:1],
+            post_transform=post_transform,
+            **attributes,
+        )
+    labels, x = _one_of(attributes, "classlabels_"), np.atleast_2d(x).astype(np.float64)
+    vectors = np.reshape(support_vectors, (-1, x.shape[1]))
+    (gamma, shift, degree), dots = kernel_params, x @ vectors.T
+    kernel = {
+        "LINEAR": dots,
+        "POLY": (gamma * dots + shift) ** degree,
+        "SIGMOID": np.tanh(gamma * dots + shift),
+        "RBF": np.exp(gamma * (2 * dots - (x * x).sum(1)[:, None] - (vectors * vectors).sum(1))),
+    }[kernel_type]
+
+    # Each pair of classes has a classifier, which weighs the vectors of those two.
+    first, second = np.triu_indices(len(labels), 1)
+    owner = np.repeat(np.arange(len(labels)), vectors_per_class)
+    duals = np.reshape(coefficients, (-1, len(vectors)))
+    weights = duals[second - 1] * (owner == first[:, None]) + duals[first] * (
+        owner == second[:, None]
+    )
+    scores = kernel @ weights.T + rho
+    votes = np.eye(len(labels))[np.where(scores > 0, first, second)].sum(1)
+    if prob_a:
+        wins = np.zeros((len(x), len(labels), len(labels)))
+        wins[:, first, second] = sigmoid(-(scores * prob_a + prob_b)).clip(1e-7, 1 - 1e-7)
+        wins[:, second, first] = 1 - wins[:, first, second]
+        scores = np.reshape([_coupled(each) for each in wins], votes.shape)
+    elif len(labels) == 2:
+        scores = np.concatenate([-scores, scores], 1)
+    return labels[votes.argmax(1)], _transformed(scores, post_transform)
+
+
+def _coupled(wins: Array) -> Array:
+    """Class probabilities from pairwise ones, by the iteration and the stopping rule of LIBSVM."""
+    q = np.diag(np.square(wins).sum(0)) - wins * wins.T
+    p = np.full(len(q), 1 / len(q))
+    for _ in range(100):
+        if np.abs(q @ p - p @ q @ p).max() < 0.005 / len(q):
+            break
+        for label in range(len(q)):
+            p[label] += (p @ q @ p - q[label] @ p) / q[label, label]
+            p /= p.sum()
+    return p
 
 
 @operator("Scaler", domain=ML, widens=False)

@@ -23,10 +23,11 @@ from tensorkiln.reference.registry import operator
 
 # Coordinates are float32, as in the runtimes: the rounding decides which neighbour is nearest.
 _SINGLE = np.float32
+_TIE = 1e-6  # 2 / (4 / 7) is halfway, though float32 says 3.4999998
 
 _ROUNDINGS: dict[str, Callable[[Array], Any]] = {
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5 - _TIE),
+    "round_prefer_ceil": lambda x: np.floor(x + 0.5 + _TIE),
     "floor": np.floor,
     "ceil": np.ceil,
 }
@@ -104,7 +105,7 @@ def _sources(transformation: str, length: int, size: int, scale: Any, region: An
         case "half_pixel":
             return (position + 0.5) / scale - 0.5
         case "half_pixel_symmetric":
-            return length / 2 * (1 - size / (scale * length)) + (position + 0.5) / scale - 0.5
+            return (length - 1) / 2 + (position - (size - 1) / 2) / scale  # the centres coincide
         case "pytorch_half_pixel":
             return (position + 0.5) / scale - 0.5 if size > 1 else position
         case "tf_half_pixel_for_nn":
