@@ -1,6 +1,18 @@
-"""Checking and tidying an `onnx_ir` graph."""
+"""Checking and tidying an `onnx_ir` graph, inferring its shapes and folding its constants."""
 
 from tensorkiln.graph.check import check_structure, describe
+from tensorkiln.graph.facts import Facts
+from tensorkiln.graph.folding import fold
+from tensorkiln.graph.inference import Inference, infer
 from tensorkiln.graph.normalize import constant_array, normalize
 
-__all__ = ["check_structure", "constant_array", "describe", "normalize"]
+__all__ = [
+    "Facts",
+    "Inference",
+    "check_structure",
+    "constant_array",
+    "describe",
+    "fold",
+    "infer",
+    "normalize",
+]

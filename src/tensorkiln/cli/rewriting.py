@@ -1,0 +1,126 @@
+"""The commands `optimize` and `patterns`."""
+
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from tensorkiln.rewrite import Pattern, Report
+
+_MOST_NEAR_MATCHES = 10
+
+Plugins = Annotated[
+    list[Path] | None,
+    typer.Option("--plugin", metavar="FILE.py", help="Load your own operators and patterns."),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+
+
+def optimize(
+    model: Annotated[Path, typer.Argument(help="The ONNX file to read.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The ONNX file to write.")],
+    opset: Annotated[
+        int | None, typer.Option(help="Raise the model's opset, so that more patterns apply.")
+    ] = None,
+    only: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN,...", help="Apply only these patterns.")
+    ] = None,
+    skip: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN,...", help="Leave out these patterns.")
+    ] = None,
+    exact: Annotated[
+        bool, typer.Option("--exact", help="Change no arithmetic but the order of sums.")
+    ] = False,
+    stop_after: Annotated[
+        int | None, typer.Option(metavar="N", help="Stop after N rewrites, to find a bad one.")
+    ] = None,
+    explain: Annotated[
+        str | None, typer.Option(metavar="PATTERN", help="Say where and why it nearly matched.")
+    ] = None,
+    plugin: Plugins = None,
+    as_json: AsJson = False,
+) -> None:
+    """Rewrite a graph into fewer, larger operators. The result is standard ONNX."""
+    from tensorkiln.rewrite import rewrite_file
+
+    report = rewrite_file(
+        model,
+        output,
+        patterns=_available(plugin),
+        opset=opset,
+        only=_names(only),
+        skip=_names(skip),
+        exact=exact,
+        stop_after=stop_after,
+        explain=explain,
+    )
+    if report.unsettled:
+        names = ", ".join(report.unsettled)
+        print(f"note: stopped {names}, which kept rewriting the results", file=sys.stderr)
+    if as_json:
+        print(json.dumps(report.as_json(), indent=2))
+        return
+    _print_counts(report)
+    if explain:
+        _print_near_matches(report, explain)
+
+
+def patterns(
+    name: Annotated[str | None, typer.Argument(help="Show this pattern's example.")] = None,
+    markdown: Annotated[
+        bool, typer.Option("--markdown", help="Print the built-in patterns with their drawings.")
+    ] = False,
+    plugin: Plugins = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the patterns that `optimize` and the compiler apply."""
+    from tensorkiln.rewrite import catalogue
+
+    entries = catalogue.entries(_available(plugin), name)
+    if as_json:
+        print(json.dumps({"format_version": 1, "patterns": entries}, indent=2))
+    elif markdown:
+        print(catalogue.markdown(), end="")
+    elif name:
+        print(entries[0]["summary"])
+        for side, lines in entries[0].get("example", {}).items():
+            print(f"\n{side}:", *lines, sep="\n  ")
+    else:
+        width = max(len(entry["name"]) for entry in entries)
+        print(f"{'pattern':{width}}  opset  what it does")
+        for entry in entries:
+            print(f"{entry['name']:{width}}  {entry['opset']:5}  {entry['summary']}")
+
+
+def _available(plugins: list[Path] | None) -> "list[Pattern]":
+    from tensorkiln.rewrite import load_plugin, with_plugins
+
+    return with_plugins(*map(load_plugin, plugins or ()))
+
+
+def _names(options: list[str] | None) -> list[str]:
+    return [name.strip() for option in options or () for name in option.split(",")]
+
+
+def _print_counts(report: "Report") -> None:
+    rows = [*report.counts.most_common(), ("dead nodes", report.dead_nodes)]
+    width = max(len(name) for name, _ in rows)
+    for name, count in rows:
+        print(f"{name:{width}}  {count:6}")
+    print(f"\n{report.nodes_before} nodes became {report.nodes_after}.")
+    if report.stopped and report.steps:
+        last = report.steps[-1]
+        print(f"Stopped after rewrite {len(report.steps)}: {last.name} at {last.node}.")
+
+
+def _print_near_matches(report: "Report", name: str) -> None:
+    near_matches = report.near_matches
+    print(f"\n{name} fired {report.counts[name]} times; near matches left: {len(near_matches)}")
+    for near in near_matches[:_MOST_NEAR_MATCHES]:
+        print(f"  {near.matched} nodes matched, ending in {near.end}")
+        print(f"    at {near.node}: {near.reason}")
+    if len(near_matches) > _MOST_NEAR_MATCHES:
+        print("  --json lists the rest")

@@ -1,0 +1,70 @@
+"""A rewritten model as a `ModelProto`, or as files."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from tensorkiln.files import refuse_overwriting, replacing
+from tensorkiln.frontends import load_model
+from tensorkiln.rewrite.driver import rewrite
+from tensorkiln.rewrite.report import Report
+
+# A protocol buffer holds 2 GiB; the rest is left for the graph.
+_MOST_INLINE_BYTES = 2**31 - 2**27
+
+
+def to_proto(model: ir.Model) -> onnx.ModelProto:
+    """The model with all its weights inside, since a `ModelProto` has no folder."""
+    for graph in model.graphs():
+        for value in graph.initializers.values():
+            if isinstance(value.const_value, ir.ExternalTensor):
+                value.const_value = _loaded(value.const_value)
+        for node in graph:
+            for name, attribute in list(node.attributes.items()):
+                if isinstance(attribute.value, ir.ExternalTensor):
+                    node.attributes[name] = ir.AttrTensor(name, _loaded(attribute.value))
+    return ir.serde.serialize_model(model)
+
+
+def rewrite_file(source: Path, destination: Path, **options: object) -> Report:
+    """Rewrite one file into another, with the options of `rewrite`.
+
+    Weights go into `DESTINATION.data` if the source kept some outside, or if they are too large.
+    """
+    model = load_model(source)
+    external = {Path(t.path) for t in _tensors(model) if isinstance(t, ir.ExternalTensor)}
+    data = destination.with_name(f"{destination.name}.data")
+    for output in (destination, data):
+        refuse_overwriting(output, [source, *external])
+    report = rewrite(model, **options)  # type: ignore[arg-type]
+    with replacing(destination) as path:
+        if external or sum(tensor.nbytes for tensor in _tensors(model)) > _MOST_INLINE_BYTES:
+            ir.save(
+                model,
+                path,
+                "protobuf",
+                external_data=data.name,
+                # Runtimes want shapes and axes inside the graph.
+                size_threshold_bytes=1024,
+                convert_attributes=True,
+            )
+        else:
+            path.write_bytes(to_proto(model).SerializeToString())
+    return report
+
+
+def _loaded(tensor: ir.ExternalTensor) -> ir.TensorProtocol:
+    return ir.external_data.convert_tensors_from_external([tensor])[0]
+
+
+def _tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
+    for graph in model.graphs():
+        yield from graph.initializers.tensors()
+        for node in graph:
+            for attribute in node.attributes.values():
+                if attribute.type == ir.AttributeType.TENSOR:
+                    yield attribute.value

@@ -1,0 +1,1 @@
+"""The built-in patterns, one family to a module."""
