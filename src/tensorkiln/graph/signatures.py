@@ -55,12 +55,13 @@ def signature(domain: str, op_type: str, version: int) -> Signature | None:
     # Resize-10 has no `roi`, so its inputs are not a prefix of the later ones.
     reordered = (op_type, schema.since_version) == ("Resize", 10)
     inputs = tuple(formal.name for formal in (schema if reordered else newest).inputs)
+    formals: dict[str, Any] = schema.attributes
     renamed = {name: _INPUT_FOR_ATTRIBUTE.get((op_type, name), name) for name in schema.attributes}
     return Signature(
         schema,
         inputs,
         tuple(formal.type_str for formal in schema.inputs),
-        {name: ir.AttributeType[formal.type.name] for name, formal in schema.attributes.items()},
+        {name: ir.AttributeType(int(formal.type)) for name, formal in formals.items()},
         {
             name: plain(onnx.helper.get_attribute_value(formal.default_value))
             for name, formal in {**newest.attributes, **schema.attributes}.items()

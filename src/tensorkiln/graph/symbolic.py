@@ -136,6 +136,8 @@ def minimum(left: Dim, right: Dim) -> Dim | None:
         return left
     if is_non_negative(subtract(left, right)):
         return right
+    if not (is_non_negative(left) and is_non_negative(right)):
+        return None
     return _bounded(_alone(Symbol("minimum", frozenset((left, right)))))
 
 

@@ -119,7 +119,7 @@ class Matcher:
             if holds(self._facts[value].tensor, term.value):
                 yield match.binding(Literal(term.value), value)
             elif self._observer:
-                self._miss(match, None, f"{self._show(value)} is not the constant {term.value}")
+                self._miss_number(match, value, f"the constant {term.value}")
         elif isinstance(term, Either):
             for option in term.options:
                 yield from self._value(option, value, match)
@@ -161,6 +161,9 @@ class Matcher:
             yield match
         elif call.family and self._regroups(call, value):
             for chain in call.chains:
+                if self._observer:
+                    # A wrong number is best reported once all else has been seen to fit.
+                    chain = sorted(chain, key=lambda link: isinstance(link[0], Literal))
                 for factors, nodes in self._opened(value, 1, call.family, len(chain)):
                     if len(factors) == len(chain):
                         extended = match.binding(call, node).covering(*nodes)
@@ -313,7 +316,7 @@ class Matcher:
             if np.all(term.value) and holds(tensor, 1 / np.asarray(term.value, np.float64)[()]):
                 yield match.binding(Literal(term.value), value)
             elif self._observer:
-                self._miss(match, None, f"{self._show(value)} is not 1 / {term.value}")
+                self._miss_number(match, value, f"1 / {term.value}")
             return
         with np.errstate(all="ignore"):
             inverse = np.asarray(np.reciprocal(constant_array(tensor)))
@@ -326,6 +329,10 @@ class Matcher:
             return str(value)
         number = uniform(self._facts[value].tensor)
         return repr(value.name) if number is None else f"{number:.8g}"
+
+    def _miss_number(self, match: Match, value: ir.Value, wanted: str) -> None:
+        user = next((node for node in match.nodes if value in node.inputs), None)
+        self._miss(match, user, f"{self._show(value)} is not {wanted}")
 
     def _miss(self, match: Match, node: ir.Node | None, reason: str) -> None:
         if self._observer:
