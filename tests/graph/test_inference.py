@@ -8,7 +8,6 @@ from onnx.backend.test.loader import load_model_tests
 from rewrite.oracle import build, parse
 from tensorkiln.frontends import load_model
 from tensorkiln.graph import infer, symbolic
-from tensorkiln.rewrite import rewrite
 
 N, M = symbolic.named("n"), symbolic.named("m")
 
@@ -54,10 +53,10 @@ def test_declared_inner_shapes_are_not_believed():
     assert result(model).shape == (N,)
 
 
-def with_named_sizes(model):
+def with_named_sizes(model, inputs=slice(None)):
     """Each size gets a name that tells its value."""
     named = copy.deepcopy(model)
-    for value in named.graph.input:
+    for value in named.graph.input[inputs]:
         for size in value.type.tensor_type.shape.dim:
             size.dim_param = f"is{size.dim_value}" if size.HasField("dim_value") else "?"
     return named
@@ -78,7 +77,8 @@ def test_nothing_false_is_inferred_about_the_official_cases():
     for case in load_model_tests(kind="node"):
         inputs, outputs = case.data_sets[0]
         bound = with_constant_inputs(case.model, inputs, "i")
-        for proto in (bound, with_named_sizes(bound)):
+        choices = (slice(0), slice(1), slice(1, 2), slice(-2, None), slice(None))
+        for proto in (with_named_sizes(bound, inputs) for inputs in choices):
             model = load_model(proto)
             facts = infer(model)
             for value, array in zip(model.graph.outputs, outputs, strict=True):
@@ -90,6 +90,5 @@ def test_nothing_false_is_inferred_about_the_official_cases():
                         for size, real in zip(shape, array.shape, strict=False)
                     ):
                         wrong.append((case.name, shape, array.shape))
-        rewrite(model)
-    assert not wrong
+    assert not wrong, "\n".join(map(str, wrong))
     assert checked > 3000

@@ -35,6 +35,13 @@ def test_another_constant_does_not_match(one):
     assert not fired(build(lambda op: expanded(op, op.input(2, 3), one)), softsign)
 
 
+def test_after_an_unknown_operator():
+    model = load_model(
+        build(lambda op: expanded(op, op.Relu(op.Odd(op.input(3), domain="my")), op.constant(1.0)))
+    )
+    assert rewrite(model, [softsign]).operators_after == {"Odd": 1, "Relu": 1, "Softsign": 1}
+
+
 def test_a_variable_is_one_value():
     assert not fired(build(lambda op: op.input(3) / (op.Abs(op.input(3)) + 1)), softsign)
 

@@ -3,7 +3,11 @@ import onnx
 import pytest
 
 import zoo
-from rewrite.oracle import operators, rewritten, sample_inputs
+from rewrite.oracle import assert_close, operators, rewritten, run, sample_inputs
+from tensorkiln.frontends import load_model
+from tensorkiln.graph import constant_array
+from tensorkiln.reference import evaluate_node
+from tensorkiln.rewrite import rewrite
 
 SLOW = ("ResNet-50", "Whisper-encoder")
 
@@ -39,3 +43,18 @@ def test_minilm_is_put_back_together():
     assert (counts["LayerNormalization"], counts["Gelu"], counts["Attention"]) == (13, 6, 6)
     assert 4 * report.nodes_after <= report.nodes_before
     assert result.graph.input == model.graph.input
+
+
+@pytest.mark.parametrize("locate", [zoo.minilm, zoo.local("ultraface_rfb_320.onnx")])
+def test_the_compilers_graph_is_right_with_each_node_at_its_own_opset(locate):
+    proto = load(locate)
+    feeds, model = sample_inputs(proto, size=5), load_model(proto)
+    rewrite(model, for_compiler=True)
+    graph = model.graph
+    values = {value: constant_array(value.const_value) for value in graph.initializers.values()}
+    values |= {None: None} | {value: feeds[value.name] for value in graph.inputs}
+    for node in graph:
+        opsets = {"": node.version or model.opset_imports[""]}
+        results = evaluate_node(node, opsets, [values[value] for value in node.inputs])
+        values.update(zip(node.outputs, results, strict=True))
+    assert_close([values[value] for value in graph.outputs], run(proto, feeds))

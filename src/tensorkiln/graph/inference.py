@@ -155,6 +155,9 @@ class Inference:
         answer = self._answers[question]
         if isinstance(answer, str):
             return answer
+        if labels and node.op_type == "Attention":
+            # ONNX leaves a symbolic past out of the lengths of the other outputs.
+            answer = [answer[0], *((dtype, None) for dtype, _ in answer[1:])]
         return [(dtype, _unlabelled(shape, labels)) for dtype, shape in answer]
 
 
@@ -231,7 +234,11 @@ def _unlabelled(shape: tuple[int | str, ...] | None, labels: dict[Dim, str]) -> 
     if shape is None:
         return None
     sizes = {label: size for size, label in labels.items()}
-    return tuple(size if isinstance(size, int) else sizes.get(size) for size in shape)
+    # Some of ONNX's rules read a symbolic size as 0.
+    return tuple(
+        sizes.get(size) if isinstance(size, str) else size if size or not labels else None
+        for size in shape
+    )
 
 
 def _infer_with_onnx(
