@@ -1,0 +1,70 @@
+"""Flat memory. A tensor is given a place in a buffer once its layout is chosen."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from tensorkiln.dtypes import Array, DType
+from tensorkiln.te import Dim, Expr, Shape, Tensor, index, product
+from tensorkiln.te.expr import Load
+
+# Buffers start on cache lines, and this much may be read past scratch memory and weights.
+ALIGNMENT = 64
+
+
+class Buffer(Tensor):
+    """A stretch of the arena, unless a subclass says otherwise."""
+
+    def __init__(self, capacity: int, dtype: DType, name: str) -> None:
+        super().__init__((capacity,), dtype, name)
+
+    @property
+    def nbytes(self) -> int:
+        return self.capacity * self.dtype.size
+
+
+class Argument(Buffer):
+    """Memory that the caller owns: an input, an output or a state."""
+
+
+class Scratch(Buffer):
+    """Working memory of one kernel. Each thread has its own."""
+
+
+class Weights(Buffer):
+    """Read-only data. It is made only when it is written out, one buffer at a time."""
+
+    def __init__(self, capacity: int, dtype: DType, name: str, make: Callable[[], Array]) -> None:
+        super().__init__(capacity, dtype, name)
+        self.make = make
+
+
+@dataclass(frozen=True)
+class Storage:
+    """Where the elements of a tensor are: at `start` plus each index times its stride."""
+
+    buffer: Buffer
+    strides: Shape
+    start: Dim = 0
+
+    @classmethod
+    def dense(cls, buffer: Buffer, shape: Shape, order: Sequence[int] | None = None) -> Self:
+        """Without gaps, with the dimensions in `order` from outermost to innermost."""
+        order = range(len(shape)) if order is None else order
+        strides = {
+            dimension: product(shape[inner] for inner in order[position + 1 :])
+            for position, dimension in enumerate(order)
+        }
+        return cls(buffer, tuple(strides[dimension] for dimension in range(len(shape))))
+
+    def offset(self, indices: Sequence[Dim]) -> Expr:
+        steps = (i * stride for i, stride in zip(indices, self.strides, strict=True))
+        return index.as_index(sum(steps, self.start))
+
+    def element(self, indices: Sequence[Dim]) -> Load:
+        return Load(self.buffer, [self.offset(indices)])
+
+    def starting_at(self, corner: Sequence[Dim]) -> Storage:
+        return Storage(self.buffer, self.strides, self.offset(corner))

@@ -1,0 +1,120 @@
+"""Naming values that would otherwise be computed more than once."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from tensorkiln.dtypes import INDEX
+from tensorkiln.loops.statements import (
+    Assign,
+    Block,
+    For,
+    Kernel,
+    Let,
+    Statement,
+    Store,
+    map_expressions,
+    statements,
+)
+from tensorkiln.loops.vectorize import VECTOR_TYPES
+from tensorkiln.te import Expr, index
+from tensorkiln.te.expr import Apply, Load, Var, is_op
+from tensorkiln.te.traverse import rewrite, unguarded, walk
+
+
+def share(run: Sequence[Statement]) -> list[Statement]:
+    """Bind each repeated value of straight-line statements just before its first use.
+
+    No statement of the run may change what a later one has in common with an earlier one.
+    """
+    roots = [_values_of(statement) for statement in run]
+    uses = Counter(root for group in roots for root in group)
+    for node in walk(*uses):
+        uses.update(() if is_op(node, "load") else node.args)
+    repeated = {node for node, count in uses.items() if count > 1 and _worth_naming(node)}
+    if not repeated:
+        return list(run)
+    names: dict[Expr, Expr] = {}
+    result: list[Statement] = []
+    for statement, group in zip(run, roots, strict=True):
+        safe = unguarded(*group)
+        for node in walk(*group):
+            if node in repeated and node not in names and (node in safe or not node.reads_memory):
+                variable = Var("t", node.dtype, lo=node.lo, hi=node.hi, lanes=node.lanes)
+                result.append(Let(variable, _named(node, names)))
+                names[node] = variable
+        if isinstance(statement, Store):
+            result.append(Store(statement.target, _named(statement.value, names)))
+        else:
+            result.append(statement.with_expressions(lambda expr: _named(expr, names)))
+    return result
+
+
+def _values_of(statement: Statement) -> list[Expr]:
+    return [statement.value] if isinstance(statement, Store) else statement.expressions
+
+
+def _named(root: Expr, names: dict[Expr, Expr]) -> Expr:
+    def visit(node: Expr) -> Expr | None:
+        # The element under a vector load is an address, not a value.
+        return names.get(node, node if is_op(node, "load") else None)
+
+    return rewrite(root, visit)
+
+
+def _worth_naming(node: Expr) -> bool:
+    if node.dtype is INDEX or is_op(node, "raw_div", "raw_rem", "raw_shl", "raw_shr"):
+        return False
+    if is_op(node, "pack") and node.dtype not in VECTOR_TYPES:
+        return False
+    return isinstance(node, Apply | Load)
+
+
+def share_each(block: Block) -> Block:
+    """Share values within each statement."""
+    inner = (each if isinstance(each, Kernel) else each.with_blocks(share_each) for each in block)
+    return tuple(new for old in inner for new in share([old]))
+
+
+def hoist_indices(block: Block) -> Block:
+    """Compute the costly parts of indices before the outermost loop that they do not vary in."""
+    changing = {s.variable for s in statements(block) if isinstance(s, Assign)}
+
+    def visit(inner: Block) -> Block:
+        result: list[Statement] = []
+        for statement in inner:
+            if isinstance(statement, For):
+                result += _hoist_from(statement, changing)
+            else:
+                result.append(statement)
+            result[-1] = result[-1].with_blocks(visit)
+        return tuple(result)
+
+    return visit(block)
+
+
+def _hoist_from(loop: For, changing: set[Var]) -> list[Statement]:
+    varying = set(changing)
+    for statement in statements([loop]):
+        varying.update([statement.axis] if isinstance(statement, For) else [])
+        varying.update([statement.variable] if isinstance(statement, Let) else [])
+    names: dict[Expr, Var] = {}
+
+    def invariant(atom: Expr) -> bool:
+        return not atom.reads_memory and atom.free.isdisjoint(varying)
+
+    def hoisted(node: Expr) -> Expr | None:
+        if node.dtype is not INDEX or not node.args:
+            return None
+        terms = index.terms(node)
+        fixed = {atoms: k for atoms, k in terms.items() if atoms and all(map(invariant, atoms))}
+        if not any(len(atoms) > 1 or atoms[0].args for atoms in fixed):
+            return None
+        part = index.from_terms(fixed)
+        name = names.setdefault(part, Var("at", lo=part.lo, hi=part.hi))
+        rest = index.from_terms({atoms: k for atoms, k in terms.items() if atoms not in fixed})
+        return name + rewrite(rest, hoisted)
+
+    changed = map_expressions([loop], lambda expr: rewrite(expr, hoisted))
+    return [*(Let(name, part) for part, name in names.items()), *changed]

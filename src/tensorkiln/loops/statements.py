@@ -1,0 +1,196 @@
+"""The statements of the loop IR. They are immutable, and a block is a tuple of them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar, Self, TypeAlias
+
+from tensorkiln.te import Axis, Expr, Status, Tensor, as_index
+from tensorkiln.te.expr import Load, Reduce, Var
+from tensorkiln.te.traverse import find, loads
+
+Block: TypeAlias = "tuple[Statement, ...]"
+
+
+@dataclass(frozen=True, eq=False)
+class Statement:
+    expression_fields: ClassVar[tuple[str, ...]] = ()
+    block_fields: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def expressions(self) -> list[Expr]:
+        return [getattr(self, name) for name in self.expression_fields]
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [getattr(self, name) for name in self.block_fields]
+
+    def with_expressions(self, change: Callable[[Expr], Expr]) -> Self:
+        fields = {name: change(getattr(self, name)) for name in self.expression_fields}
+        return dataclasses.replace(self, **fields) if fields else self
+
+    def with_blocks(self, change: Callable[[Block], Block]) -> Self:
+        fields = {name: change(getattr(self, name)) for name in self.block_fields}
+        return dataclasses.replace(self, **fields) if fields else self
+
+
+@dataclass(frozen=True, eq=False)
+class Let(Statement):
+    variable: Var
+    value: Expr
+    mutable: bool = False
+    expression_fields = ("value",)
+
+
+@dataclass(frozen=True, eq=False)
+class Assign(Statement):
+    variable: Var
+    value: Expr
+    expression_fields = ("value",)
+
+
+@dataclass(frozen=True, eq=False)
+class Store(Statement):
+    """`target` is the expression that would read the same place: an element or a vector."""
+
+    target: Expr
+    value: Expr
+    expression_fields = ("target", "value")
+
+
+@dataclass(frozen=True, eq=False)
+class Prefetch(Statement):
+    """A hint to fetch the cache line `ahead` elements past `element`, in bounds or not."""
+
+    element: Expr
+    ahead: Expr
+    expression_fields = ("element", "ahead")
+
+
+@dataclass(frozen=True, eq=False)
+class Check(Statement):
+    """End the run with `status` unless the condition holds."""
+
+    condition: Expr
+    status: Status
+    message: str
+    expression_fields = ("condition",)
+
+
+@dataclass(frozen=True, eq=False)
+class For(Statement):
+    """The iterations of a parallel loop are independent, but for their scratch buffers."""
+
+    axis: Axis
+    body: Block
+    parallel: bool = False
+    block_fields = ("body",)
+
+
+@dataclass(frozen=True, eq=False)
+class Forever(Statement):
+    body: Block
+    block_fields = ("body",)
+
+
+@dataclass(frozen=True, eq=False)
+class Break(Statement):
+    """Leave the innermost loop."""
+
+
+@dataclass(frozen=True, eq=False)
+class If(Statement):
+    condition: Expr
+    then: Block
+    otherwise: Block = ()
+    expression_fields = ("condition",)
+    block_fields = ("then", "otherwise")
+
+
+@dataclass(frozen=True, eq=False)
+class Nest(Statement):
+    """`target = value` at every point of `axes`, in no particular order yet: one stage of work.
+
+    `nodes` names what it came from in the model.
+    """
+
+    axes: tuple[Axis, ...]
+    target: Load
+    value: Expr
+    nodes: tuple[str, ...] = ()
+    expression_fields = ("target", "value")
+
+    @cached_property
+    def reductions(self) -> list[Reduce]:
+        return find(Reduce, self.value)
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel(Statement):
+    """Statements that become one C function. `operations` counts its arithmetic at the bounds."""
+
+    body: Block
+    schedule: str
+    nodes: tuple[str, ...] = ()
+    operations: int = 0
+    block_fields = ("body",)
+
+
+def statements(block: Iterable[Statement]) -> Iterator[Statement]:
+    """Every statement, each before those inside it."""
+    for statement in block:
+        yield statement
+        for inner in statement.blocks:
+            yield from statements(inner)
+
+
+def expressions(block: Iterable[Statement]) -> list[Expr]:
+    return [expr for statement in statements(block) for expr in statement.expressions]
+
+
+def map_expressions(block: Iterable[Statement], change: Callable[[Expr], Expr]) -> Block:
+    return tuple(
+        statement.with_expressions(change).with_blocks(lambda inner: map_expressions(inner, change))
+        for statement in block
+    )
+
+
+def element_of(target: Expr) -> Load:
+    """The element that a store's target starts at."""
+    element = target if isinstance(target, Load) else target.args[0]
+    assert isinstance(element, Load)
+    return element
+
+
+def tensors_written(block: Iterable[Statement]) -> list[Tensor]:
+    targets = [s.target for s in statements(block) if isinstance(s, Store | Nest)]
+    return list(dict.fromkeys(element_of(target).tensor for target in targets))
+
+
+def tensors_read(block: Iterable[Statement]) -> list[Tensor]:
+    roots: list[Expr] = []
+    for statement in statements(block):
+        if isinstance(statement, Store | Nest):
+            roots += [*element_of(statement.target).args, statement.value]
+        else:
+            roots += statement.expressions
+    return list(dict.fromkeys(load.tensor for load in loads(*roots)))
+
+
+def tensors_used(block: Iterable[Statement]) -> list[Tensor]:
+    return list(dict.fromkeys(load.tensor for load in loads(*expressions(block))))
+
+
+def free_variables(block: Iterable[Statement]) -> list[Var]:
+    """The variables that come from outside the block, oldest first."""
+    used: set[Var] = set()
+    defined: set[Var] = set()
+    for statement in statements(block):
+        axes = (statement.axis,) if isinstance(statement, For) else getattr(statement, "axes", ())
+        extents = [as_index(axis.extent) for axis in axes]
+        used.update(*[expr.free for expr in (*statement.expressions, *extents)])
+        defined.update([statement.variable] if isinstance(statement, Let) else axes)
+    return sorted(used - defined, key=lambda variable: variable.serial)

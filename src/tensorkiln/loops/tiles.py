@@ -1,0 +1,186 @@
+"""Schedule steps that make loops: strips with their tails, and tiles held in registers."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+
+from tensorkiln import te
+from tensorkiln.loops import steps, vectorize
+from tensorkiln.loops.builder import Builder
+from tensorkiln.loops.sharing import share
+from tensorkiln.loops.statements import Assign, Block, Nest, Statement
+from tensorkiln.loops.vectorize import VECTOR_TYPES, Span
+from tensorkiln.te import Axis, Dim, Expr
+from tensorkiln.te.expr import Reduce, Var, is_op
+from tensorkiln.te.reductions import neutral
+from tensorkiln.te.scalar import binary
+from tensorkiln.te.traverse import find, replace, rewrite, substitute, unguarded
+
+
+def strips(
+    code: Builder, extent: Dim, widths: Sequence[int], name: str, parallel: bool = False
+) -> Iterator[tuple[Expr, int]]:
+    """Cover `extent` with as many strips of each width as still fit, in a loop for each width.
+
+    Yields a strip's start and width while that loop is open.
+    """
+    left = extent
+    for width in widths:
+        count = te.as_dim(left // width)
+        if te.upper(count) > 0:
+            with code.over(Axis(name, count), parallel) as number:
+                yield extent - left + number * width, width
+        left = te.as_dim(left % width)
+
+
+def even_strips(extent: int, widest: int) -> list[tuple[int, int]]:
+    """The fewest strips that cover `extent`, as alike as can be: pairs of count and width."""
+    count = -(-extent // widest)
+    narrow, wider = divmod(extent, count)
+    return [pair for pair in ((wider, narrow + 1), (count - wider, narrow)) if pair[0]]
+
+
+def balanced_strips(
+    code: Builder, extent: Dim, widest: int, name: str, parallel: bool = False
+) -> Iterator[tuple[Expr, int]]:
+    """Like `strips`, but a constant extent leaves no thin tail."""
+    if not isinstance(extent, int):
+        tails = [width for width in (4, 2, 1) if width < widest]
+        yield from strips(code, extent, [widest, *tails], name, parallel)
+        return
+    start = 0
+    for count, width in even_strips(extent, widest) if extent else []:
+        with code.over(Axis(name, count), parallel) as number:
+            yield start + number * width, width
+        start += count * width
+
+
+def vector_strips(code: Builder, axis: Axis, lanes: int, vectors: int) -> Iterator[list[Span]]:
+    """Cover an axis with strips of several vectors. Only the very last may be partly filled."""
+    extent, width = axis.extent, lanes * vectors
+    for start, _ in strips(code, extent, [width], "n", parallel=True):
+        yield [Span(axis, start + k, lanes, lanes) for k in range(0, width, lanes)]
+    left = te.as_dim(extent % width)
+    start = te.as_index(extent - left)
+    if isinstance(left, int):
+        if left:
+            yield [
+                Span(axis, start + k, min(left - k, lanes), lanes) for k in range(0, left, lanes)
+            ]
+        return
+    with code.over(Axis("n", te.ceildiv(left, lanes))) as number:
+        count = te.minimum(left - number * lanes, lanes)
+        yield [Span(axis, start + number * lanes, te.as_dim(te.maximum(count, 1)), lanes)]
+
+
+def register_tile(
+    code: Builder,
+    nest: Nest,
+    points: Sequence[Mapping[Axis, Dim]] = ({},),
+    vectors: Sequence[Span] = (),
+    unroll: int = 1,
+    beside: Sequence[Statement] = (),
+) -> None:
+    """Compute the nest at each point and in each vector, all at once (unroll and jam).
+
+    `unroll` bounds the steps of a reduction that are written out, and `beside` goes into the
+    innermost loop that is left.
+    """
+    parts = [steps.at(nest, point) for point in points]
+    if not vectors:
+        results = expand_reductions(code, [part.value for part in parts], unroll, beside)
+        for part, result in zip(parts, results, strict=True):
+            code.store(part.target, result)
+        return
+    cells = list(itertools.product(parts, vectors))
+    values = [vectorize.vectorize(part.value, span) for part, span in cells]
+    results = expand_reductions(code, values, unroll, beside)
+    writes = []
+    for (part, span), result in zip(cells, results, strict=True):
+        if span.lanes > 1 and span.contiguous(part.target) is None:
+            result = code.let("result", result) if result.dtype in VECTOR_TYPES else result
+        writes += vectorize.store(part.target, result, span)
+    code.add(*share(writes))
+
+
+def expand_reductions(
+    code: Builder, values: Sequence[Expr], unroll: int = 1, beside: Sequence[Statement] = ()
+) -> list[Expr]:
+    """Write the loops of the reductions in `values`, and give the values in terms of the totals.
+
+    Reductions over the same axes share their loops.
+    """
+    values = list(values)
+    if find(Reduce, *values):
+        values = [_move_guards_inside(value) for value in values]
+    while reductions := find(Reduce, *values):
+        bound = {axis for reduction in reductions for axis in reduction.axes}
+        ready = [reduction for reduction in reductions if reduction.free.isdisjoint(bound)]
+        inner = set(find(Reduce, *(arg for reduction in ready for arg in reduction.args)))
+        ready = [reduction for reduction in ready if reduction in inner] or ready
+        group = [reduction for reduction in ready if reduction.axes == ready[0].axes]
+        totals = _accumulate(code, group, unroll, beside)
+        values = [replace(value, dict(zip(group, totals, strict=True))) for value in values]
+    return values
+
+
+def _accumulate(
+    code: Builder, group: Sequence[Reduce], unroll: int, beside: Sequence[Statement]
+) -> list[Var]:
+    initials = expand_reductions(code, [reduction.initial for reduction in group])
+    totals = [
+        code.variable("acc", initial, lanes=reduction.lanes)
+        for reduction, initial in zip(group, initials, strict=True)
+    ]
+    looped, unrolled = list(group[0].axes), list[Axis]()
+    while looped and isinstance(looped[-1].extent, int) and looped[-1].extent <= unroll:
+        unroll //= max(looped[-1].extent, 1)
+        unrolled.insert(0, looped.pop())
+    with code.nested(looped):
+        updates: list[Statement] = []
+        for position in itertools.product(*[range(te.upper(axis.extent)) for axis in unrolled]):
+            point = dict(zip(unrolled, position, strict=True))
+            terms = expand_reductions(code, [substitute(each.body, point) for each in group])
+            for reduction, total, term in zip(group, totals, terms, strict=True):
+                updates.append(Assign(total, binary(reduction.op, term, total)))
+        code.add(*(beside if unrolled == [] else ()), *share(updates))
+    return totals
+
+
+def _move_guards_inside(root: Expr) -> Expr:
+    """A reduction's loop runs before the `where` around it, so its terms take the guard along."""
+    always = unguarded(root)
+
+    def guarded(branch: Expr, condition: Expr) -> Expr:
+        def visit(node: Expr) -> Expr | None:
+            if node in always:
+                return node
+            if not isinstance(node, Reduce):
+                return None
+            body = te.where(condition, rewrite(node.body, visit), neutral(node.op, node.dtype))
+            return node.rebuild([body, te.where(condition, node.initial, 0)])
+
+        return rewrite(rewrite(branch, select), visit)
+
+    def select(node: Expr) -> Expr | None:
+        if not is_op(node, "where") or always.issuperset(find(Reduce, node)):
+            return None
+        condition = rewrite(node.args[0], select)
+        yes, no = guarded(node.args[1], condition), guarded(node.args[2], ~condition)
+        return te.where(condition, yes, no)
+
+    return rewrite(root, select)
+
+
+def expand_block(block: Block) -> Block:
+    """Give plain loops to every nest and reduction in hand-built statements."""
+    code = Builder()
+    for statement in block:
+        if isinstance(statement, Nest):
+            with code.nested(statement.axes):
+                register_tile(code, statement)
+        else:
+            flat = statement.with_expressions(lambda expr: expand_reductions(code, [expr])[0])
+            code.add(flat.with_blocks(expand_block))
+    return code.block

@@ -1,0 +1,171 @@
+"""Turning an expression into the vector of its values at neighbouring points of one axis.
+
+Vectors add three operations: `load(element, count)` reads `count` elements in a row and zeroes
+the other lanes, `pack(*scalars)` builds a vector, and `lane(vector, number)` takes one apart.
+Whatever has no vector form is computed lane by lane, so every expression can be vectorized.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tensorkiln import te
+from tensorkiln.dtypes import BOOL, FLOAT32, INDEX, INT32, UINT32, DType
+from tensorkiln.loops.buffers import Scratch, Weights
+from tensorkiln.loops.statements import If, Statement, Store
+from tensorkiln.te import Axis, Dim, Expr, index
+from tensorkiln.te.expr import Apply, Const, Load, Reduce, is_op
+from tensorkiln.te.reductions import neutral
+from tensorkiln.te.scalar import apply, binary
+from tensorkiln.te.traverse import loads, substitute, walk
+
+VECTOR_TYPES = (FLOAT32, INT32, UINT32)
+
+_COMMON = {"add", "sub", "mul", "min", "max", "lt", "le", "eq", "bitcast"}
+_BITWISE = {"and", "or", "xor", "not"}
+_FLOAT = {"div", "neg", "abs", "smaller", "larger", "sqrt", "exp", "log", "erf", "tanh"}
+_VECTOR_OPERATIONS: dict[DType, set[str]] = {
+    FLOAT32: _COMMON | _FLOAT | {"floor", "ceil", "rint"},
+    INT32: _COMMON | _BITWISE,
+    UINT32: _COMMON | _BITWISE,
+    BOOL: _BITWISE,
+}
+
+
+@dataclass(frozen=True)
+class Span:
+    """`count` points of `axis` from `start` on, in a vector of `lanes` lanes."""
+
+    axis: Axis
+    start: Dim
+    count: Dim
+    lanes: int
+
+    def at(self, expr: Expr, number: int) -> Expr:
+        """The scalar in one lane. Lanes past the count repeat the last one, which is in bounds."""
+        return substitute(expr, {self.axis: self.start + index.minimum(number, self.count - 1)})
+
+    def contiguous(self, load: Load, overread: bool = False) -> Expr | None:
+        """The vector load that `load` becomes, if its elements are neighbours in memory."""
+        if self.lanes == 1 or load.dtype not in VECTOR_TYPES or len(load.args) != 1:
+            return None
+        step = Axis("lane", self.count)
+        offset = substitute(load.args[0], {self.axis: self.start + step})
+        if index.stride(offset, step) != 1 and step.hi:
+            return None
+        first = Load(load.tensor, [substitute(offset, {step: 0})])
+        count = te.as_index(self.lanes if overread else self.count)
+        return Apply("load", (first, count), load.dtype, self.lanes)
+
+
+def pack(scalars: Sequence[Expr]) -> Expr:
+    if all(scalar is scalars[0] for scalar in scalars):
+        return scalars[0]
+    return Apply("pack", scalars, scalars[0].dtype, len(scalars))
+
+
+def lane(vector: Expr, number: int) -> Expr:
+    if vector.lanes == 1:
+        return vector
+    if is_op(vector, "pack"):
+        return vector.args[number]
+    return Apply("lane", (vector, te.as_index(number)), vector.dtype)
+
+
+def vectorize(root: Expr, span: Span) -> Expr:
+    if span.lanes == 1:
+        return span.at(root, 0)
+    numbers = range(span.lanes)
+
+    def scalarized(node: Expr) -> Expr:
+        return pack([span.at(node, number) for number in numbers])
+
+    @functools.cache
+    def visit(node: Expr) -> Expr:
+        if span.axis not in node.free:
+            return node
+        if isinstance(node, Load):
+            vector = span.contiguous(node, overread=isinstance(node.tensor, Weights | Scratch))
+            return scalarized(node) if vector is None else vector
+        if isinstance(node, Reduce) and node.dtype in VECTOR_TYPES:
+            return node.rebuild([visit(arg) for arg in node.args])
+        if not isinstance(node, Apply) or node.dtype is INDEX or _guards_loads(node, span.axis):
+            return scalarized(node)
+        args = [visit(arg) for arg in node.args]
+        if _has_vector_form(node):
+            return apply(node.op, args, node.dtype, max(arg.lanes for arg in args))
+        return pack([node.rebuild([lane(arg, number) for arg in args]) for number in numbers])
+
+    return visit(root)
+
+
+def store(target: Load, value: Expr, span: Span) -> list[Statement]:
+    """The statements that write a vectorized value where `target` says."""
+    vector = span.contiguous(target)
+    if vector is not None:
+        return [Store(vector, value)]
+    writes: list[Statement] = []
+    for number in range(te.upper(span.count)):
+        write = Store(span.at(target, number), lane(value, number))
+        always = number < te.lower(span.count)
+        writes.append(write if always else If(te.as_index(span.count) > number, (write,)))
+    return writes
+
+
+def across_lanes(reduction: Reduce, lanes: int, ways: int) -> Expr:
+    """The same reduction, with its innermost axis spread over `ways` vectors of partial results."""
+    *outer, axis = reduction.axes
+    identity = neutral(reduction.op, reduction.dtype)
+    partial: list[Expr] = []
+
+    def accumulate(term: Expr, axes: Sequence[Axis]) -> None:
+        partial.append(Reduce(reduction.op, term, identity, axes) if axes else term)
+
+    done: Dim = 0
+    for width in dict.fromkeys((ways, 1)):
+        step = Axis("k", (axis.extent - done) // (width * lanes))
+        for way in range(width if step.extent != 0 else 0):
+            start = done + (step * width + way) * lanes
+            accumulate(vectorize(reduction.body, Span(axis, start, lanes, lanes)), [*outer, step])
+        done = te.as_dim(done + step.extent * width * lanes)
+    results = []
+    if partial:
+        whole = _combined(reduction.op, partial)
+        results.append(_combined(reduction.op, [lane(whole, number) for number in range(lanes)]))
+    if (rest := Axis("k", axis.extent % lanes)).extent != 0:
+        term = substitute(reduction.body, {axis: axis.extent - rest.extent + rest})
+        results.append(Reduce(reduction.op, term, identity, [*outer, rest]))
+    return _combined(reduction.op, [reduction.initial, *results])
+
+
+def _combined(op: str, terms: Sequence[Expr]) -> Expr:
+    """As a tree, so that the halves can be computed side by side."""
+    if len(terms) == 1:
+        return terms[0]
+    return binary(op, _combined(op, terms[::2]), _combined(op, terms[1::2]))
+
+
+def _has_vector_form(node: Apply) -> bool:
+    source = node.args[0].dtype
+    if node.op == "where":
+        return node.dtype in VECTOR_TYPES
+    if node.op == "cast":
+        return source in (INT32, FLOAT32) and node.dtype in (INT32, FLOAT32)
+    if node.op in ("shl", "shr"):
+        return source in VECTOR_TYPES and isinstance(node.args[1], Const)
+    return node.op in _VECTOR_OPERATIONS.get(source, ())
+
+
+def _guards_loads(node: Apply, axis: Axis) -> bool:
+    """A vector `where` computes both sides, so it must not be what keeps a load in bounds."""
+    if node.op != "where" or axis not in node.args[0].free:
+        return False
+    guarded = loads(*node.args[1:])
+    if any(position.reads_memory for load in guarded for position in load.args):
+        return True
+    return bool(guarded) and any(
+        isinstance(test, Apply) and test.dtype is not INDEX and test.args[0].dtype is INDEX
+        for test in walk(node.args[0])
+    )

@@ -1,0 +1,53 @@
+"""Mathematical functions of floating-point expressions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from tensorkiln.errors import ModelError
+from tensorkiln.te.expr import Const, Expr, Operand
+from tensorkiln.te.scalar import binary, unary, unify
+
+_LARGEST_MULTIPLIED_POWER = 4
+
+
+def function(name: str) -> Callable[[Expr], Expr]:
+    """The one-argument function of the C library that has this name."""
+
+    def call(x: Expr) -> Expr:
+        if not x.dtype.is_float:
+            raise ModelError(f"{name} takes floating-point values, not {x.dtype}")
+        return unary(name, x)
+
+    call.__name__ = name
+    return call
+
+
+sqrt = function("sqrt")
+exp = function("exp")
+expm1 = function("expm1")
+log = function("log")
+log1p = function("log1p")
+erf = function("erf")
+tanh = function("tanh")
+sin = function("sin")
+cos = function("cos")
+floor = function("floor")
+ceil = function("ceil")
+rint = function("rint")
+
+
+def sigmoid(x: Expr) -> Expr:
+    return 1 / (1 + exp(-x))
+
+
+def remainder(a: Operand, b: Operand) -> Expr:
+    """What is left of a division that truncates: it has the sign of `a`."""
+    return binary("rem", a, b)
+
+
+def power(base: Operand, exponent: Operand) -> Expr:
+    x, y = unify(base, exponent)
+    if isinstance(y, Const) and y.value in range(1, _LARGEST_MULTIPLIED_POWER + 1):
+        return x if y.value == 1 else x * power(x, y.value - 1)
+    return binary("pow", x, y)

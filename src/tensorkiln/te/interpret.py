@@ -1,0 +1,69 @@
+"""Evaluating an expression over a grid of axes with NumPy; this is how weights are packed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from tensorkiln.dtypes import Array
+from tensorkiln.te import index, semantics
+from tensorkiln.te.expr import Apply, Axis, Const, Expr, Load, Sum, Var
+from tensorkiln.te.tensor import Constant
+
+
+def tabulate(expr: Expr, axes: Sequence[Axis]) -> Array:
+    """The value at each point of `axes`, up to their bounds. All its tensors must be constants."""
+    shape = [index.upper(axis.extent) for axis in axes]
+    grid = dict(zip(axes, np.indices(shape, sparse=True), strict=True))
+    return np.broadcast_to(interpret(expr, grid), shape)
+
+
+def interpret(root: Expr, values: Mapping[Axis, Array] | Mapping[Var, Array]) -> Array:
+    done: dict[Expr, Array] = dict(values.items())
+
+    def visit(node: Expr) -> Array:
+        if node not in done:
+            done[node] = np.asarray(compute(node), node.dtype.numpy)
+        return done[node]
+
+    def compute(node: Expr) -> object:
+        match node:
+            case Const():
+                return node.value
+            case Sum():
+                return sum(math.prod(map(visit, atoms), start=k) for atoms, k in node.terms)
+            case Apply():
+                return semantics.perform(node.op, [visit(arg) for arg in node.args], node.dtype)
+            case Load(tensor=Constant() as constant):
+                view = _strided_view(constant.array, node.args, done)
+                if view is not None:
+                    return view
+                # A guard may hide a position outside the array, whose value is then dropped.
+                ends = [size - 1 for size in constant.array.shape]
+                positions = map(np.clip, map(visit, node.args), [0] * len(ends), ends)
+                return constant.array[tuple(positions)] if constant.array.size else 0
+        raise TypeError(f"{node} has no value at compile time")
+
+    return visit(root)
+
+
+def _strided_view(array: Array, indices: Sequence[Expr], grid: dict[Expr, Array]) -> Array | None:
+    """An affine load is a view, which spares building an index for every element."""
+    rank = max((grid[axis].ndim for position in indices for axis in position.free), default=0)
+    shape, strides, corner = [1] * rank, [0] * rank, []
+    for position, size, step in zip(indices, array.shape, array.strides, strict=True):
+        if position.lo < 0 or position.hi >= size:
+            return None
+        polynomial = index.terms(position)
+        corner.append(polynomial.pop((), 0))
+        for (atom, *others), factor in polynomial.items():
+            if others or not isinstance(atom, Axis) or grid[atom].size != atom.hi + 1:
+                return None
+            dimension = grid[atom].shape.index(atom.hi + 1)
+            shape[dimension] = atom.hi + 1
+            strides[dimension] += factor * step
+    start = array[tuple(slice(first, None) for first in corner)]
+    return as_strided(start.view(f"V{array.itemsize}"), shape, strides).view(array.dtype)

@@ -1,0 +1,101 @@
+"""What each primitive operation means, in NumPy. Every one is defined for all of its inputs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.dtypes import Array, DType
+
+
+def _divide(a: Array, b: Array) -> Any:
+    """Integers truncate, and give 0 for a divisor of 0."""
+    if a.dtype.kind == "f":
+        return a / b
+    return np.floor_divide(a - np.fmod(a, b), b)
+
+
+def _shift(a: Array, count: Array, shift: np.ufunc) -> Any:
+    """A count outside the type's width shifts every bit out."""
+    width = 8 * a.dtype.itemsize
+    return shift(a, np.where((count < 0) | (count > width), width, count).astype(a.dtype))
+
+
+def _erf(x: Array) -> Any:
+    return np.vectorize(math.erf, otypes=[np.float64])(x).astype(x.dtype)
+
+
+def convert(x: Array, dtype: DType) -> Array:
+    """Integers wrap; a float truncates and saturates on its way to an integer, and NaN gives 0."""
+    if x.dtype.kind != "f" or dtype.is_float or dtype.kind == "bool":
+        return x.astype(dtype.numpy)
+    inside = np.where((x > dtype.lowest) & (x < dtype.highest), x, 0).astype(dtype.numpy)
+    lowest, highest = np.array([dtype.lowest, dtype.highest], dtype.numpy)
+    return np.where(x >= dtype.highest, highest, np.where(x <= dtype.lowest, lowest, inside))
+
+
+# Operations that the C library has under the same name.
+LIBRARY: dict[str, Callable[..., Any]] = {
+    "sqrt": np.sqrt,
+    "exp": np.exp,
+    "expm1": np.expm1,
+    "log": np.log,
+    "log1p": np.log1p,
+    "erf": _erf,
+    "tanh": np.tanh,
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "rint": np.rint,
+    "pow": np.power,
+    "sin": np.sin,
+    "cos": np.cos,
+    "tan": np.tan,
+    "asin": np.arcsin,
+    "acos": np.arccos,
+    "atan": np.arctan,
+    "sinh": np.sinh,
+    "cosh": np.cosh,
+    "asinh": np.arcsinh,
+    "acosh": np.arccosh,
+    "atanh": np.arctanh,
+}
+
+OPERATIONS: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": _divide,
+    "rem": np.fmod,
+    "floordiv": np.floor_divide,
+    "mod": np.mod,
+    "neg": np.negative,
+    "abs": np.abs,
+    "min": np.minimum,
+    "max": np.maximum,
+    # These two give their second argument if either is NaN, which is one instruction on x86.
+    "smaller": lambda a, b: np.where(a < b, a, b),
+    "larger": lambda a, b: np.where(a > b, a, b),
+    "lt": np.less,
+    "le": np.less_equal,
+    "eq": np.equal,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "not": np.invert,
+    "shl": lambda a, count: _shift(a, count, np.left_shift),
+    "shr": lambda a, count: _shift(a, count, np.right_shift),
+    "where": np.where,
+    **LIBRARY,
+}
+
+
+def perform(op: str, arguments: list[Array], dtype: DType) -> Array:
+    with np.errstate(all="ignore"):
+        if op == "cast":
+            return convert(arguments[0], dtype)
+        if op == "bitcast":
+            return arguments[0].view(dtype.numpy)
+        return np.asarray(OPERATIONS[op](*arguments), dtype.numpy)
