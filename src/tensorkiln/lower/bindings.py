@@ -1,0 +1,140 @@
+"""Giving every input a type and a shape, from its declaration and the user's options."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx_ir as ir
+
+from tensorkiln import dtypes, te
+from tensorkiln.dtypes import DType
+from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.te import Dim, Size, Tensor
+
+Extent: TypeAlias = int | tuple[int, int]
+
+_LARGEST_SIZE = (1 << 31) - 1
+
+
+@dataclass(frozen=True)
+class Bindings:
+    """What the user says about a model's inputs. `samples` holds the shapes of example values."""
+
+    dims: Mapping[str, Extent] = field(default_factory=dict)
+    shapes: Mapping[str, Sequence[Extent]] = field(default_factory=dict)
+    consts: Mapping[str, Any] = field(default_factory=dict)
+    samples: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    max_size: int | None = None
+
+
+def dimension_name(dimension: int | ir.SymbolicDim) -> str | None:
+    """Exporters write "?" for sizes that have nothing to do with each other."""
+    name = dimension.value if isinstance(dimension, ir.SymbolicDim) else None
+    return name if name and name not in ("?", "-1", "None") else None
+
+
+class Binder:
+    def __init__(self, graph: ir.Graph, bindings: Bindings, note: Callable[[str], None]) -> None:
+        self._bindings, self._note = bindings, note
+        self._sizes: dict[str, Dim] = {}
+        self._unbound: dict[str, None] = {}
+        names = [value.name or "" for value in graph.inputs]
+        declared = [dimension_name(d) for value in graph.inputs for d in value.shape or ()]
+        _require_known(bindings.dims, [name for name in declared if name], "dimension")
+        _require_known([*bindings.shapes, *bindings.consts], names, "input")
+        for name, extent in bindings.dims.items():
+            self._bind(name, extent)
+        # Sizes that a shape states come first, as other inputs may share their names.
+        ordered = sorted(graph.inputs, key=lambda value: value.name not in bindings.shapes)
+        tensors = {value: self._tensor(value) for value in ordered}
+        self.tensors = {value: tensors[value] for value in graph.inputs}
+        if self._unbound:
+            options = " ".join(self._unbound)
+            raise ModelError(
+                f"some input sizes are not fixed. Add {options}, with a number or a range such "
+                "as 1..512 for each N (in Python, dims= or shapes=)."
+            )
+
+    def _tensor(self, value: ir.Value) -> Tensor:
+        name = value.name or ""
+        if not isinstance(value.type, ir.TensorType):
+            raise UnsupportedError(f"the input {name!r} is not declared as a tensor")
+        dtype = dtypes.from_onnx(value.type.dtype)
+        if name in self._bindings.consts:
+            return _constant(value, dtype, self._bindings.consts[name])
+        stated, sample = self._bindings.shapes.get(name), self._bindings.samples.get(name)
+        if value.shape is None and stated is None and sample is None:
+            raise ModelError(f"the input {name!r} has no declared shape. Add --shape {name}=NxN.")
+        if value.shape is None:
+            stated = sample if stated is None else stated
+        declared = [-1] * len(stated or ()) if value.shape is None else list(value.shape)
+        if stated is not None and len(stated) != len(declared):
+            raise ModelError(f"the input {name!r} has rank {len(declared)}, not {len(stated)}")
+        shape = [self._size(name, declared, axis, stated) for axis in range(len(declared))]
+        return te.placeholder(shape, dtype, name)
+
+    def _size(
+        self,
+        name: str,
+        declared: Sequence[int | ir.SymbolicDim],
+        axis: int,
+        stated: Sequence[Extent] | None,
+    ) -> Dim:
+        dimension = declared[axis]
+        label = dimension_name(dimension) or f"{name}_dim{axis}"
+        if stated is not None:
+            return self._bind(label, stated[axis])
+        if isinstance(dimension, int) and dimension >= 0:
+            return dimension
+        if label in self._sizes:
+            return self._sizes[label]
+        pattern = "x".join(str(d) if isinstance(d, int) and d >= 0 else "N" for d in declared)
+        option = f"--dim {label}=N" if dimension_name(dimension) else f"--shape {name}={pattern}"
+        if axis > 0:
+            self._unbound[option] = None
+            return 1
+        size = next(iter(self._bindings.samples.get(name, ())), 1)
+        self._note(f"the leading size of {name!r} is taken as {size}; {option} sets another")
+        return self._bind(label, size)
+
+    def _bind(self, label: str, extent: Extent) -> Dim:
+        try:
+            lo, hi = map(operator.index, extent if isinstance(extent, Iterable) else [extent] * 2)
+        except (TypeError, ValueError):
+            raise ModelError(f"{label} must be a whole number or a pair, not {extent!r}") from None
+        if not 0 <= lo <= hi <= _LARGEST_SIZE:
+            raise ModelError(f"{label} must lie in 0..{_LARGEST_SIZE}, smaller end first: {extent}")
+        size = self._sizes.setdefault(label, lo if lo == hi else Size(label, lo, hi))
+        if (te.lower(size), te.upper(size)) != (lo, hi):
+            raise ModelError(f"the dimension {label!r} is given two different sizes")
+        return size
+
+
+def _require_known(given: Iterable[str], known: Sequence[str], kind: str) -> None:
+    for name in given:
+        if name not in known:
+            choices = ", ".join(map(repr, dict.fromkeys(known))) or "none with a name"
+            raise ModelError(f"the model has no {kind} {name!r}. It has {choices}.")
+
+
+def _constant(value: ir.Value, dtype: DType, given: Any) -> Tensor:
+    try:
+        array = np.asarray(given).astype(dtype.numpy)
+    except (TypeError, ValueError, OverflowError):
+        raise ModelError(f"the constant for {value.name!r} is not of type {dtype}") from None
+    if not dtype.is_float and not np.array_equal(array, given):
+        raise ModelError(f"the constant for {value.name!r} does not fit its type, {dtype}")
+    if value.shape is not None:
+        if array.size == 1:
+            array = array.reshape([1] * len(value.shape))
+        pairs = zip(value.shape, array.shape, strict=False)
+        differs = any(isinstance(want, int) and 0 <= want != got for want, got in pairs)
+        if differs or len(value.shape) != array.ndim:
+            raise ModelError(
+                f"the constant for {value.name!r} has shape {list(array.shape)}, not {value.shape}"
+            )
+    return te.constant(array, name=value.name or "")

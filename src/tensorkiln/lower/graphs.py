@@ -1,0 +1,110 @@
+"""Lowering the nodes of a graph, one by one, with constants and shapes folded on the way."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from tensorkiln import ops, reference, te
+from tensorkiln.errors import Error, ModelError, UnsupportedError
+from tensorkiln.graph import constant_array, describe
+from tensorkiln.lower import nodes
+from tensorkiln.lower.region import Region
+from tensorkiln.te import Tensor
+from tensorkiln.te.checks import tracing
+from tensorkiln.te.known import SMALL, static_shape, symbolic_values
+from tensorkiln.te.tensor import Constant
+
+
+class Lowering:
+    def __init__(self, opsets: Mapping[str, int], max_size: int | None) -> None:
+        self.opsets, self.max_size = opsets, max_size
+        self.region = Region()
+        self.values: dict[ir.Value, Any] = {}
+
+    def graph(self, graph: ir.Graph, inputs: Sequence[Any]) -> list[Any]:
+        self.values.update(zip(graph.inputs, inputs, strict=True))
+        for node in graph:
+            with self._blaming(node):
+                results = self._node(node, [self.value(value) for value in node.inputs])
+                for output, result in zip(node.outputs, results, strict=False):
+                    self.values[output] = result
+                if any(output.name for output in node.outputs[len(results) :]):
+                    raise ModelError(f"it has only {len(results)} outputs")
+        return [self.value(value) for value in graph.outputs]
+
+    def value(self, value: ir.Value | None) -> Any:
+        if value is not None and value not in self.values:
+            assert value.const_value is not None
+            self.values[value] = Constant(constant_array(value.const_value), value.name or "")
+        return None if value is None else self.values[value]
+
+    @contextmanager
+    def _blaming(self, node: ir.Node) -> Iterator[None]:
+        outer, self.region.label = self.region.label, describe(node)
+        try:
+            yield
+        except Error as error:
+            error.args = (f"{describe(node)}: {error}",)
+            raise
+        finally:
+            self.region.label = outer
+
+    def _node(self, node: ir.Node, inputs: Sequence[Any]) -> list[Any]:
+        opset = nodes.opset_of(node, self.opsets)
+        if (schema := nodes.schema_of(node.domain, node.op_type, opset)) is not None:
+            nodes.check_against(schema, node, inputs)
+        if (node.domain, node.op_type) == ("", "Constant"):
+            return [Constant(nodes.constant_value(node), node.outputs[0].name or "")]
+        definition = ops.lookup(node.domain, node.op_type, opset)
+        if definition is None:
+            raise UnsupportedError("the operator is not supported")
+        context = {"opset": opset, "outputs": len(node.outputs)}
+        with tracing(self.max_size) as trace:
+            results = definition(inputs, nodes.attribute_values(node), context)
+        results = results[: len(node.outputs)]
+        if self._worth_folding(node, inputs, results):
+            return self._fold(node, opset, inputs)
+        self.region.replay(trace)
+        results = [_simplest(result) for result in results]
+        for output, result in zip(node.outputs, results, strict=False):
+            if isinstance(result, Tensor) and result not in inputs:
+                result.name = output.name or result.name
+                self.region.realize([result])
+        return results
+
+    def _worth_folding(self, node: ir.Node, inputs: Sequence[Any], results: Sequence[Any]) -> bool:
+        """Work on constants is done now, unless it would make the weights much larger."""
+        given = [tensor for tensor in inputs if tensor is not None]
+        if not given or not all(isinstance(tensor, Constant) for tensor in given):
+            return False
+        if not all(isinstance(result, Tensor) for result in results):
+            return False
+        if all(isinstance(_simplest(result), Constant) for result in results):
+            return False
+        budget = 2 * sum(tensor.capacity for tensor in given) + 16 * SMALL
+        static = all(isinstance(result.size, int) for result in results)
+        small = not static or sum(result.capacity for result in results) <= budget
+        return small and reference.is_deterministic(node) and reference.supports(node, self.opsets)
+
+    def _fold(self, node: ir.Node, opset: int, inputs: Sequence[Any]) -> list[Any]:
+        arrays = [None if tensor is None else tensor.array for tensor in inputs]
+        results = reference.evaluate_node(node, {**self.opsets, node.domain: opset}, arrays)
+        return [
+            None if result is None else Constant(np.asarray(result), output.name or "")
+            for output, result in zip(node.outputs, results, strict=False)
+        ]
+
+
+def _simplest(result: Any) -> Any:
+    """A small tensor that depends on sizes alone is replaced by its values."""
+    if not isinstance(result, Tensor) or isinstance(result, Constant):
+        return result
+    values = symbolic_values(result)
+    if values is None:
+        return result
+    return te.from_values(values, static_shape(result, result.name), result.dtype)

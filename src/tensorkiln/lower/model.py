@@ -1,0 +1,89 @@
+"""Lowering a whole model: its inputs, its graph, and its outputs with their sizes."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import onnx_ir as ir
+
+from tensorkiln import ops, te
+from tensorkiln.errors import UnsupportedError
+from tensorkiln.graph import describe
+from tensorkiln.loops.statements import Assign
+from tensorkiln.lower.bindings import Binder, Bindings, dimension_name
+from tensorkiln.lower.graphs import Lowering
+from tensorkiln.lower.nodes import opset_of
+from tensorkiln.lower.region import Region
+from tensorkiln.ops.registry import OLDEST_OPSET
+from tensorkiln.program import Port, Program
+from tensorkiln.te import Dim, Size, Tensor
+from tensorkiln.te.tensor import Constant
+
+
+def lower(model: ir.Model, bindings: Bindings, note: Callable[[str], None]) -> Program:
+    _refuse_unsupported(model)
+    binder = Binder(model.graph, bindings, note)
+    lowering = Lowering(model.opset_imports, bindings.max_size)
+    results = lowering.graph(model.graph, list(binder.tensors.values()))
+    inputs = [tensor for tensor in binder.tensors.values() if not isinstance(tensor, Constant)]
+    outputs = [
+        (value.name or "", result, [dimension_name(size) for size in value.shape or ()])
+        for value, result in zip(model.graph.outputs, results, strict=True)
+    ]
+    return finish(lowering.region, inputs, outputs)
+
+
+def finish(
+    region: Region,
+    inputs: Sequence[Tensor],
+    outputs: Sequence[tuple[str, Tensor, Sequence[str | None]]],
+) -> Program:
+    """Close a region into a program. Each output has a name, and maybe names for its sizes."""
+    sizes = (size for tensor in inputs for size in tensor.shape)
+    given = tuple(dict.fromkeys(size for size in sizes if isinstance(size, Size)))
+    reported: dict[Dim, Size] = {}
+
+    def dimension(size: Dim, *wishes: str | None) -> Dim:
+        if isinstance(size, int) or size in given:
+            return size
+        if size not in reported:
+            taken = {each.name for each in (*given, *reported.values())}
+            name = next(wish for wish in wishes if wish and wish not in taken)
+            reported[size] = Size(name, max(size.lo, 0), size.hi)
+            region.add(Assign(reported[size], size))
+        return reported[size]
+
+    ports = []
+    for name, result, declared in outputs:
+        destination = te.placeholder(result.shape, result.dtype, name)
+        region.write(destination, result)
+        shape = tuple(
+            dimension(size, *declared[axis : axis + 1], f"{name}_dim{axis}", f"dim{len(reported)}")
+            for axis, size in enumerate(result.shape)
+        )
+        ports.append(Port(name, destination, shape))
+    arguments = tuple(Port(tensor.name, tensor, tensor.shape) for tensor in inputs)
+    return Program(arguments, tuple(ports), given, tuple(reported.values()), region.block)
+
+
+def _refuse_unsupported(model: ir.Model) -> None:
+    missing: dict[str, list[ir.Node]] = defaultdict(list)
+    for node in model.graph.all_nodes():
+        opset = opset_of(node, model.opset_imports)
+        if not node.domain and opset < OLDEST_OPSET:
+            raise UnsupportedError(
+                f"the model uses opset {opset}, and the oldest supported is {OLDEST_OPSET}. "
+                "Convert it with onnx.version_converter."
+            )
+        if node.op_type != "Constant" and ops.lookup(node.domain, node.op_type, opset) is None:
+            missing[f"{node.domain}.{node.op_type}".lstrip(".")].append(node)
+    if missing:
+        lines = [
+            f"  {name}: {describe(found[0])}" + (f" and {len(found) - 1} more" * (len(found) > 1))
+            for name, found in sorted(missing.items())
+        ]
+        raise UnsupportedError(
+            "\n".join(["these operators are not supported:", *lines])
+            + "\n`tensorkiln ops` lists those that are."
+        )

@@ -1,0 +1,76 @@
+"""Reading a node: its opset, its attributes, and whether the specification allows it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from tensorkiln.errors import ModelError
+from tensorkiln.graph import constant_array
+from tensorkiln.te import Tensor
+
+
+def opset_of(node: ir.Node, opsets: Mapping[str, int]) -> int:
+    return node.version or opsets.get(node.domain, 1)
+
+
+@functools.cache
+def schema_of(domain: str, op_type: str, opset: int) -> onnx.defs.OpSchema | None:
+    try:
+        return onnx.defs.get_schema(op_type, opset, domain)
+    except onnx.defs.SchemaError:
+        return None
+
+
+def attribute_values(node: ir.Node) -> dict[str, Any]:
+    return {name: _plain(attribute.value) for name, attribute in node.attributes.items()}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, ir.Graph):
+        return value
+    if isinstance(value, tuple | list):
+        return [_plain(item) for item in value]
+    return constant_array(value) if hasattr(value, "tobytes") else value
+
+
+def constant_value(node: ir.Node) -> Any:
+    """The array that a Constant node holds."""
+    if len(node.attributes) != 1:
+        raise ModelError("it must have exactly one attribute")
+    ((name, value),) = attribute_values(node).items()
+    kinds = {"value_float": np.float32, "value_int": np.int64, "value_string": object}
+    return np.asarray(value, kinds.get(name.removesuffix("s")))
+
+
+def check_against(schema: onnx.defs.OpSchema, node: ir.Node, inputs: Sequence[Any]) -> None:
+    if not schema.min_input <= len(inputs) <= schema.max_input:
+        raise ModelError(f"it cannot take {len(inputs)} inputs")
+    if not schema.min_output <= len(node.outputs) <= schema.max_output:
+        raise ModelError(f"it cannot have {len(node.outputs)} outputs")
+    declared = schema.attributes
+    for name, attribute in node.attributes.items():
+        if name not in declared:
+            raise ModelError(f"the operator has no attribute {name!r} at this opset")
+        wanted = str(declared[name].type).rpartition(".")[2]
+        if attribute.type.name != wanted:
+            raise ModelError(f"its attribute {name!r} must be of type {wanted}")
+    chosen: dict[str, Any] = {}
+    formals = schema.inputs
+    for position, tensor in enumerate(inputs):
+        formal = formals[min(position, len(formals) - 1)]
+        if isinstance(tensor, Tensor):
+            if type_text(tensor) not in formal.types:
+                raise ModelError(f"its input {formal.name!r} cannot be of type {tensor.dtype}")
+            first = chosen.setdefault(formal.type_str, tensor.dtype)
+            if formal.is_homogeneous and first is not tensor.dtype:
+                raise ModelError(f"its inputs mix the types {first} and {tensor.dtype}")
+
+
+def type_text(tensor: Tensor) -> str:
+    return f"tensor({onnx.TensorProto.DataType.Name(tensor.dtype.onnx).lower()})"

@@ -1,0 +1,46 @@
+"""Axis numbers, and index tuples with some positions exchanged."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+from tensorkiln import te
+from tensorkiln.te import Tensor
+
+Item = TypeVar("Item")
+
+
+def resolve(axis: int, rank: int) -> int:
+    """An axis counted from the front."""
+    te.require(-rank <= axis < rank, f"axis {axis} is out of range for rank {rank}")
+    return axis % rank
+
+
+def resolve_all(axes: Tensor | Iterable[int], rank: int) -> list[int]:
+    numbers = te.constants(axes, "the axes") if isinstance(axes, Tensor) else axes
+    resolved = [resolve(axis, rank) for axis in numbers]
+    te.require(len(set(resolved)) == len(resolved), f"the axes {resolved} repeat")
+    return resolved
+
+
+def put(items: Sequence[Item], axis: int, *new: Item) -> tuple[Item, ...]:
+    """`items` with the one at `axis` replaced by any number of others."""
+    return (*items[:axis], *new, *items[axis + 1 :])
+
+
+def put_all(items: Sequence[Item], axes: Sequence[int], new: Iterable[Item]) -> tuple[Item, ...]:
+    replacements = dict(zip(axes, new, strict=True))
+    return tuple(replacements.get(axis, item) for axis, item in enumerate(items))
+
+
+def require_rank(tensor: Tensor, rank: int, what: str, *, or_more: bool = False) -> None:
+    fits = tensor.rank >= rank if or_more else tensor.rank == rank
+    wanted = f"{rank} or more" if or_more else rank
+    te.require(fits, f"{what} must have rank {wanted}, and has shape {list(tensor.shape)}")
+
+
+def scalar(tensor: Tensor, what: str) -> te.Expr:
+    """The one element of a tensor of any rank."""
+    te.require(te.equal(tensor.size, 1), f"{what} must have one element, not {tensor.size}")
+    return tensor[(0,) * tensor.rank]

@@ -1,0 +1,58 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from tensorkiln import te
+from tensorkiln.ops.axes import require_rank
+from tensorkiln.ops.broadcasting import broadcast_shapes, elementwise, require_broadcast, source
+from tensorkiln.ops.movement import transpose
+from tensorkiln.ops.registry import operator
+from tensorkiln.te import Expr, Tensor
+
+
+@operator("MatMul")
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    require_rank(a, 1, "A", or_more=True)
+    require_rank(b, 1, "B", or_more=True)
+    rows, columns = a.shape[-2:-1], b.shape[1:][-1:]
+    te.require_equal(a.shape[-1], b.shape[-2:][0], "the inner sizes")
+    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    k = te.reduce_axis(a.shape[-1])
+
+    def element(*i: Expr) -> Expr:
+        outer, inner = i[: len(batch)], i[len(batch) :]
+        row, column = inner[: len(rows)], inner[len(rows) :]
+        return te.sum(_read(a, outer, *row, k) * _read(b, outer, k, *column), k)
+
+    return te.compute((*batch, *rows, *columns), element)
+
+
+def _read(operand: Tensor, batch: tuple[Expr, ...], *matrix: Expr) -> Expr:
+    """Only the batch axes broadcast."""
+    return operand[*source(operand.shape[: -len(matrix)], batch), *matrix]
+
+
+@operator("Gemm")
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: bool = False,
+    transB: bool = False,
+) -> Tensor:
+    require_rank(a, 2, "A")
+    require_rank(b, 2, "B")
+    product = matmul(transpose(a) if transA else a, transpose(b) if transB else b)
+    if c is None or beta == 0:
+        return elementwise(lambda total: _scaled(total, alpha), product)
+    require_broadcast(c, product.shape, "C")
+    return elementwise(lambda total, bias: _scaled(total, alpha) + _scaled(bias, beta), product, c)
+
+
+def _scaled(value: Expr, factor: float) -> Expr:
+    if value.dtype.is_float or factor == int(factor):
+        return value * factor
+    return te.cast(te.cast(value, "float64") * factor, value.dtype)

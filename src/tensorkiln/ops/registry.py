@@ -1,0 +1,95 @@
+"""The table of operators, and how a node's inputs and attributes reach a definition."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tensorkiln import te
+from tensorkiln.errors import ModelError, UnsupportedError
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+OLDEST_OPSET = 7
+
+
+@dataclass(frozen=True)
+class Definition:
+    domain: str
+    name: str
+    since: int
+    function: Callable[..., Any]
+
+    @cached_property
+    def _signature(self) -> inspect.Signature:
+        return inspect.signature(self.function)
+
+    def __call__(
+        self, inputs: Sequence[Any], attributes: Mapping[str, Any], context: Mapping[str, Any]
+    ) -> list[Any]:
+        """Inputs go in by position and attributes by keyword.
+
+        An attribute that has the name of a positional parameter arrives as a constant tensor,
+        so one definition also serves the opsets from before it became an input. An item of
+        `context` is passed only to a function that has a keyword of its name.
+        """
+        parameters = self._signature.parameters
+        keywords = {name: value for name, value in context.items() if name in parameters}
+        for name, value in attributes.items():
+            if name in parameters:
+                positional = parameters[name].kind is inspect.Parameter.POSITIONAL_OR_KEYWORD
+                keywords[name] = _as_tensor(value) if positional else value
+            elif any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+                keywords[name] = value
+            else:
+                raise UnsupportedError(f"its attribute {name!r} is not supported")
+        given = list(inputs)
+        while given and given[-1] is None:
+            given.pop()
+        try:
+            bound = self._signature.bind(*given, **keywords)
+        except TypeError as error:
+            raise ModelError(f"its inputs or attributes do not fit: {error}") from None
+        for name, value in bound.arguments.items():
+            if value is None and parameters[name].default is inspect.Parameter.empty:
+                raise ModelError(f"its input {name!r} is missing")
+        results = self.function(*given, **keywords)
+        return list(results) if isinstance(results, tuple | list) else [results]
+
+
+def _as_tensor(value: Any) -> te.Tensor:
+    floats = np.asarray(value).dtype.kind == "f" and np.size(value) > 0
+    return te.constant(value, "float32" if floats else "int64")
+
+
+_table: dict[tuple[str, str], dict[int, Definition]] = {}
+
+
+def operator(*path: str, since: int = 1) -> Callable[[Function], Function]:
+    """Define `operator("Name")` or `operator("domain", "Name")`, from the opset `since` on.
+
+    The function may ask for two keywords that are no attributes: `opset`, and `outputs`, the
+    number of outputs that the node has.
+    """
+    domain, name = ("", *path)[-2:]
+
+    def register(function: Function) -> Function:
+        _table.setdefault((domain, name), {})[since] = Definition(domain, name, since, function)
+        return function
+
+    return register
+
+
+def lookup(domain: str, name: str, opset: int) -> Definition | None:
+    versions = _table.get((domain, name), {})
+    return versions.get(max((since for since in versions if since <= opset), default=0))
+
+
+def definitions() -> Iterator[Definition]:
+    for key in sorted(_table):
+        yield from (_table[key][since] for since in sorted(_table[key]))
