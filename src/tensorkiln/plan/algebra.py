@@ -1,0 +1,63 @@
+"""Folding constant scales and shifts, batch normalisation among them, into a sum of products."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+
+import numpy as np
+
+from tensorkiln.loops.statements import Block, Nest, Statement
+from tensorkiln.program import Program
+from tensorkiln.schedules.constants import is_constant, is_worth_a_table
+from tensorkiln.schedules.contraction import as_contraction
+from tensorkiln.te import Expr
+from tensorkiln.te.expr import Apply, Const, Reduce
+from tensorkiln.te.interpret import tabulate
+from tensorkiln.te.scalar import binary
+from tensorkiln.te.traverse import replace, walk
+
+
+def fold_into_sums(program: Program, exact: bool) -> Program:
+    def visit(block: Block) -> Block:
+        return tuple(fold(statement) for statement in block)
+
+    def fold(statement: Statement) -> Statement:
+        return (
+            _fold(statement, exact) if isinstance(statement, Nest) else statement.with_blocks(visit)
+        )
+
+    return dataclasses.replace(program, body=visit(program.body))
+
+
+def _fold(nest: Nest, exact: bool) -> Nest:
+    while product := as_contraction(nest):
+        total = product.sum
+        uses = Counter(arg for node in walk(nest.value) for arg in node.args)
+        user = next((node for node in walk(nest.value) if total in node.args), None)
+        if uses[total] != 1 or not isinstance(user, Apply) or len(user.args) != 2:
+            break
+        first = user.args[0] is total
+        other = user.args[first]
+        if not (isinstance(other, Const) or is_worth_a_table(other, nest.axes)):
+            break
+        folded = None
+        if user.op == "add" or (user.op == "sub" and first):
+            folded = total.rebuild([total.body, binary(user.op, total.initial, other)])
+        elif not exact and (user.op == "mul" or (user.op == "div" and first)):
+            folded = _scaled(total, other if user.op == "mul" else 1 / other, nest)
+        if folded is None:
+            break
+        nest = dataclasses.replace(nest, value=replace(nest.value, {user: folded}))
+    return nest
+
+
+def _scaled(total: Reduce, scale: Expr, nest: Nest) -> Expr | None:
+    """(b + sum(x * w)) * s = b * s + sum(x * (w * s)), if s varies only where w does."""
+    x, w = sorted(total.body.args, key=is_constant)
+    if not is_constant(w) or not scale.free <= w.free:
+        return None
+    if not np.isfinite(tabulate(scale, [axis for axis in nest.axes if axis in scale.free])).all():
+        return None
+    zero = total.initial is Const(0.0, total.dtype)
+    return total.rebuild([x * (w * scale), total.initial if zero else total.initial * scale])

@@ -1,0 +1,136 @@
+"""Layout: giving each tensor a buffer and strides, and turning its indices into offsets.
+
+A contraction puts its vector axis innermost, which makes convolutions channels-last. Other nests
+keep the order of what they read. A tensor that is copied into a larger one (a concatenation, a
+padded image, an output) is placed there from the start, and the copy disappears.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Sequence
+
+from tensorkiln.loops import steps
+from tensorkiln.loops.buffers import Argument, Buffer, Storage
+from tensorkiln.loops.statements import Block, Kernel, Nest, Statement, map_expressions, statements
+from tensorkiln.program import Port, Program
+from tensorkiln.schedules import Machine, contraction
+from tensorkiln.schedules.access import activations, step
+from tensorkiln.te import Axis, Expr, Shape, Tensor, upper
+from tensorkiln.te.expr import Load
+from tensorkiln.te.tensor import Assembly, Compute, Constant
+from tensorkiln.te.traverse import replace_loads
+
+
+def lay_out(program: Program, machine: Machine) -> Program:
+    layout = _Layout(program, machine)
+    inputs, outputs = layout.bind(program.inputs), layout.bind(program.outputs)
+    body = layout.visit(program.body)
+    return dataclasses.replace(program, inputs=inputs, outputs=outputs, body=body)
+
+
+class _Layout:
+    def __init__(self, program: Program, machine: Machine) -> None:
+        self._machine = machine
+        self._storage: dict[Tensor, Storage] = {}
+        self._homes: dict[Tensor, tuple[Tensor, Shape]] = {}
+        nests = [each for each in statements(program.body) if isinstance(each, Nest)]
+        writes = Counter(nest.target.tensor for nest in nests)
+        self._final = {port.tensor for port in program.outputs if writes[port.tensor] == 1}
+
+    def bind(self, ports: Sequence[Port]) -> tuple[Port, ...]:
+        bound = []
+        for port in ports:
+            tensor = port.tensor
+            buffer = Argument(tensor.capacity, tensor.dtype, port.name)
+            self._storage.setdefault(tensor, Storage.dense(buffer, tensor.shape))
+            bound.append(dataclasses.replace(port, tensor=self._storage[tensor].buffer))
+        return tuple(bound)
+
+    def visit(self, block: Block) -> Block:
+        self._find_homes(block)
+        result: list[Statement] = []
+        for statement in block:
+            if isinstance(statement, Nest):
+                nest = self._nest(statement)
+                result += [nest] if nest.value is not nest.target else []
+            elif isinstance(statement, Kernel):
+                result += map_expressions([statement], self._flatten)
+            else:
+                result.append(statement.with_expressions(self._flatten).with_blocks(self.visit))
+        return tuple(result)
+
+    def _find_homes(self, block: Block) -> None:
+        """Note the tensors of this block that are copied whole into one that never changes."""
+        made = {each.target.tensor for each in block if isinstance(each, Nest)}
+        for nest in block:
+            if not isinstance(nest, Nest) or not isinstance(source := nest.value, Load):
+                continue
+            whole, part = nest.target.tensor, source.tensor
+            settled = isinstance(whole, Assembly) or whole in self._final
+            if not settled or part not in made or not isinstance(part, Compute | Assembly):
+                continue
+            spanned = tuple(i.extent if isinstance(i, Axis) else 1 for i in source.args)
+            if spanned == part.shape and part.rank == whole.rank:
+                corner = tuple(a - b for a, b in zip(nest.target.args, source.args, strict=True))
+                # A size that is defined later in the run cannot place what is computed before it.
+                sizes = [*corner, *(size for size in whole.shape if isinstance(size, Expr))]
+                used = {variable for size in sizes for variable in size.free}
+                own = {v for size in part.shape if isinstance(size, Expr) for v in size.free}
+                early = all(v in own or getattr(v, "definition", v) is None for v in used)
+                if early:
+                    self._homes.setdefault(part, (whole, corner))
+
+    def _nest(self, nest: Nest) -> Nest:
+        nest = steps.linearize(dataclasses.replace(nest, value=self._flatten(nest.value)))
+        tensor = nest.target.tensor
+        if tensor not in self._storage:
+            self._place(tensor, self._dimension_order(nest))
+        target = self._storage[tensor].element(nest.target.args)
+        return steps.linearize(dataclasses.replace(nest, target=target))
+
+    def _flatten(self, expr: Expr) -> Expr:
+        def flat(load: Load) -> Expr | None:
+            if isinstance(load.tensor, Constant):
+                return None
+            return self._place(load.tensor, range(load.tensor.rank)).element(load.args)
+
+        return replace_loads(expr, flat)
+
+    def _place(self, tensor: Tensor, order: Sequence[int]) -> Storage:
+        if tensor not in self._storage and tensor in self._homes:
+            whole, corner = self._homes[tensor]
+            storage = self._place(whole, order)
+            innermost = [dimension for dimension in order if tensor.shape[dimension] != 1][-1:]
+            if all(storage.strides[dimension] == 1 for dimension in innermost):
+                self._storage[tensor] = storage.starting_at(corner)
+        if tensor not in self._storage:
+            buffer = Buffer(tensor.capacity, tensor.dtype, tensor.name)
+            self._storage[tensor] = Storage.dense(buffer, tensor.shape, order)
+        return self._storage[tensor]
+
+    def _dimension_order(self, nest: Nest) -> list[int]:
+        """The dimensions of the nest's result, from outermost to innermost."""
+        axes = self._axis_order(nest)
+
+        def depth(dimension: int) -> int:
+            position = nest.target.args[dimension]
+            return max((n for n, axis in enumerate(axes) if axis in position.free), default=-1)
+
+        return sorted(range(nest.target.tensor.rank), key=depth)
+
+    def _axis_order(self, nest: Nest) -> list[Axis]:
+        if product := contraction.recognize(nest, self._machine):
+            if product.has_constant_panel:
+                return [*product.rows, *product.batch, *product.columns]
+            return [*product.batch, *product.rows, *product.columns]
+        read = activations(nest.value)
+        if not read:
+            return list(nest.axes)
+        main = max(
+            read, key=lambda load: (len(load.free & set(nest.axes)), upper(load.tensor.size))
+        )
+        followed = [axis for axis in nest.axes if axis in main.free and step(main, axis)]
+        ordered = iter(sorted(followed, key=lambda axis: -step(main, axis)))
+        return [next(ordered) if axis in followed else axis for axis in nest.axes]

@@ -1,0 +1,49 @@
+"""How a nest moves through memory."""
+
+from __future__ import annotations
+
+import math
+
+from tensorkiln import te
+from tensorkiln.loops.statements import Nest
+from tensorkiln.te import Axis, Expr, index
+from tensorkiln.te.expr import Apply, Load, Reduce
+from tensorkiln.te.tensor import Constant
+from tensorkiln.te.traverse import loads, substitute, walk
+
+
+def points(axes: tuple[Axis, ...] | list[Axis]) -> int:
+    return math.prod(te.upper(axis.extent) for axis in axes)
+
+
+def activations(expr: Expr) -> list[Load]:
+    """The loads whose layout is given; constants are laid out to suit."""
+    return [load for load in loads(expr) if not isinstance(load.tensor, Constant)]
+
+
+def step(load: Load, axis: Axis) -> float:
+    """The elements between neighbours along `axis`: exactly if it is even, else a guess."""
+    offset = load.args[0]
+    slope = index.stride(offset, axis)
+    if slope is None:
+        origin = {variable: 0 for variable in offset.free if isinstance(variable, Axis)}
+        slope = substitute(offset, origin | {axis: 1}) - substitute(offset, origin)
+    return min(max(abs(te.lower(slope)), abs(te.upper(slope))), load.tensor.capacity)
+
+
+def operations(nest: Nest) -> int:
+    """Arithmetic on data, at the largest sizes."""
+
+    def count(root: Expr) -> int:
+        inner = {
+            node for each in walk(root) if isinstance(each, Reduce) for node in walk(each.body)
+        }
+        total = 0
+        for node in walk(root):
+            if isinstance(node, Reduce) and node not in inner:
+                total += points(node.axes) * (1 + count(node.body))
+            elif isinstance(node, Apply) and node not in inner and node.reads_memory:
+                total += bool(activations(node))
+        return total
+
+    return points(nest.axes) * count(nest.value)

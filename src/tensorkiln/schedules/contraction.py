@@ -1,0 +1,271 @@
+"""Sums of products: convolutions of any rank and grouping, matrix and batched products.
+
+A tile of rows by vectors stays in registers for the whole sum. One factor is broadcast from
+wherever it lies. The other is read from panels that are a tile wide: packed at compile time if it
+is constant, and else into scratch memory.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tensorkiln import te
+from tensorkiln.dtypes import FLOAT32
+from tensorkiln.loops import Builder, steps, tiles
+from tensorkiln.loops.buffers import ALIGNMENT, Scratch, Weights
+from tensorkiln.loops.statements import Nest, Prefetch, Statement, Store
+from tensorkiln.loops.vectorize import Span, vectorize
+from tensorkiln.schedules import tiling
+from tensorkiln.schedules.access import activations, points, step
+from tensorkiln.schedules.constants import is_worth_a_table, pack_constants, packed, table
+from tensorkiln.schedules.machine import Machine
+from tensorkiln.te import Axis, Dim, Expr, index
+from tensorkiln.te.expr import Load, Reduce, is_op
+from tensorkiln.te.traverse import replace, substitute
+
+_LINE = ALIGNMENT // FLOAT32.size
+_UNROLLED_STEPS = 5
+_STREAM_AHEAD = 32 * _LINE
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """A nest around one sum whose terms are `broadcast * panel`, in this order."""
+
+    nest: Nest
+
+    @property
+    def sum(self) -> Reduce:
+        return self.nest.reductions[0]
+
+    @property
+    def broadcast(self) -> Expr:
+        return self.sum.body.args[0]
+
+    @property
+    def panel(self) -> Expr:
+        return self.sum.body.args[1]
+
+    @property
+    def rows(self) -> list[Axis]:
+        return [axis for axis in self.nest.axes if axis not in self.panel.free]
+
+    @property
+    def columns(self) -> list[Axis]:
+        own = self.panel.free - self.broadcast.free
+        return [axis for axis in self.nest.axes if axis in own]
+
+    @property
+    def batch(self) -> list[Axis]:
+        shared = self.panel.free & self.broadcast.free
+        return [axis for axis in self.nest.axes if axis in shared]
+
+    @property
+    def has_constant_panel(self) -> bool:
+        return is_worth_a_table(self.panel, [*self.nest.axes, *self.sum.axes])
+
+    def with_factors(self, broadcast: Expr, panel: Expr) -> Contraction:
+        total = self.sum.rebuild([broadcast * panel, self.sum.initial])
+        value = replace(self.nest.value, {self.sum: total})
+        return Contraction(dataclasses.replace(self.nest, value=value))
+
+
+def as_contraction(nest: Nest) -> Contraction | None:
+    if len(nest.reductions) != 1:
+        return None
+    (total,) = nest.reductions
+    product = total.op == "add" and total.dtype is FLOAT32 and is_op(total.body, "mul")
+    return Contraction(nest) if product and all(x.reads_memory for x in total.body.args) else None
+
+
+def recognize(nest: Nest, machine: Machine) -> Contraction | None:
+    """The cheaper way to see the nest as a contraction, if its vectors would be filled."""
+    given = as_contraction(nest)
+    if given is None:
+        return None
+    swapped = given.with_factors(given.panel, given.broadcast)
+    best = min(given, swapped, key=lambda each: _relative_cost(each, machine.lanes))
+    along_sum = all(
+        any(step(load, axis) == 1 and te.upper(axis.extent) >= 8 for axis in best.sum.axes)
+        for load in activations(best.sum.body)
+    )
+    worth = _relative_cost(best, machine.lanes) < (3 if along_sum else 2 * machine.lanes)
+    return best if worth and best.columns else None
+
+
+def _relative_cost(contraction: Contraction, lanes: int) -> float:
+    """The time that it takes, as a multiple of that of its multiply-adds in full vectors."""
+    columns = points(contraction.columns)
+    cost = -(-columns // lanes) * lanes / columns + (not contraction.columns)
+    if not contraction.has_constant_panel:
+        read = activations(contraction.panel)
+        in_line = all(any(step(x, axis) == 1 for axis in contraction.columns) for x in read)
+        cost += (1 if in_line else 2 * lanes) / points(contraction.rows)
+    if len(contraction.nest.target.args) == 1:
+        target = contraction.nest.target
+        scattered = all(step(target, axis) != 1 for axis in contraction.columns)
+        cost += scattered * 2 * lanes / points(contraction.sum.axes)
+    return cost
+
+
+def emit(code: Builder, contraction: Contraction, machine: Machine) -> str:
+    nest, column = steps.fuse(contraction.nest, contraction.columns, "n")
+    product = Contraction(nest)
+    depth = points(product.sum.axes)
+    lines = _merged_extents(product)
+    tile = tiling.choose(lines, column.extent, depth, machine.target)
+    width = tile.vectors * machine.lanes
+    staged = None
+    if product.has_constant_panel:
+        product = product.with_factors(product.broadcast, _packed_panels(product, column, width))
+    elif _needs_staging(product, column, tile):
+        staged = product
+        scratch = Scratch(depth * width, FLOAT32, "panel")
+        position = te.ravel(product.sum.axes, [axis.extent for axis in product.sum.axes])
+        read = Load(scratch, [position * width + column % width])
+        product = product.with_factors(product.broadcast, read)
+    batch = contraction.batch
+    nest = steps.coalesce(pack_constants(product.nest, column), keep=[*batch, column])
+    rows = [axis for axis in nest.axes if axis is not column and axis not in batch]
+    nest, line = steps.fuse(nest, [] if tile.crosses_lines else rows[:-1], "y")
+    nest, row = steps.fuse(nest, rows if tile.crosses_lines else rows[-1:], "m")
+    with code.nested(batch, parallel=True):
+        _Loops(code, Contraction(nest), line, row, column, tile, staged, machine).write()
+    return f"contraction {tile.rows}x{width}"
+
+
+def _merged_extents(product: Contraction) -> list[Dim]:
+    """The extents of the rows, once those that lie in one line in memory count as one."""
+    keep = [*product.batch, *product.columns]
+    merged = steps.coalesce(pack_constants(product.nest), keep=[*keep, *product.sum.axes])
+    return [axis.extent for axis in merged.axes if axis not in keep]
+
+
+def _packed_panels(product: Contraction, column: Axis, width: int) -> Load:
+    count = te.upper(column.extent)
+    panel, lane = Axis("panel", -(-count // width)), Axis("lane", width)
+    position = panel * width + lane
+    value = te.where(position < count, substitute(product.panel, {column: position}), 0)
+    inner = product.sum.axes
+    read_at = [*product.batch, column // width, *inner, column % width]
+    return table(value, [*product.batch, panel, *inner, lane], read_at)
+
+
+def _needs_staging(product: Contraction, column: Axis, tile: tiling.Tile) -> bool:
+    """A copy pays unless the factor lies in line and is in cache already or is read only once."""
+    panel = product.panel
+    if not isinstance(panel, Load) or not activations(panel):
+        return True
+    few_passes = points(product.rows) <= 2 * tile.rows
+    near = few_passes or isinstance(panel.tensor, Scratch | Weights)
+    return not near or index.stride(panel.args[0], column) != 1
+
+
+@dataclass
+class _Loops:
+    code: Builder
+    product: Contraction
+    line: Axis
+    row: Axis
+    column: Axis
+    tile: tiling.Tile
+    # The contraction as it was before its panel was moved to scratch memory.
+    staged: Contraction | None
+    machine: Machine
+
+    def write(self) -> None:
+        cache = self.machine.target.level2_bytes
+        depth = points(self.product.sum.axes)
+        rows = points([self.line, self.row])
+        resident = depth * points([self.column]) * FLOAT32.size <= cache // 8
+        if resident and self.staged is None and rows > self.tile.rows:
+            # All panels stay in cache, so the rows are read once and written in order.
+            for places, _ in self._row_tiles(0, 1, parallel=True):
+                for spans in self._panels():
+                    self._tile(places, spans)
+            return
+        sources = [load.tensor.capacity for load in activations(self.product.broadcast)]
+        footprint = min([rows * depth, *sources])
+        wanted = -(-footprint * FLOAT32.size // (cache // 2))
+        blocks = min(wanted, max(rows // (8 * self.tile.rows), 1))
+        with self.code.over(Axis("block", blocks), parallel=True) as block:
+            for spans in self._panels():
+                self._stage(spans)
+                for places, number in self._row_tiles(block, blocks):
+                    self._tile(places, spans, self._prefetches(spans, number, rows // blocks))
+
+    def _panels(self) -> Iterator[list[Span]]:
+        return tiles.vector_strips(self.code, self.column, self.machine.lanes, self.tile.vectors)
+
+    def _row_tiles(
+        self, block: Dim, blocks: int, parallel: bool = False
+    ) -> Iterator[tuple[list[dict[Axis, Dim]], Dim]]:
+        """The rows of each tile of a block, and about which of its tiles that is."""
+        code, height, extent = self.code, self.tile.rows, self.row.extent
+
+        def places(line: Dim, start: Dim, count: int) -> list[dict[Axis, Dim]]:
+            return [{self.line: line, self.row: start + number} for number in range(count)]
+
+        if blocks == 1 or self.line.extent != 1:
+            first, lines = _share(self.line.extent, block, blocks)
+            with code.over(Axis("y", lines), parallel) as line:
+                for start, count in tiles.balanced_strips(code, extent, height, "m", parallel):
+                    number = line * te.ceildiv(extent, height) + te.ceildiv(start, height)
+                    yield places(first + line, start, count), number
+            return
+        first, whole = _share(extent // height, block, blocks)
+        with code.over(Axis("m", whole)) as number:
+            yield places(0, (first + number) * height, height), number
+        with code.if_(te.equal(block, blocks - 1)):
+            left = te.as_dim(extent % height)
+            for start, count in tiles.balanced_strips(code, left, height, "m"):
+                yield places(0, extent - left + start, count), whole
+
+    def _tile(
+        self, places: list[dict[Axis, Dim]], spans: list[Span], beside: Sequence[Statement] = ()
+    ) -> None:
+        tiles.register_tile(self.code, self.product.nest, places, spans, _UNROLLED_STEPS, beside)
+
+    def _stage(self, spans: list[Span]) -> None:
+        if self.staged is None:
+            return
+        axes = self.staged.sum.axes
+        source = packed(self.staged.panel)
+        panel = self.product.panel
+        assert isinstance(panel, Load)
+        position = te.ravel(axes, [axis.extent for axis in axes]) * self.tile.vectors
+        place = Load(panel.tensor, [position * self.machine.lanes + self.column % self._width])
+        with self.code.nested(axes):
+            for span in spans:
+                self.code.add(Store(vectorize(place, span), vectorize(source, span)))
+
+    @property
+    def _width(self) -> int:
+        return self.tile.vectors * self.machine.lanes
+
+    def _prefetches(self, spans: list[Span], number: Dim, rows: int) -> list[Statement]:
+        """Each tile fetches its share of the next panel, which may be as far off as DRAM."""
+        panel = self.product.panel
+        passes = -(-rows // self.tile.rows)
+        if self.machine.lanes == 1 or not isinstance(panel, Load) or passes > 2 * self._width:
+            return []
+        if not isinstance(panel.tensor, Weights):
+            return []
+        axes = self.product.sum.axes
+        here = spans[0].at(panel, 0)
+        if passes == 1:
+            lines = range(0, self._width, _LINE)
+            return [Prefetch(here, te.as_index(_STREAM_AHEAD + line)) for line in lines]
+        depth, share = points(axes), -(-self._width // passes)
+        progress = number * depth + te.ravel(axes, [axis.extent for axis in axes])
+        start = substitute(here, dict.fromkeys(axes, 0))
+        return [Prefetch(start, depth * self._width + progress * share)]
+
+
+def _share(total: Dim, part: Dim, parts: int) -> tuple[Dim, Dim]:
+    """The start and the length of one of several nearly equal parts."""
+    start = te.as_dim(total * part // parts)
+    length = te.as_index(total * (part + 1) // parts - start)
+    return start, te.as_dim(te.clamp(length, 0, -(-te.upper(total) // parts)))

@@ -1,0 +1,21 @@
+"""What a schedule may count on, and what it is allowed to do."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tensorkiln.targets import Target
+
+
+@dataclass(frozen=True)
+class Machine:
+    target: Target
+    threads: int = 1
+    # Forbids whatever changes the arithmetic beyond the order of sums.
+    exact: bool = False
+    # Plain loops only: what the tuned schedules are tested against.
+    plain: bool = False
+
+    @property
+    def lanes(self) -> int:
+        return self.target.lanes

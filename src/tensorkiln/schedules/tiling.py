@@ -1,0 +1,61 @@
+"""The cost model that sizes a contraction's register tile."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tensorkiln import te
+from tensorkiln.loops.tiles import even_strips
+from tensorkiln.targets import Target
+from tensorkiln.te import Dim
+
+# A current core starts two multiply-adds and two loads in a cycle, of four instructions in all.
+_PORTS, _ISSUED, _LATENCY = 2, 4, 4.5
+_CYCLES_PER_DIVISION = 4
+_MOST_ROWS, _MOST_VECTORS = 8, 8
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    vectors: int
+    # Whether a tile may run from the end of one line of an image into the next.
+    crosses_lines: bool = False
+
+
+def candidates(lines: Sequence[Dim], columns: Dim, target: Target) -> Iterator[Tile]:
+    spare = 1 if target.fused_multiply_add else 2
+    needed = -(-te.upper(columns) // target.lanes)
+    for vectors in range(1, min(needed, _MOST_VECTORS) + 1):
+        for rows in range(1, min(te.upper(te.product(lines)), _MOST_ROWS) + 1):
+            if rows * vectors + (vectors if rows > 1 else 0) + spare <= target.registers:
+                yield Tile(rows, vectors)
+                yield from [Tile(rows, vectors, True)] if len(lines) > 1 else []
+
+
+def choose(lines: Sequence[Dim], columns: Dim, depth: int, target: Target) -> Tile:
+    """`lines` are the extents of the row axes, the innermost last."""
+    return min(
+        candidates(lines, columns, target),
+        key=lambda tile: cycles(tile, lines, columns, depth, target),
+    )
+
+
+def cycles(tile: Tile, lines: Sequence[Dim], columns: Dim, depth: int, target: Target) -> float:
+    rows = te.upper(te.product(lines))
+    run = rows if tile.crosses_lines or not lines else te.upper(lines[-1])
+    whole, left = divmod(-(-te.upper(columns) // target.lanes), tile.vectors)
+    total = 0.0
+    for count, height in even_strips(run, tile.rows):
+        setup = 10 + tile.crosses_lines * height * (len(lines) - 1) * _CYCLES_PER_DIVISION
+        for panels, vectors in ((whole, tile.vectors), (bool(left), left)):
+            total += count * panels * (setup + depth * _step_cycles(height, vectors))
+    return total * rows / run
+
+
+def _step_cycles(rows: int, vectors: int) -> float:
+    products, loads = rows * vectors, rows + vectors
+    bound = max(products / _PORTS, loads / _PORTS, (products + loads + 2) / _ISSUED, _LATENCY)
+    # Panels come from further away than the rows do.
+    return bound + 0.05 * rows + 0.2 * vectors

@@ -1,0 +1,69 @@
+"""The targets, and which of them this machine is."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import platform
+
+from tensorkiln.errors import ModelError
+from tensorkiln.targets.description import Instruction, Target
+
+
+def _x86_instructions(suffix: str, macro: str) -> dict[str, Instruction]:
+    names = {"larger": "maxps", "smaller": "minps", "sqrt": "sqrtps"}
+    return {op: Instruction(f"__builtin_ia32_{name}{suffix}", macro) for op, name in names.items()}
+
+
+_ROUNDINGS = {
+    op: Instruction("__builtin_ia32_roundps256", "__AVX__", mode)
+    for op, mode in {"rint": 8, "floor": 9, "ceil": 10}.items()
+}
+
+# The most capable come first.
+TARGETS = {
+    target.name: target
+    for target in (
+        Target(
+            "x86-64-v3",
+            "AVX2 and FMA: Intel since 2013, AMD since 2015",
+            machine="x86_64",
+            features=frozenset({"AVX2", "FMA3"}),
+            flags=("-mavx2", "-mfma"),
+            lanes=8,
+            instructions=_x86_instructions("256", "__AVX__") | _ROUNDINGS,
+        ),
+        Target(
+            "x86-64",
+            "SSE2: every 64-bit x86 processor",
+            machine="x86_64",
+            fused_multiply_add=False,
+            instructions=_x86_instructions("", "__SSE2__"),
+        ),
+        Target("aarch64", "NEON: every 64-bit Arm processor", machine="aarch64", registers=32),
+        Target("portable", "ISO C99 without vectors, for any compiler", machine=None, lanes=1),
+    )
+}
+
+
+def resolve(name: str) -> Target:
+    if name == "native":
+        return next(target for target in TARGETS.values() if host_can_run(target))
+    if name not in TARGETS:
+        raise ModelError(f"there is no target {name!r}. Choose from native, {', '.join(TARGETS)}.")
+    return TARGETS[name]
+
+
+def host_can_run(target: Target) -> bool:
+    machine = platform.machine().lower()
+    machine = {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
+    return target.machine in (None, machine) and target.features <= _host_features()
+
+
+@functools.cache
+def _host_features() -> frozenset[str]:
+    # NumPy has asked the processor and the operating system already, on every platform.
+    found = getattr(
+        importlib.import_module("numpy._core._multiarray_umath"), "__cpu_features__", {}
+    )
+    return frozenset(name for name, present in found.items() if present)
