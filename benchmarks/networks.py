@@ -61,7 +61,9 @@ def resnet18() -> Example:
     from safetensors.torch import load_file
 
     network = ResNet18()
-    network.load_state_dict(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
+    network.load_state_dict(
+        load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
+    )
     return network, torch.zeros(1, 3, 224, 224)
 
 

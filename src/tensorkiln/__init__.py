@@ -1,1 +1,36 @@
 """Tensorkiln compiles neural networks to plain C."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tensorkiln.errors import Error, InputError, ModelError, ToolchainError, UnsupportedError
+
+if TYPE_CHECKING:
+    from tensorkiln.api import compile, evaluate, load, optimize
+    from tensorkiln.rewrite import Pattern
+    from tensorkiln.runtime import Model
+
+__all__ = [
+    "Error",
+    "InputError",
+    "Model",
+    "ModelError",
+    "Pattern",
+    "ToolchainError",
+    "UnsupportedError",
+    "compile",
+    "evaluate",
+    "load",
+    "optimize",
+]
+
+_HOMES = {"Model": "runtime", "Pattern": "rewrite"}
+
+
+def __getattr__(name: str) -> Any:
+    """Import the compiler only when it is used, so that the command line starts at once."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES.get(name, 'api')}"), name)

@@ -50,6 +50,15 @@ def load_model(source: ModelSource) -> ir.Model:
     return model
 
 
+def external_files(path: Path, content: bytes) -> list[Path]:
+    """The other files that the model in `path` keeps weights in."""
+    # Each external tensor has this key, so most models need not be parsed to find out.
+    if b"\x0a\x08location" not in content:
+        return []
+    tensors = _tensors(load_model(path))
+    return sorted({Path(each.path) for each in tensors if isinstance(each, ir.ExternalTensor)})
+
+
 def _read(path: Path) -> bytes:
     try:
         return path.read_bytes()
@@ -83,7 +92,7 @@ def _root_cause(error: BaseException) -> BaseException:
 def _tensors(model: ir.Model) -> Iterator[ir.TensorProtocol | None]:
     for graph in model.graphs():
         yield from (value.const_value for value in graph.initializers.values())
-    for body in (model.graph, *model.functions.values()):
+    for body in (model.graph, *(function.graph for function in model.functions.values())):
         for node in body.all_nodes():
             for attribute in node.attributes.values():
                 if attribute.type == ir.AttributeType.TENSOR:

@@ -1,0 +1,73 @@
+"""Float32 functions as polynomials, so that they vectorize and need no C library.
+
+The coefficients are minimax fits of the relative error. Each function is within 5e-7 of the true
+value, relatively, and is exact at infinities and NaN.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from tensorkiln import te
+from tensorkiln.te import Expr
+
+# Adding this rounds to a whole number, which is then in the low bits.
+_ROUNDER = 1.5 * 2**23
+# The first part has so few bits that its product with an exponent is exact.
+_LN2_HIGH = 0.693359375
+_LN2_LOW = math.log(2) - _LN2_HIGH
+
+_EXP = (1.0, 0.999999707, 0.49999149, 0.166676366, 0.041897998, 0.00829032005)
+_ERF = (
+    (1.12837915, 0.189667612, 0.0526681894, 0.00373838058, 0.000285063099, 2.06646884e-06),
+    (1.0, 0.501421326, 0.113819286, 0.014914346, 0.00115738477, 3.82700221e-05),
+)
+_TANH = (
+    (1.0, 0.133810265, 0.00349558912, 2.06090977e-05, 1.33546809e-08),
+    (1.0, 0.467143421, 0.025876986, 0.00032856364, 7.77656667e-07),
+)
+
+
+def _horner(x: Expr, coefficients: Sequence[float]) -> Expr:
+    total = x * coefficients[-1] + coefficients[-2]
+    for coefficient in reversed(coefficients[:-2]):
+        total = total * x + coefficient
+    return total
+
+
+def exp(x: Expr) -> Expr:
+    """exp(x) = 2 exp(r) * 2^(n - 1), which lets n reach 128. Results under 2e-38 become 0."""
+    x = te.clamp(x, -87.5, 89.0)
+    biased = x * math.log2(math.e) + (_ROUNDER + 126)
+    n = biased - (_ROUNDER + 126)
+    r = x - n * _LN2_HIGH - n * _LN2_LOW
+    scale = te.bitcast(te.bitcast(biased, "uint32") << 23, "float32")
+    return _horner(r, [2 * coefficient for coefficient in _EXP]) * scale
+
+
+def log(x: Expr) -> Expr:
+    """log(m * 2^e) = 2 atanh(s) + e log 2, with s = (m - 1) / (m + 1) and m near 1."""
+    tiny = x < 2.0**-126
+    root_half = 0x3F3504F3
+    bits = te.bitcast(te.where(tiny, x * 2.0**23, x), "int32") - root_half
+    m = te.bitcast((bits & 0x7FFFFF) + root_half, "float32")
+    e = te.cast(bits >> 23, "float32") - te.where(tiny, 23.0, 0.0)
+    s = (m - 1) / (m + 1)
+    result = s * _horner(s * s, [2 / k for k in (1, 3, 5, 7, 9)]) + e * _LN2_LOW + e * _LN2_HIGH
+    special = te.where(te.equal(x, 0), -math.inf, te.where(x < 0, math.nan, x))
+    return te.where((x > 0) & (x < math.inf), result, special)
+
+
+def _sigmoidal(x: Expr, limit: float, ratio: tuple[Sequence[float], Sequence[float]]) -> Expr:
+    """An odd function that rounds to 1 from `limit` on. A little past it, the fit is above 1."""
+    x = te.clamp(x, -limit, limit)
+    return te.clamp(x * _horner(x * x, ratio[0]) / _horner(x * x, ratio[1]), -1, 1)
+
+
+APPROXIMATIONS: dict[str, Callable[[Expr], Expr]] = {
+    "exp": exp,
+    "log": log,
+    "erf": lambda x: _sigmoidal(x, 4.5, _ERF),
+    "tanh": lambda x: _sigmoidal(x, 12.0, _TANH),
+}

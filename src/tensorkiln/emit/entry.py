@@ -1,0 +1,100 @@
+"""The function that a user calls: it checks the sizes and calls the kernels in order."""
+
+from __future__ import annotations
+
+from tensorkiln.emit.c_types import c_type
+from tensorkiln.emit.functions import INDENT, BodyPrinter, without_dead_code
+from tensorkiln.emit.interface import Interface
+from tensorkiln.emit.kernels import KernelTable, comment_lines
+from tensorkiln.emit.manifest import KernelInfo
+from tensorkiln.emit.preamble import Preamble
+from tensorkiln.emit.weights import WeightWriter
+from tensorkiln.loops import statements as ir
+from tensorkiln.loops.buffers import Buffer, Scratch, Weights
+from tensorkiln.plan import Arena
+from tensorkiln.te import Tensor
+
+_PARAMETER = "io_"
+
+
+class EntryPrinter:
+    """With `profile`, each kernel is followed by a call that books the time since the last."""
+
+    def __init__(
+        self,
+        interface: Interface,
+        arena: Arena,
+        preamble: Preamble,
+        weights: WeightWriter,
+        profile: bool,
+    ) -> None:
+        self.kernels = KernelTable(interface.name, preamble)
+        self.calls: list[KernelInfo] = []
+        self._interface, self._arena, self._weights = interface, arena, weights
+        self._profile = profile
+        self._prefix = f"{interface.name.upper()}_ERROR_"
+        self._printer = BodyPrinter(preamble, self._pointer, self._prefix, self._call)
+        pairs = zip(interface.program.ports, interface.ports, strict=True)
+        self._arguments = {port.tensor: _PARAMETER + info.c_name for port, info in pairs}
+        self._used: set[str] = set()
+
+    def definition(self) -> str:
+        interface, program = self._interface, self._interface.program
+        block = without_dead_code(program.body, program.output_dims)
+        needed = ir.free_variables(block)
+        head, tail = [], []
+        for size, dim in zip(program.dims, interface.dims, strict=True):
+            field, local = f"dims->{dim.c_name}", self._printer.text(size)
+            if dim.given:
+                outside = f"{field} < {dim.min} || {field} > {dim.max}"
+                head.append(f"if ({outside}) return {self._prefix}DIMS;")
+                head += [f"const ptrdiff_t {local} = (ptrdiff_t){field};"] * (size in needed)
+            else:
+                head.append(f"ptrdiff_t {local} = 0;")
+                tail.append(f"{field} = {local};")
+        body = self._printer.body(block)
+        if "memory" in self._used:
+            head.insert(0, "unsigned char *const memory = arena;")
+        if "weights" in self._used:
+            external = "weights" in interface.context
+            source = "context->weights" if external else f"(const void *){interface.name}_weights"
+            head.insert(0, f"const unsigned char *const weights = {source};")
+        idle = [name for name in self._arguments.values() if name not in self._used]
+        idle += ["arena"] * ("memory" not in self._used) + ["context"] * bool(interface.context)
+        head += [f"(void){name};" for name in idle] + self._mark(-1)
+        lines = [INDENT + line for line in head] + body
+        lines += [INDENT + line for line in (*tail, "return 0;")]
+        return "\n".join([interface.signature(_PARAMETER), "{", *lines, "}", ""])
+
+    def _pointer(self, buffer: Tensor) -> str:
+        text = self._argument(buffer)
+        return text if buffer in self._arguments else f"({text})"
+
+    def _argument(self, buffer: Tensor) -> str:
+        if buffer in self._arguments:
+            self._used.add(self._arguments[buffer])
+            return self._arguments[buffer]
+        kind = c_type(buffer.dtype)
+        if isinstance(buffer, Weights):
+            self._used.add("weights")
+            return f"(const {kind} *)(weights + {self._weights.offset(buffer)})"
+        assert isinstance(buffer, Buffer)
+        self._used.add("memory")
+        return f"({kind} *)(memory + {self._arena.offsets[buffer]})"
+
+    def _call(self, kernel: ir.Kernel) -> list[str]:
+        call = self.kernels.call(kernel)
+        arguments = [*map(self._argument, call.buffers), *map(self._printer.text, call.sizes)]
+        invocation = f"{call.function.name}({', '.join(arguments)})"
+        lines = [f"{invocation};"]
+        if call.function.can_fail:
+            lines = ["{", f"{INDENT}const int status = {invocation};"]
+            lines += [f"{INDENT}if (status != 0) return status;", "}"]
+        moved = sum(x.capacity * x.dtype.size for x in call.buffers if not isinstance(x, Scratch))
+        nodes = list(kernel.nodes)
+        info = KernelInfo(call.function.name, kernel.schedule, nodes, kernel.operations, moved)
+        self.calls.append(info)
+        return ["", *comment_lines(", ".join(nodes)), *lines, *self._mark(len(self.calls) - 1)]
+
+    def _mark(self, number: int) -> list[str]:
+        return [f"{self._interface.name}_mark({number});"] if self._profile else []

@@ -1,0 +1,88 @@
+"""Kernels as C functions. Those that come out the same are written once."""
+
+from __future__ import annotations
+
+import textwrap
+from dataclasses import dataclass, field
+
+from tensorkiln.emit.c_types import c_type
+from tensorkiln.emit.functions import INDENT, BodyPrinter
+from tensorkiln.emit.preamble import Preamble
+from tensorkiln.emit.text import comment
+from tensorkiln.loops import statements as ir
+from tensorkiln.loops.buffers import Scratch, Weights
+from tensorkiln.te import Tensor
+from tensorkiln.te.expr import Var
+
+_WIDTH = 96
+
+
+@dataclass
+class Function:
+    name: str
+    parameters: list[str]
+    body: list[str]
+    can_fail: bool
+    uses: list[ir.Kernel] = field(default_factory=list)
+
+    @property
+    def declaration(self) -> str:
+        listed = f",\n{INDENT}".join(self.parameters)
+        return f"KERNEL {'int' if self.can_fail else 'void'} {self.name}(\n{INDENT}{listed})"
+
+    @property
+    def definition(self) -> str:
+        first, others = self.uses[0], len(self.uses) - 1
+        about = f"{first.schedule}: {', '.join(first.nodes)}"
+        about += f"; and {others} more like it" * bool(others)
+        return "\n".join([*comment_lines(about), self.declaration, "{", *self.body, "}", ""])
+
+
+@dataclass(frozen=True)
+class Call:
+    function: Function
+    buffers: list[Tensor]
+    sizes: list[Var]
+
+
+def comment_lines(text: str) -> list[str]:
+    lines = textwrap.wrap(
+        comment(text), _WIDTH, initial_indent="/* ", subsequent_indent="   ", break_on_hyphens=False
+    )
+    return [*lines[:-1], f"{lines[-1]} */"] if lines else []
+
+
+class KernelTable:
+    def __init__(self, name: str, preamble: Preamble) -> None:
+        self._name, self._preamble = name, preamble
+        self._functions: dict[tuple[str, ...], Function] = {}
+
+    @property
+    def functions(self) -> list[Function]:
+        return list(self._functions.values())
+
+    def call(self, kernel: ir.Kernel) -> Call:
+        written = ir.tensors_written(kernel.body)
+        pointers: dict[Tensor, str] = {}
+
+        def pointer(buffer: Tensor) -> str:
+            role = "out" if buffer in written else "w" if isinstance(buffer, Weights) else "in"
+            role = "scratch" if isinstance(buffer, Scratch) else role
+            return pointers.setdefault(buffer, printer.names.of(buffer, role))
+
+        printer = BodyPrinter(self._preamble, pointer, f"{self._name.upper()}_ERROR_")
+        body = printer.body(kernel.body)
+        buffers = sorted(pointers, key=lambda buffer: buffer not in written)
+        sizes = ir.free_variables(kernel.body)
+        parameters = [
+            f"{'const ' * (each not in written)}{c_type(each.dtype)} *restrict {pointers[each]}"
+            for each in buffers
+        ]
+        parameters += [f"{c_type(size.dtype)} {printer.text(size)}" for size in sizes]
+        can_fail = any(isinstance(each, ir.Check) for each in ir.statements(kernel.body))
+        body += [f"{INDENT}return 0;"] * can_fail
+        name = f"{self._name}_{kernel.schedule.split()[0]}_{len(self._functions)}"
+        fresh = Function(name, parameters or ["void"], body, can_fail)
+        function = self._functions.setdefault((*parameters, *body), fresh)
+        function.uses.append(kernel)
+        return Call(function, buffers, sizes)

@@ -1,0 +1,128 @@
+"""The JSON file that describes a compiled folder: its interface, its costs and its files."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tensorkiln.errors import ModelError
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class PortInfo:
+    """A size in `shape` is a number, or the name of one of the manifest's `dims`."""
+
+    name: str
+    c_name: str
+    dtype: str
+    shape: list[int | str]
+    capacity: int
+
+    @property
+    def varies(self) -> bool:
+        return any(isinstance(size, str) for size in self.shape)
+
+
+@dataclass(frozen=True)
+class DimInfo:
+    name: str
+    c_name: str
+    min: int
+    max: int
+    # Whether the caller sets it; else the call does.
+    given: bool
+
+
+@dataclass(frozen=True)
+class ErrorInfo:
+    name: str
+    code: int
+    meaning: str
+    # What each check that can return this code requires.
+    checks: list[str]
+
+
+@dataclass(frozen=True)
+class KernelInfo:
+    function: str
+    schedule: str
+    nodes: list[str]
+    operations: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format_version: int
+    name: str
+    target: str
+    cflags: list[str]
+    threads: int
+    arena_bytes: int
+    arena_align: int
+    weight_bytes: int
+    weights: str
+    operations: int
+    inputs: list[PortInfo]
+    outputs: list[PortInfo]
+    dims: list[DimInfo]
+    context: list[str]
+    errors: list[ErrorInfo]
+    kernels: list[KernelInfo]
+    files: list[str]
+
+    @property
+    def ports(self) -> list[PortInfo]:
+        return self.inputs + self.outputs
+
+    @property
+    def sources(self) -> list[str]:
+        return [file for file in self.files if file.endswith(".c") and "/" not in file]
+
+    def largest_shape(self, port: PortInfo) -> list[int]:
+        bounds = {dim.name: dim.max for dim in self.dims}
+        return [size if isinstance(size, int) else bounds[size] for size in port.shape]
+
+    def as_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def read(cls, path: Path) -> Manifest:
+        try:
+            fields = json.loads(path.read_text(encoding="utf-8"))
+            if fields["format_version"] > FORMAT_VERSION:
+                raise ModelError(f"{path} was written by a newer Tensorkiln. Upgrade to read it.")
+            for key, kind in _RECORDS.items():
+                fields[key] = [kind(**record) for record in fields[key]]
+            manifest = cls(**fields)
+            if any(".." in Path(x).parts or Path(x).is_absolute() for x in manifest.files):
+                raise ValueError("it names files outside its folder")
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise ModelError(f"{path} is damaged ({error}). Compile the model again.") from None
+        return manifest
+
+    @classmethod
+    def find(cls, folder: Path, name: str | None = None) -> Manifest:
+        """The manifest of the model in a compiled folder."""
+        found = [path for path in sorted(folder.glob("*.json")) if path.with_suffix(".h").exists()]
+        found = [path for path in found if name in (None, path.stem)]
+        if not found:
+            raise ModelError(f"{folder} holds no compiled model. `tensorkiln compile` writes one.")
+        if len(found) > 1:
+            names = ", ".join(path.stem for path in found)
+            raise ModelError(f"{folder} holds several models ({names}). Give one's .json file.")
+        return cls.read(found[0])
+
+
+_RECORDS: dict[str, type] = {
+    "inputs": PortInfo,
+    "outputs": PortInfo,
+    "dims": DimInfo,
+    "errors": ErrorInfo,
+    "kernels": KernelInfo,
+}

@@ -1,0 +1,75 @@
+"""What the kernels have in common: vector types, small functions and fixed support code."""
+
+from __future__ import annotations
+
+from importlib import resources
+
+from tensorkiln.dtypes import BOOL, FLOAT32, INT32, DType
+from tensorkiln.emit.c_types import c_type
+from tensorkiln.emit.expansions import Expansion
+from tensorkiln.emit.functions import INDENT, BodyPrinter
+from tensorkiln.loops.sharing import share
+from tensorkiln.loops.statements import Let
+from tensorkiln.targets import Target
+from tensorkiln.te.expr import Apply, Var
+
+
+def support_text(file: str) -> str:
+    return resources.files(__package__).joinpath("support", file).read_text()
+
+
+class Preamble:
+    """Collects each definition when it is first asked for, after those that it uses."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._types: dict[str, str] = {}
+        self._functions: dict[str, str] = {}
+
+    @property
+    def text(self) -> str:
+        types = "".join(self._types[name] for name in sorted(self._types))
+        return "\n".join(filter(None, [types, *self._functions.values()]))
+
+    def type(self, dtype: DType, lanes: int) -> str:
+        name = c_type(dtype, lanes)
+        if lanes > 1:
+            element = INT32 if dtype is BOOL else dtype
+            layout = f"vector_size({lanes * element.size}), aligned({element.size})"
+            self._types[name] = f"typedef {c_type(element)} {name} __attribute__(({layout}));\n"
+        return name
+
+    def support(self, name: str) -> None:
+        """Include the file `support/<name>.h`."""
+        if name not in self._functions:
+            self._functions[name] = support_text(f"{name}.h")
+
+    def function(self, name: str, like: Apply, body: Expansion) -> str:
+        if name not in self._functions:
+            self._functions[name] = self._define(name, like, body)
+        return name
+
+    def _define(self, name: str, like: Apply, body: Expansion) -> str:
+        letters = "x" if len(like.args) == 1 else "abcdef"
+        parameters = [
+            Var(letter, arg.dtype, lanes=arg.lanes)
+            for letter, arg in zip(letters, like.args, strict=False)
+        ]
+        printer = BodyPrinter(self, str)
+        listed = ", ".join(f"{self.type(p.dtype, p.lanes)} {printer.text(p)}" for p in parameters)
+        *steps, last = share([Let(Var("result", like.dtype), body(*parameters))])
+        lines = printer.body(tuple(steps))
+        lines.append(f"{INDENT}return {printer.text(last.expressions[0], like.lanes)};")
+        instruction = self._target.instructions.get(like.op)
+        if instruction and like.dtype is FLOAT32 and like.lanes == self._target.lanes:
+            extra = [] if instruction.immediate is None else [str(instruction.immediate)]
+            arguments = ", ".join([*map(printer.text, parameters), *extra])
+            lines = [
+                f"#if defined({instruction.macro}) && HAS_BUILTIN({instruction.builtin})",
+                f"{INDENT}return {instruction.builtin}({arguments});",
+                "#else",
+                *lines,
+                "#endif",
+            ]
+        header = f"INLINE {self.type(like.dtype, like.lanes)} {name}({listed})"
+        return "\n".join([header, "{", *lines, "}", ""])

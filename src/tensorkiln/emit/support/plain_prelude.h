@@ -1,0 +1,2 @@
+#define INLINE static inline
+#define KERNEL

@@ -1,0 +1,49 @@
+"""Making a model's names safe to put in C."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Iterable
+
+_KEYWORDS = """
+alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t
+char32_t class co_await co_return co_yield compl concept const const_cast consteval constexpr
+constinit continue decltype default delete do double dynamic_cast else enum explicit export extern
+false float for friend goto if inline int long mutable namespace new noexcept not not_eq nullptr
+operator or or_eq private protected public register reinterpret_cast requires restrict return short
+signed sizeof static static_assert static_cast struct switch template this thread_local throw true
+try typedef typeid typename typeof union unsigned using virtual void volatile while xor xor_eq
+"""
+_MACROS = "EOF I INFINITY NAN NULL complex errno i386 linux stderr stdin stdout unix"
+_RESERVED = frozenset(f"{_KEYWORDS} {_MACROS}".split())
+_LONGEST_NAME = 60
+
+
+def identifier(name: str, fallback: str = "x") -> str:
+    plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
+    word = re.sub(r"[^A-Za-z0-9]+", "_", plain)[:_LONGEST_NAME].strip("_") or fallback
+    if word[0].isdigit():
+        word = f"{fallback}_{word}"
+    standard = word in _RESERVED or re.fullmatch(r"\w+_t|[A-Z0-9_]+_(MAX|MIN)", word)
+    return f"{word}_" if standard else word
+
+
+def identifiers(names: Iterable[str], fallback: str, taken: Iterable[str] = ()) -> list[str]:
+    """One for each name. They differ in upper case too, since macros are made from them."""
+    used = {word.upper() for word in taken}
+    words = []
+    for name in names:
+        word = stem = identifier(name, fallback)
+        for number in range(2, len(used) + 3):
+            if word.upper() in used:
+                word = f"{stem}_{number}"
+        used.add(word.upper())
+        words.append(word)
+    return words
+
+
+def comment(text: str) -> str:
+    """Text that cannot end a comment, continue a line or form a trigraph."""
+    plain = re.sub(r"[^ -\[\]-~]", lambda match: f"<U+{ord(match[0]):04X}>", text)
+    return re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)|(?<=\?)(?=\?)", " ", plain)

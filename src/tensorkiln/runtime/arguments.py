@@ -1,0 +1,70 @@
+"""Checking what a caller passes against a compiled model's interface."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.dtypes import Array, dtype_of
+from tensorkiln.emit.manifest import DimInfo, PortInfo
+from tensorkiln.errors import InputError
+
+
+def check_names(given: Collection[str], ports: Sequence[PortInfo]) -> None:
+    names = [port.name for port in ports]
+    takes = f"The model takes {', '.join(map(repr, names)) or 'no inputs'}."
+    if unknown := [name for name in given if name not in names]:
+        raise InputError(f"there is no input {unknown[0]!r}. {takes}")
+    if missing := [name for name in names if name not in given]:
+        raise InputError(f"the input {missing[0]!r} is missing. {takes}")
+
+
+def as_array(value: Any, port: PortInfo) -> Array:
+    """An array must have the input's type already; Python's own numbers take it if they can."""
+    wanted = dtype_of(port.dtype).numpy
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise InputError(f"the input {port.name!r} is ragged; give it as an array") from None
+    if array.dtype != wanted:
+        untyped = isinstance(value, list | tuple | int | float) and array.dtype.kind in "biuf"
+        same = array.dtype.newbyteorder("=") == wanted
+        if not same and not (untyped and (wanted.kind == "f" or _survives(array, wanted))):
+            raise InputError(
+                f"the input {port.name!r} must be {port.dtype}, not {array.dtype}. "
+                f"Convert it with .astype({port.dtype!r})."
+            )
+    return np.require(array, wanted, ["C_CONTIGUOUS", "ALIGNED"])
+
+
+def _survives(array: Array, dtype: np.dtype[Any]) -> bool:
+    with np.errstate(invalid="ignore"):
+        return bool(np.array_equal(array.astype(dtype), array))
+
+
+def bind_sizes(
+    shape: tuple[int, ...], port: PortInfo, dims: dict[str, DimInfo], sizes: dict[str, int]
+) -> None:
+    """Check an input's shape, and enter its varying sizes in `sizes`."""
+    pairs = list(zip(port.shape, shape, strict=False))
+    if len(shape) != len(port.shape) or any(isinstance(a, int) and a != b for a, b in pairs):
+        wanted = ", ".join(map(str, port.shape))
+        raise InputError(
+            f"the input {port.name!r} must have shape [{wanted}], not {list(shape)}. "
+            "Reshape it, or compile for that shape with --shape or --dim."
+        )
+    for name, size in pairs:
+        if isinstance(name, str):
+            dim = dims[name]
+            if not dim.min <= size <= dim.max:
+                raise InputError(
+                    f"{name} is {size} in the input {port.name!r}, but this build takes "
+                    f"{dim.min}..{dim.max}. Compile with a wider range."
+                )
+            if sizes.setdefault(name, size) != size:
+                raise InputError(
+                    f"{name} is {size} in the input {port.name!r}, but {sizes[name]} in an "
+                    "earlier one. They must agree."
+                )

@@ -1,0 +1,68 @@
+"""The build cache. An entry appears whole or not at all, however many processes want it."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import platformdirs
+from filelock import FileLock
+
+from tensorkiln.errors import ToolchainError
+
+
+def cache_folder() -> Path:
+    chosen = os.environ.get("TENSORKILN_CACHE")
+    return Path(chosen).absolute() if chosen else platformdirs.user_cache_path("tensorkiln")
+
+
+def fingerprint(parts: Iterable[bytes | str | Path]) -> str:
+    """A hash of bytes, texts and the contents of files."""
+    digest = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, Path):
+            with part.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        else:
+            content = part.encode(errors="backslashreplace") if isinstance(part, str) else part
+            digest.update(hashlib.sha256(content).digest())
+    return digest.hexdigest()[:32]
+
+
+@functools.cache
+def own_fingerprint() -> str:
+    """Changes with any of Tensorkiln's own files, so that no entry outlives its compiler."""
+    files = sorted(Path(__file__).parents[1].rglob("*"))
+    return fingerprint(file for file in files if file.suffix in (".py", ".jinja", ".c", ".h"))
+
+
+def entry(key: str, fill: Callable[[Path], object]) -> Path:
+    """The folder for a key. If there is none yet, `fill` is given an empty one."""
+    root = cache_folder()
+    folder = root / key
+    try:
+        if not folder.is_dir():
+            root.mkdir(parents=True, exist_ok=True)
+            with FileLock(root / f"{key}.lock"):
+                if not folder.is_dir():
+                    _create(folder, fill)
+    except OSError as error:
+        raise ToolchainError(
+            f"the build cache in {root} cannot be written: {error.strerror or error}. "
+            "Set TENSORKILN_CACHE to another folder."
+        ) from error
+    return folder
+
+
+def _create(folder: Path, fill: Callable[[Path], object]) -> None:
+    staging = Path(tempfile.mkdtemp(dir=folder.parent, prefix="partial-"))
+    try:
+        fill(staging)
+        staging.rename(folder)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)

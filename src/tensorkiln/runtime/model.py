@@ -1,0 +1,180 @@
+"""A compiled model in this process."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tensorkiln import targets
+from tensorkiln.dtypes import Array, dtype_of
+from tensorkiln.emit import Manifest
+from tensorkiln.errors import InputError, ModelError, ToolchainError
+from tensorkiln.files import staged
+from tensorkiln.runtime import arguments, cache
+from tensorkiln.runtime.toolchain import find_toolchain
+
+_MOST_CHECKS_SHOWN = 3
+
+
+def aligned_bytes(size: int, alignment: int) -> Array:
+    room = np.empty(size + alignment, np.uint8)
+    return room[-room.ctypes.data % alignment :][:size]
+
+
+def _address(array: Array) -> int:
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        # Slower, but takes read-only and empty arrays, and every element type.
+        return int(array.ctypes.data)
+
+
+class Model:
+    """A compiled model. Several threads may call it at once."""
+
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self._folder, self._manifest = folder, manifest
+        self._dims = {dim.name: dim for dim in manifest.dims}
+        self._input_names = [port.name for port in manifest.inputs]
+        self._output_names = [port.name for port in manifest.outputs]
+        self._input_types = [(dtype_of(x.dtype).numpy, tuple(x.shape)) for x in manifest.inputs]
+        self._output_types = [
+            (x.capacity if x.varies else tuple(manifest.largest_shape(x)), dtype_of(x.dtype).numpy)
+            for x in manifest.outputs
+        ]
+        self._idle_arenas: list[tuple[int, Array]] = []
+        self._library: ctypes.CDLL | None = None
+        self._context: list[Any] = []
+
+    def __repr__(self) -> str:
+        inputs, outputs = (
+            ", ".join(f"{port.name}: {port.dtype}{port.shape}" for port in ports)
+            for ports in (self._manifest.inputs, self._manifest.outputs)
+        )
+        return f"<tensorkiln.Model {self._manifest.name}({inputs}) -> {outputs}>"
+
+    @property
+    def arena_bytes(self) -> int:
+        return self._manifest.arena_bytes
+
+    @property
+    def weight_bytes(self) -> int:
+        return self._manifest.weight_bytes
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
+        """The outputs by name, in the model's order."""
+        if not isinstance(inputs, Mapping):
+            raise InputError("run takes a dict from name to array; call the model to pass arrays")
+        if list(inputs) != self._input_names:
+            arguments.check_names(inputs, self._manifest.inputs)
+        outputs = self._invoke([inputs[name] for name in self._input_names])
+        return dict(zip(self._output_names, outputs, strict=True))
+
+    def __call__(self, *inputs: Any) -> Any:
+        """The output for inputs in the model's order, or a tuple if there are several."""
+        if len(inputs) != len(self._input_names):
+            raise InputError(f"the model takes the inputs {self._input_names}, not {len(inputs)}")
+        outputs = self._invoke(inputs)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write the C, which `tensorkiln.load` also reads."""
+        publish(self._folder, self._manifest, Path(folder))
+
+    def _invoke(self, values: Sequence[Any]) -> list[Array]:
+        if self._library is None:
+            self._load()
+        sizes: dict[str, int] = {}
+        arrays = []
+        ports = self._manifest.inputs
+        for value, port, (dtype, shape) in zip(values, ports, self._input_types, strict=True):
+            if type(value) is not np.ndarray or value.dtype != dtype or not value.flags.carray:
+                value = arguments.as_array(value, port)
+            if value.shape != shape:
+                arguments.bind_sizes(value.shape, port, self._dims, sizes)
+            arrays.append(value)
+        outputs = [np.empty(shape, dtype) for shape, dtype in self._output_types]
+        dims = [self._dims_type(*[sizes.get(name, 0) for name in self._dims])] if self._dims else []
+        try:
+            arena = self._idle_arenas.pop()
+        except IndexError:
+            memory = aligned_bytes(self.arena_bytes, self._manifest.arena_align)
+            arena = (memory.ctypes.data, memory)
+        status = self._run(arena[0], *self._context, *dims, *map(_address, arrays + outputs))
+        self._idle_arenas.append(arena)
+        if status:
+            raise InputError(self._explain(status))
+        return (
+            self._trimmed(outputs, dict(zip(self._dims, dims[0], strict=True))) if dims else outputs
+        )
+
+    def _trimmed(self, outputs: list[Array], sizes: dict[str, int]) -> list[Array]:
+        results = []
+        for output, port in zip(outputs, self._manifest.outputs, strict=True):
+            if port.varies:
+                shape = [size if isinstance(size, int) else sizes[size] for size in port.shape]
+                output.resize(math.prod(shape), refcheck=False)
+            results.append(output.reshape(shape) if port.varies else output)
+        return results
+
+    def _explain(self, status: int) -> str:
+        error = next(error for error in self._manifest.errors if error.code == status)
+        shown = error.checks[:_MOST_CHECKS_SHOWN]
+        more = ["and others"] * (len(error.checks) > len(shown))
+        return "\n  ".join([f"{error.meaning}. The model requires:", *shown, *more])
+
+    def _load(self) -> ctypes.CDLL:
+        """Build and open the library."""
+        manifest = self._manifest
+        if not targets.host_can_run(targets.resolve(manifest.target)):
+            raise ToolchainError(
+                f"this processor cannot run code for {manifest.target}. Compile for native."
+            )
+        try:
+            library = ctypes.CDLL(str(_library_for(self._folder, manifest)))
+        except OSError as error:
+            raise ToolchainError(f"the built model does not load: {error}") from None
+        self._run = library[f"{manifest.name}_run"]
+        count = 1 + bool(manifest.context) + bool(manifest.dims) + len(manifest.ports)
+        self._run.argtypes = [ctypes.c_void_p] * count
+        self._dims_type = ctypes.c_int64 * len(manifest.dims)
+        if manifest.context:
+            file = self._folder / f"{manifest.name}.weights"
+            self._weights = np.memmap(file, mode="r") if manifest.weight_bytes else np.empty(0)
+            self._context = [(ctypes.c_void_p * 1)(self._weights.ctypes.data)]
+        self._library = library
+        return library
+
+
+def _library_for(folder: Path, manifest: Manifest) -> Path:
+    toolchain = find_toolchain()
+    if missing := [file for file in manifest.files if not (folder / file).is_file()]:
+        raise ModelError(f"{folder / missing[0]} is missing. Compile the model again.")
+    ours = folder.parent == cache.cache_folder()
+    contents: list[str | Path] = [folder.name] if ours else [folder / x for x in manifest.files]
+    key = cache.fingerprint([repr(toolchain), *contents])
+    built = cache.entry(key, lambda place: toolchain.build(folder, manifest, place / "model.so"))
+    return built / "model.so"
+
+
+def publish(source: Path, manifest: Manifest, folder: Path) -> None:
+    """Copy a compiled model into a folder, and remove what an earlier build of it left there."""
+    stale: set[str] = set()
+    if (earlier := folder / f"{manifest.name}.json").is_file():
+        stale = set(Manifest.read(earlier).files) - set(manifest.files)
+    with staged(folder) as staging:
+        for file in manifest.files:
+            (staging / file).parent.mkdir(exist_ok=True)
+            shutil.copyfile(source / file, staging / file)
+        cmake = folder / "CMakeLists.txt"
+        if cmake.is_file() and b"Generated by Tensorkiln" not in cmake.read_bytes():
+            (staging / "CMakeLists.txt").unlink()
+    for file in stale:
+        (folder / file).unlink(missing_ok=True)
