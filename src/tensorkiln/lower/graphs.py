@@ -12,7 +12,7 @@ import onnx_ir as ir
 from tensorkiln import ops, reference, te
 from tensorkiln.errors import Error, ModelError, UnsupportedError
 from tensorkiln.graph import constant_array, describe
-from tensorkiln.lower import nodes
+from tensorkiln.lower import narrow, nodes
 from tensorkiln.lower.region import Region
 from tensorkiln.te import Tensor
 from tensorkiln.te.checks import tracing
@@ -65,7 +65,8 @@ class Lowering:
             raise UnsupportedError("the operator is not supported")
         context = {"opset": opset, "outputs": len(node.outputs)}
         with tracing(self.max_size) as trace:
-            results = definition(inputs, nodes.attribute_values(node), context)
+            attributes = nodes.attribute_values(node)
+            results = narrow.call_widened(definition, schema, inputs, attributes, context)
         results = results[: len(node.outputs)]
         if self._worth_folding(node, inputs, results):
             return self._fold(node, opset, inputs)
