@@ -14,6 +14,7 @@ from tensorkiln.files import replacing
 from tensorkiln.loops.show import show
 from tensorkiln.lower import Bindings, lower
 from tensorkiln.program import Program
+from tensorkiln.rewrite import Pattern
 from tensorkiln.schedules import Machine
 
 
@@ -24,6 +25,8 @@ class Options:
     bindings: Bindings = field(default_factory=Bindings)
     weights: str | None = None
     profile: bool = False
+    # None means the built-in ones.
+    patterns: tuple[Pattern, ...] | None = None
 
 
 @dataclass(frozen=True)

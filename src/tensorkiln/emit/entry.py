@@ -85,6 +85,7 @@ class EntryPrinter:
     def _call(self, kernel: ir.Kernel) -> list[str]:
         call = self.kernels.call(kernel)
         arguments = [*map(self._argument, call.buffers), *map(self._printer.text, call.sizes)]
+        arguments = ["context"] * (kernel.part is not None) + arguments
         invocation = f"{call.function.name}({', '.join(arguments)})"
         lines = [f"{invocation};"]
         if call.function.can_fail:

@@ -38,7 +38,9 @@ def write_folder(program: Program, arena: Arena, options: EmitOptions, folder: P
     if options.weights not in (None, *weights.MODES):
         raise ModelError(f"weights must be one of {', '.join(weights.MODES)}")
     name, target = options.name, options.target
-    interface = Interface(program, name, ["weights"] * (options.weights == "file"))
+    context = ["weights"] * (options.weights == "file")
+    context += ["parallel_for", "pool"] * (options.threads > 1)
+    interface = Interface(program, name, context)
     preamble = Preamble(target)
     block = folder / f"{name}.weights"
     with block.open("wb") as file:
@@ -56,6 +58,9 @@ def write_folder(program: Program, arena: Arena, options: EmitOptions, folder: P
         block.unlink()
         mode = "source"
     texts = _sources(name, entry.kernels.functions, run)
+    if options.threads > 1:
+        for file in ("pool.h", "pool.c"):
+            texts[f"{name}_{file}"] = render(file, name, threads=options.threads)
     if options.profile:
         declarations.append(f"void {name}_mark(int call)")
         texts[f"{name}_profile.c"] = render("profile.c", name, calls=len(entry.calls))

@@ -32,6 +32,14 @@ CONTEXT_FIELDS = {
     "weights": ContextField(
         "const void *weights", "The contents of {name}.weights, aligned like the arena."
     ),
+    "parallel_for": ContextField(
+        "void (*parallel_for)(void *pool, void (*task)(void *closure, int part), void *closure, "
+        "int parts)",
+        "Calls task(closure, part) for each part below parts, on any threads, and waits for all.",
+    ),
+    "pool": ContextField(
+        "void *pool", "Passed to parallel_for. If that is null, one thread works."
+    ),
 }
 
 

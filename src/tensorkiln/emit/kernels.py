@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 from tensorkiln.emit.c_types import c_type
 from tensorkiln.emit.functions import INDENT, BodyPrinter
 from tensorkiln.emit.preamble import Preamble
+from tensorkiln.emit.rendering import render
 from tensorkiln.emit.text import comment
 from tensorkiln.loops import statements as ir
 from tensorkiln.loops.buffers import Scratch, Weights
+from tensorkiln.plan.memory import footprint
 from tensorkiln.te import Tensor
 from tensorkiln.te.expr import Var
 
@@ -23,11 +25,15 @@ class Function:
     parameters: list[str]
     body: list[str]
     can_fail: bool
+    # In a threaded kernel, what each part passes to the function that does the work.
+    forwarded: list[str]
+    model: str
     uses: list[ir.Kernel] = field(default_factory=list)
 
     @property
     def declaration(self) -> str:
-        listed = f",\n{INDENT}".join(self.parameters)
+        context = [f"{self.model}_context *context"] * bool(self.forwarded)
+        listed = f",\n{INDENT}".join(context + self.parameters or ["void"])
         return f"KERNEL {'int' if self.can_fail else 'void'} {self.name}(\n{INDENT}{listed})"
 
     @property
@@ -35,7 +41,10 @@ class Function:
         first, others = self.uses[0], len(self.uses) - 1
         about = f"{first.schedule}: {', '.join(first.nodes)}"
         about += f"; and {others} more like it" * bool(others)
-        return "\n".join([*comment_lines(about), self.declaration, "{", *self.body, "}", ""])
+        if first.part is None:
+            return "\n".join([*comment_lines(about), self.declaration, "{", *self.body, "}", ""])
+        threaded = render("threaded.c", self.model, kernel=self, parts=first.part.extent)
+        return "\n".join([*comment_lines(about), threaded])
 
 
 @dataclass(frozen=True)
@@ -73,7 +82,7 @@ class KernelTable:
         printer = BodyPrinter(self._preamble, pointer, f"{self._name.upper()}_ERROR_")
         body = printer.body(kernel.body)
         buffers = sorted(pointers, key=lambda buffer: buffer not in written)
-        sizes = ir.free_variables(kernel.body)
+        sizes = [size for size in ir.free_variables(kernel.body) if size is not kernel.part]
         parameters = [
             f"{'const ' * (each not in written)}{c_type(each.dtype)} *restrict {pointers[each]}"
             for each in buffers
@@ -82,7 +91,17 @@ class KernelTable:
         can_fail = any(isinstance(each, ir.Check) for each in ir.statements(kernel.body))
         body += [f"{INDENT}return 0;"] * can_fail
         name = f"{self._name}_{kernel.schedule.split()[0]}_{len(self._functions)}"
-        fresh = Function(name, parameters or ["void"], body, can_fail)
-        function = self._functions.setdefault((*parameters, *body), fresh)
+        forwarded = []
+        if kernel.part is not None:
+            for each in buffers:
+                own = (
+                    f" + part * {footprint(each) // each.dtype.size}"
+                    if isinstance(each, Scratch)
+                    else ""
+                )
+                forwarded.append(pointers[each] + own)
+            forwarded += map(printer.text, sizes)
+        fresh = Function(name, parameters, body, can_fail, forwarded, self._name)
+        function = self._functions.setdefault((*parameters, *body, *forwarded), fresh)
         function.uses.append(kernel)
         return Call(function, buffers, sizes)

@@ -114,13 +114,14 @@ class If(Statement):
 class Nest(Statement):
     """`target = value` at every point of `axes`, in no particular order yet: one stage of work.
 
-    `nodes` names what it came from in the model.
+    `nodes` names what it came from in the model. `schedule` is a user's own, if there is one.
     """
 
     axes: tuple[Axis, ...]
     target: Load
     value: Expr
     nodes: tuple[str, ...] = ()
+    schedule: Callable[..., object] | None = None
     expression_fields = ("target", "value")
 
     @cached_property
@@ -130,12 +131,16 @@ class Nest(Statement):
 
 @dataclass(frozen=True, eq=False)
 class Kernel(Statement):
-    """Statements that become one C function. `operations` counts its arithmetic at the bounds."""
+    """Statements that become one C function. `operations` counts its arithmetic at the bounds.
+
+    With a `part`, the body runs once for each value of it, on as many threads.
+    """
 
     body: Block
     schedule: str
     nodes: tuple[str, ...] = ()
     operations: int = 0
+    part: Axis | None = None
     block_fields = ("body",)
 
 
@@ -190,6 +195,9 @@ def free_variables(block: Iterable[Statement]) -> list[Var]:
     defined: set[Var] = set()
     for statement in statements(block):
         axes = (statement.axis,) if isinstance(statement, For) else getattr(statement, "axes", ())
+        defined.update(
+            [statement.part] if isinstance(statement, Kernel) and statement.part is not None else []
+        )
         extents = [as_index(axis.extent) for axis in axes]
         used.update(*[expr.free for expr in (*statement.expressions, *extents)])
         defined.update([statement.variable] if isinstance(statement, Let) else axes)

@@ -65,11 +65,11 @@ def vector_strips(code: Builder, axis: Axis, lanes: int, vectors: int) -> Iterat
     start = te.as_index(extent - left)
     if isinstance(left, int):
         if left:
-            yield [
-                Span(axis, start + k, min(left - k, lanes), lanes) for k in range(0, left, lanes)
-            ]
+            with code.over(Axis("n", 1), parallel=True):
+                firsts = range(0, left, lanes)
+                yield [Span(axis, start + k, min(left - k, lanes), lanes) for k in firsts]
         return
-    with code.over(Axis("n", te.ceildiv(left, lanes))) as number:
+    with code.over(Axis("n", te.ceildiv(left, lanes)), parallel=True) as number:
         count = te.minimum(left - number * lanes, lanes)
         yield [Span(axis, start + number * lanes, te.as_dim(te.maximum(count, 1)), lanes)]
 

@@ -81,4 +81,5 @@ class Region(Builder):
         if all(te.upper(axis.extent) > 0 for axis in axes):
             starts = corner or [0] * len(axes)
             place = [start + position_on(axis) for start, axis in zip(starts, axes, strict=True)]
-            self.add(Nest(tuple(axes), Load(tensor, place), self.value(value), self._nodes))
+            own = tensor.schedule if isinstance(tensor, Compute) else None
+            self.add(Nest(tuple(axes), Load(tensor, place), self.value(value), self._nodes, own))

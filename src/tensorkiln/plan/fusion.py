@@ -103,6 +103,8 @@ class _Fusion:
     def _inlined(self, nest: Statement, region: object) -> bool:
         if not isinstance(nest, Nest) or not isinstance(tensor := nest.target.tensor, Compute):
             return False
+        if nest.schedule is not None:
+            return False
         readers = list(self._readers[tensor])
         if not (tensor in self._constant or _only_moves(nest.value)):
             if len(readers) != 1 or readers[0].region is not region:

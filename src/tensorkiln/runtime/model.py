@@ -19,13 +19,9 @@ from tensorkiln.errors import InputError, ModelError, ToolchainError
 from tensorkiln.files import staged
 from tensorkiln.runtime import arguments, cache
 from tensorkiln.runtime.toolchain import find_toolchain
+from tensorkiln.runtime.workspace import Workspace
 
 _MOST_CHECKS_SHOWN = 3
-
-
-def aligned_bytes(size: int, alignment: int) -> Array:
-    room = np.empty(size + alignment, np.uint8)
-    return room[-room.ctypes.data % alignment :][:size]
 
 
 def _address(array: Array) -> int:
@@ -49,9 +45,8 @@ class Model:
             (x.capacity if x.varies else tuple(manifest.largest_shape(x)), dtype_of(x.dtype).numpy)
             for x in manifest.outputs
         ]
-        self._idle_arenas: list[tuple[int, Array]] = []
+        self._idle: list[Workspace] = []
         self._library: ctypes.CDLL | None = None
-        self._context: list[Any] = []
 
     def __repr__(self) -> str:
         inputs, outputs = (
@@ -89,8 +84,7 @@ class Model:
         publish(self._folder, self._manifest, Path(folder))
 
     def _invoke(self, values: Sequence[Any]) -> list[Array]:
-        if self._library is None:
-            self._load()
+        library = self._library or self._load()
         sizes: dict[str, int] = {}
         arrays = []
         ports = self._manifest.inputs
@@ -103,12 +97,11 @@ class Model:
         outputs = [np.empty(shape, dtype) for shape, dtype in self._output_types]
         dims = [self._dims_type(*[sizes.get(name, 0) for name in self._dims])] if self._dims else []
         try:
-            arena = self._idle_arenas.pop()
+            workspace = self._idle.pop()
         except IndexError:
-            memory = aligned_bytes(self.arena_bytes, self._manifest.arena_align)
-            arena = (memory.ctypes.data, memory)
-        status = self._run(arena[0], *self._context, *dims, *map(_address, arrays + outputs))
-        self._idle_arenas.append(arena)
+            workspace = Workspace(library, self._folder, self._manifest)
+        status = self._run(*workspace.arguments, *dims, *map(_address, arrays + outputs))
+        self._idle.append(workspace)
         if status:
             raise InputError(self._explain(status))
         return (
@@ -145,10 +138,6 @@ class Model:
         count = 1 + bool(manifest.context) + bool(manifest.dims) + len(manifest.ports)
         self._run.argtypes = [ctypes.c_void_p] * count
         self._dims_type = ctypes.c_int64 * len(manifest.dims)
-        if manifest.context:
-            file = self._folder / f"{manifest.name}.weights"
-            self._weights = np.memmap(file, mode="r") if manifest.weight_bytes else np.empty(0)
-            self._context = [(ctypes.c_void_p * 1)(self._weights.ctypes.data)]
         self._library = library
         return library
 

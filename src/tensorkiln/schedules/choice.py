@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
@@ -10,9 +11,9 @@ from tensorkiln import te
 from tensorkiln.loops import Builder, tiles
 from tensorkiln.loops.sharing import hoist_indices
 from tensorkiln.loops.statements import Kernel, Nest, map_expressions
-from tensorkiln.schedules import contraction, rows, vectors
+from tensorkiln.schedules import contraction, parallel, rows, vectors
 from tensorkiln.schedules.access import operations, points
-from tensorkiln.schedules.constants import packed
+from tensorkiln.schedules.constants import pack_constants, packed
 from tensorkiln.schedules.machine import Machine
 from tensorkiln.te import Tensor
 
@@ -32,7 +33,8 @@ class Group:
 
 def leading_group(nests: Sequence[Nest], machine: Machine) -> Group:
     """The longest run at the start of `nests` that some schedule takes as a whole."""
-    if not machine.plain:
+    nests = list(itertools.takewhile(lambda nest: nest.schedule is None, nests)) or nests[:1]
+    if not machine.plain and nests[0].schedule is None:
         for recognize in (_borders, _row_stages):
             if group := recognize(nests, machine):
                 return group
@@ -81,13 +83,18 @@ def schedule(group: Group, private: Collection[Tensor], machine: Machine) -> Ker
         name = group.write(code, private)
     nodes = dict.fromkeys(node for nest in group.nests for node in nest.nodes)
     work = sum(map(operations, group.nests))
-    return Kernel(hoist_indices(code.block), name, tuple(nodes), work)
+    kernel = Kernel(code.block, name, tuple(nodes), work)
+    kernel = parallel.divide(kernel, machine.threads, sum(points(x.axes) for x in group.nests))
+    return kernel.with_blocks(hoist_indices)
 
 
 def emit_nest(code: Builder, nest: Nest, machine: Machine) -> str:
     if machine.plain:
         code.add(*plain(Kernel((nest,), "plain")).body)
         return "plain"
+    if nest.schedule is not None:
+        nest.schedule(code, pack_constants(nest), machine)
+        return "custom"
     nest = vectors.in_memory_order(nest)
     if product := contraction.recognize(nest, machine):
         return contraction.emit(code, product, machine)

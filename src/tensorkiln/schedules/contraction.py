@@ -21,6 +21,7 @@ from tensorkiln.schedules import tiling
 from tensorkiln.schedules.access import activations, points, step
 from tensorkiln.schedules.constants import is_worth_a_table, pack_constants, packed, table
 from tensorkiln.schedules.machine import Machine
+from tensorkiln.schedules.parallel import share_of
 from tensorkiln.te import Axis, Dim, Expr, index
 from tensorkiln.te.expr import Load, Reduce, is_op
 from tensorkiln.te.traverse import replace, substitute
@@ -193,7 +194,7 @@ class _Loops:
         with self.code.over(Axis("block", blocks), parallel=True) as block:
             for spans in self._panels():
                 self._stage(spans)
-                for places, number in self._row_tiles(block, blocks):
+                for places, number in self._row_tiles(block, blocks, parallel=True):
                     self._tile(places, spans, self._prefetches(spans, number, rows // blocks))
 
     def _panels(self) -> Iterator[list[Span]]:
@@ -209,18 +210,18 @@ class _Loops:
             return [{self.line: line, self.row: start + number} for number in range(count)]
 
         if blocks == 1 or self.line.extent != 1:
-            first, lines = _share(self.line.extent, block, blocks)
+            first, lines = share_of(self.line.extent, block, blocks)
             with code.over(Axis("y", lines), parallel) as line:
                 for start, count in tiles.balanced_strips(code, extent, height, "m", parallel):
                     number = line * te.ceildiv(extent, height) + te.ceildiv(start, height)
                     yield places(first + line, start, count), number
             return
-        first, whole = _share(extent // height, block, blocks)
-        with code.over(Axis("m", whole)) as number:
+        first, whole = share_of(extent // height, block, blocks)
+        with code.over(Axis("m", whole), parallel) as number:
             yield places(0, (first + number) * height, height), number
         with code.if_(te.equal(block, blocks - 1)):
             left = te.as_dim(extent % height)
-            for start, count in tiles.balanced_strips(code, left, height, "m"):
+            for start, count in tiles.balanced_strips(code, left, height, "m", parallel):
                 yield places(0, extent - left + start, count), whole
 
     def _tile(
@@ -262,10 +263,3 @@ class _Loops:
         progress = number * depth + te.ravel(axes, [axis.extent for axis in axes])
         start = substitute(here, dict.fromkeys(axes, 0))
         return [Prefetch(start, depth * self._width + progress * share)]
-
-
-def _share(total: Dim, part: Dim, parts: int) -> tuple[Dim, Dim]:
-    """The start and the length of one of several nearly equal parts."""
-    start = te.as_dim(total * part // parts)
-    length = te.as_index(total * (part + 1) // parts - start)
-    return start, te.as_dim(te.clamp(length, 0, -(-te.upper(total) // parts)))

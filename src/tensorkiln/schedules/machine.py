@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from tensorkiln.errors import ModelError
 from tensorkiln.targets import Target
+
+_MOST_THREADS = 256
 
 
 @dataclass(frozen=True)
@@ -15,6 +18,10 @@ class Machine:
     exact: bool = False
     # Plain loops only: what the tuned schedules are tested against.
     plain: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.threads, int) or not 1 <= self.threads <= _MOST_THREADS:
+            raise ModelError(f"threads must be a whole number from 1 to {_MOST_THREADS}")
 
     @property
     def lanes(self) -> int:

@@ -12,6 +12,7 @@ from tensorkiln.loops.statements import Nest
 from tensorkiln.schedules import vectors
 from tensorkiln.schedules.access import points
 from tensorkiln.schedules.machine import Machine
+from tensorkiln.schedules.parallel import in_order
 from tensorkiln.te import Axis, Dim, Expr, Tensor, index
 from tensorkiln.te.expr import Load
 from tensorkiln.te.traverse import loads, replace_loads
@@ -81,7 +82,7 @@ def in_scratch(rows: Rows, private: Collection[Tensor]) -> list[Nest]:
 
 
 def emit(code: Builder, rows: Rows, private: Collection[Tensor], machine: Machine) -> str:
-    with code.over(rows.row, parallel=True):
+    with code.over(rows.row, parallel=True), in_order(code):
         for stage in in_scratch(rows, private):
             vectors.emit(code, stage, machine)
     return "rows"

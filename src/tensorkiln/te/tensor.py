@@ -71,6 +71,8 @@ class Constant(Tensor):
 class Compute(Tensor):
     """The element at `axes` is `body`."""
 
+    schedule: Callable[..., object] | None = None
+
     def __init__(self, axes: Sequence[Axis], body: Expr, name: str) -> None:
         super().__init__([axis.extent for axis in axes], body.dtype, name)
         self.axes = tuple(axes)
