@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from tensorkiln.errors import Error, InputError, ModelError, ToolchainError, UnsupportedError
 
 if TYPE_CHECKING:
+    from tensorkiln import backend
     from tensorkiln.api import compile, evaluate, load, optimize
     from tensorkiln.rewrite import Pattern
     from tensorkiln.runtime import Model
@@ -20,6 +21,7 @@ __all__ = [
     "Pattern",
     "ToolchainError",
     "UnsupportedError",
+    "backend",
     "compile",
     "evaluate",
     "load",
@@ -33,4 +35,6 @@ def __getattr__(name: str) -> Any:
     """Import the compiler only when it is used, so that the command line starts at once."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name == "backend":
+        return importlib.import_module(f"{__name__}.backend")
     return getattr(importlib.import_module(f"{__name__}.{_HOMES.get(name, 'api')}"), name)

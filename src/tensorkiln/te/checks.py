@@ -26,6 +26,16 @@ class Status(enum.IntEnum):
     VALUE = 5
 
 
+class UnboundedSizeError(ModelError):
+    """Nothing bounds `size`, which is known only in the run."""
+
+    def __init__(self, size: Dim) -> None:
+        super().__init__(
+            "only the data decides one of its sizes. Bound it with --max-size N (max_size=N)."
+        )
+        self.size = size
+
+
 @dataclass(frozen=True)
 class Requirement:
     condition: Expr
@@ -98,9 +108,7 @@ def size(value: Dim, bound: int | None = None, name: str = "size") -> Dim:
     limits = [derived] if derived < (1 << 31) - 1 else []
     limits += [trace.max_size] if trace.max_size is not None and bound is None else []
     if not limits:
-        raise ModelError(
-            "only the data decides one of its sizes. Bound it with --max-size N (max_size=N)."
-        )
+        raise UnboundedSizeError(value)
     limit = max(min(limits), 0)
     # Compared in its own type, which may be wider than the target's indices.
     require(value >= 0, "a size cannot be negative")
