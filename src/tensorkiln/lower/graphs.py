@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from tensorkiln import ops, reference, te
-from tensorkiln.errors import Error, ModelError, UnsupportedError
+from tensorkiln.errors import Error, ModelError
 from tensorkiln.graph import constant_array, describe
-from tensorkiln.lower import narrow, nodes
+from tensorkiln.lower import functions, narrow, nodes
+from tensorkiln.lower.missing import NotComputedError, refusal
 from tensorkiln.lower.region import Region
 from tensorkiln.te import Tensor
 from tensorkiln.te.checks import tracing
@@ -25,11 +26,24 @@ class Lowering:
         self.opsets, self.max_size = opsets, max_size
         self.region = Region()
         self.values: dict[ir.Value, Any] = {}
+        self._missing: dict[ir.Node, None] = {}
+        # Nodes that need no definition: they were folded, or lie in a branch that is never taken.
+        self._settled: set[ir.Node] = set()
+        self._inlining = False
+
+    def main_graph(self, graph: ir.Graph, inputs: Sequence[Any]) -> list[Any]:
+        try:
+            return self.graph(graph, inputs)
+        except (Error, NotComputedError):
+            if not self._missing:
+                raise
+            self._missing.update(dict.fromkeys(filter(self._is_missing, graph.all_nodes())))
+            raise refusal(self._missing) from None
 
     def graph(self, graph: ir.Graph, inputs: Sequence[Any]) -> list[Any]:
         self.values.update(zip(graph.inputs, inputs, strict=True))
         for node in graph:
-            with self._blaming(node):
+            with suppress(NotComputedError), self._blaming(node):
                 results = self._node(node, [self.value(value) for value in node.inputs])
                 for output, result in zip(node.outputs, results, strict=False):
                     self.values[output] = result
@@ -39,13 +53,19 @@ class Lowering:
 
     def value(self, value: ir.Value | None) -> Any:
         if value is not None and value not in self.values:
-            assert value.const_value is not None
+            if value.const_value is None:
+                raise NotComputedError(value.name)
             self.values[value] = Constant(constant_array(value.const_value), value.name or "")
         return None if value is None else self.values[value]
 
+    def _is_missing(self, node: ir.Node) -> bool:
+        key = node.domain, node.op_type, nodes.opset_of(node, self.opsets)
+        return node not in self._settled and not functions.is_supported(*key)
+
     @contextmanager
     def _blaming(self, node: ir.Node) -> Iterator[None]:
-        outer, self.region.label = self.region.label, describe(node)
+        outer = self.region.label
+        self.region.label = outer if self._inlining else describe(node)
         try:
             yield
         except Error as error:
@@ -62,7 +82,7 @@ class Lowering:
             return [Constant(nodes.constant_value(node), node.outputs[0].name or "")]
         definition = ops.lookup(node.domain, node.op_type, opset)
         if definition is None:
-            raise UnsupportedError("the operator is not supported")
+            return self._undefined(node, opset, inputs)
         context = {"opset": opset, "outputs": len(node.outputs)}
         with tracing(self.max_size) as trace:
             attributes = nodes.attribute_values(node)
@@ -78,21 +98,44 @@ class Lowering:
                 self.region.realize([result])
         return results
 
-    def _worth_folding(self, node: ir.Node, inputs: Sequence[Any], results: Sequence[Any]) -> bool:
-        """Work on constants is done now, unless it would make the weights much larger."""
+    def _undefined(self, node: ir.Node, opset: int, inputs: Sequence[Any]) -> list[Any]:
+        if self._can_fold(node, inputs):
+            return self._fold(node, opset, inputs)
+        schema = nodes.schema_of(node.domain, node.op_type, opset)
+        if schema is None or not functions.has_body(schema):
+            self._missing[node] = None
+            raise NotComputedError(describe(node))
+        body = functions.body_of(schema, node, opset, inputs)
+        absent = [None] * (len(body.inputs) - len(inputs))
+        outer, self._inlining = self._inlining, True
+        try:
+            return self.graph(body, [*inputs, *absent][: len(body.inputs)])
+        finally:
+            self._inlining = outer
+
+    def _can_fold(self, node: ir.Node, inputs: Sequence[Any]) -> bool:
         given = [tensor for tensor in inputs if tensor is not None]
         if not given or not all(isinstance(tensor, Constant) for tensor in given):
+            return False
+        if any(attribute.type is ir.AttributeType.GRAPH for attribute in node.attributes.values()):
+            return False
+        opsets = {**self.opsets, node.domain: nodes.opset_of(node, self.opsets)}
+        return reference.is_deterministic(node) and reference.supports(node, opsets)
+
+    def _worth_folding(self, node: ir.Node, inputs: Sequence[Any], results: Sequence[Any]) -> bool:
+        """Work on constants is done now, unless it would make the weights much larger."""
+        if not self._can_fold(node, inputs):
             return False
         if not all(isinstance(result, Tensor) for result in results):
             return False
         if all(isinstance(_simplest(result), Constant) for result in results):
             return False
-        budget = 2 * sum(tensor.capacity for tensor in given) + 16 * SMALL
+        budget = 2 * sum(tensor.capacity for tensor in inputs if tensor is not None) + 16 * SMALL
         static = all(isinstance(result.size, int) for result in results)
-        small = not static or sum(result.capacity for result in results) <= budget
-        return small and reference.is_deterministic(node) and reference.supports(node, self.opsets)
+        return not static or sum(result.capacity for result in results) <= budget
 
     def _fold(self, node: ir.Node, opset: int, inputs: Sequence[Any]) -> list[Any]:
+        self._settled.add(node)
         arrays = [None if tensor is None else tensor.array for tensor in inputs]
         results = reference.evaluate_node(node, {**self.opsets, node.domain: opset}, arrays)
         return [

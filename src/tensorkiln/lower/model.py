@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
-from tensorkiln import ops, te
+from tensorkiln import te
 from tensorkiln.errors import UnsupportedError
-from tensorkiln.graph import describe
 from tensorkiln.loops.statements import Assign
 from tensorkiln.lower.bindings import Binder, Bindings, dimension_name
 from tensorkiln.lower.graphs import Lowering
@@ -22,10 +20,10 @@ from tensorkiln.te.tensor import Constant
 
 
 def lower(model: ir.Model, bindings: Bindings, note: Callable[[str], None]) -> Program:
-    _refuse_unsupported(model)
+    _refuse_old_opsets(model)
     binder = Binder(model.graph, bindings, note)
     lowering = Lowering(model.opset_imports, bindings.max_size)
-    results = lowering.graph(model.graph, list(binder.tensors.values()))
+    results = lowering.main_graph(model.graph, list(binder.tensors.values()))
     inputs = [tensor for tensor in binder.tensors.values() if not isinstance(tensor, Constant)]
     outputs = [
         (value.name or "", result, [dimension_name(size) for size in value.shape or ()])
@@ -67,23 +65,10 @@ def finish(
     return Program(arguments, tuple(ports), given, tuple(reported.values()), region.block)
 
 
-def _refuse_unsupported(model: ir.Model) -> None:
-    missing: dict[str, list[ir.Node]] = defaultdict(list)
+def _refuse_old_opsets(model: ir.Model) -> None:
     for node in model.graph.all_nodes():
-        opset = opset_of(node, model.opset_imports)
-        if not node.domain and opset < OLDEST_OPSET:
+        if not node.domain and (opset := opset_of(node, model.opset_imports)) < OLDEST_OPSET:
             raise UnsupportedError(
                 f"the model uses opset {opset}, and the oldest supported is {OLDEST_OPSET}. "
                 "Convert it with onnx.version_converter."
             )
-        if node.op_type != "Constant" and ops.lookup(node.domain, node.op_type, opset) is None:
-            missing[f"{node.domain}.{node.op_type}".lstrip(".")].append(node)
-    if missing:
-        lines = [
-            f"  {name}: {describe(found[0])}" + (f" and {len(found) - 1} more" * (len(found) > 1))
-            for name, found in sorted(missing.items())
-        ]
-        raise UnsupportedError(
-            "\n".join(["these operators are not supported:", *lines])
-            + "\n`tensorkiln ops` lists those that are."
-        )
