@@ -56,6 +56,20 @@ class Model:
         return f"<tensorkiln.Model {self._manifest.name}({inputs}) -> {outputs}>"
 
     @property
+    def manifest(self) -> Manifest:
+        """The interface, costs and files of the C, as its .json file states them."""
+        return self._manifest
+
+    @property
+    def folder(self) -> Path:
+        return self._folder
+
+    @property
+    def library(self) -> ctypes.CDLL:
+        """The built code. The C compiler runs when this is first needed."""
+        return self._library or self._load()
+
+    @property
     def arena_bytes(self) -> int:
         return self._manifest.arena_bytes
 

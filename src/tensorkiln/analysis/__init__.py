@@ -1,0 +1,1 @@
+"""What is built on the compiler: checking its results, and timing them."""
