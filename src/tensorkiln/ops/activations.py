@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tensorkiln import te
+from tensorkiln.ops.axes import require_shape
 from tensorkiln.ops.broadcasting import elementwise, require_broadcast
 from tensorkiln.ops.registry import Function, operator
 from tensorkiln.te import Expr, Tensor
@@ -26,6 +27,18 @@ def activation(name: str) -> Callable[[Function], Function]:
         return formula
 
     return register
+
+
+def log_one_plus(x: Expr) -> Expr:
+    """log1p of a finite x through `log`, which vectorizes. The ratio undoes the sum's rounding."""
+    total = 1 + x
+    return te.where(te.equal(total, 1), x, te.log(total) * (x / (total - 1)))
+
+
+def _exp_minus_one(x: Expr) -> Expr:
+    """expm1 of x <= 0 through `tanh`, which vectorizes."""
+    half = te.tanh(x * 0.5)
+    return 2 * half / (1 - half)
 
 
 activation("Sigmoid")(te.sigmoid)
@@ -59,6 +72,75 @@ def gelu(x: Expr, *, approximate: str = "none") -> Expr:
         scale = 2 * math.sqrt(2 / math.pi)
         return x / (1 + te.exp(x * (x * x * (-0.044715 * scale) - scale)))
     return x * (te.erf(x * math.sqrt(0.5)) * 0.5 + 0.5)
+
+
+@activation("Swish")
+def swish(x: Expr, *, alpha: float = 1.0) -> Expr:
+    return x / (1 + te.exp(x * -alpha))
+
+
+@activation("Softplus")
+def softplus(x: Expr) -> Expr:
+    return te.maximum(x, 0) + log_one_plus(te.exp(-abs(x)))
+
+
+@activation("Mish")
+def mish(x: Expr) -> Expr:
+    # tanh(log(1 + e)) = n / (n + 2) with n = e (e + 2), which is 1 from x = 20 on.
+    e = te.exp(te.minimum(x, 20))
+    n = e * (e + 2)
+    return x * (n / (n + 2))
+
+
+@activation("Softsign")
+def softsign(x: Expr) -> Expr:
+    return x / (1 + abs(x))
+
+
+@activation("Elu")
+def elu(x: Expr, *, alpha: float = 1.0) -> Expr:
+    return te.where(x < 0, _exp_minus_one(x) * alpha, x)
+
+
+@activation("Selu")
+def selu(
+    x: Expr, *, alpha: float = 1.67326319217681884765625, gamma: float = 1.05070102214813232421875
+) -> Expr:
+    return elu(x, alpha=alpha) * gamma
+
+
+@activation("Celu")
+def celu(x: Expr, *, alpha: float = 1.0) -> Expr:
+    te.require(alpha != 0, "alpha must not be 0")
+    curve = _exp_minus_one if alpha > 0 else te.expm1
+    return te.where(x < 0, curve(x / alpha) * alpha, x)
+
+
+@activation("ThresholdedRelu")
+def thresholded_relu(x: Expr, *, alpha: float = 1.0) -> Expr:
+    return te.where(x > alpha, x, 0)
+
+
+@activation("Shrink")
+def shrink(x: Expr, *, bias: float = 0.0, lambd: float = 0.5) -> Expr:
+    real = x if x.dtype.is_float else te.cast(x, "float64")
+    shrunk = te.where(real < -lambd, real + bias, te.where(real > lambd, real - bias, 0))
+    return te.cast(shrunk, x.dtype)
+
+
+def _gated(formula: Callable[[Expr], Expr], gate: Tensor, value: Tensor) -> Tensor:
+    require_shape(value, gate.shape, "B")
+    return te.compute(gate.shape, lambda *i: formula(gate[i]) * value[i])
+
+
+@operator("SwiGLU")
+def swiglu(a: Tensor, b: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return _gated(functools.partial(swish, alpha=alpha), a, b)
+
+
+@operator("GeGLU")
+def geglu(a: Tensor, b: Tensor, *, approximate: str = "none") -> Tensor:
+    return _gated(functools.partial(gelu, approximate=approximate), a, b)
 
 
 @operator("PRelu")

@@ -40,6 +40,13 @@ def require_rank(tensor: Tensor, rank: int, what: str, *, or_more: bool = False)
     te.require(fits, f"{what} must have rank {wanted}, and has shape {list(tensor.shape)}")
 
 
+def require_shape(tensor: Tensor, shape: Sequence[te.Dim], what: str) -> None:
+    message = f"{what} must have shape {list(shape)}, and has {list(tensor.shape)}"
+    te.require(tensor.rank == len(shape), message)
+    for size, wanted in zip(tensor.shape, shape, strict=True):
+        te.require(te.equal(size, wanted), message)
+
+
 def scalar(tensor: Tensor, what: str) -> te.Expr:
     """The one element of a tensor of any rank."""
     te.require(te.equal(tensor.size, 1), f"{what} must have one element, not {tensor.size}")
