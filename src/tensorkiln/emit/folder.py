@@ -59,8 +59,8 @@ def write_folder(program: Program, arena: Arena, options: EmitOptions, folder: P
         mode = "source"
     texts = _sources(name, entry.kernels.functions, run)
     if options.threads > 1:
-        for file in ("pool.h", "pool.c"):
-            texts[f"{name}_{file}"] = render(file, name, threads=options.threads)
+        for part in ("pool.h", "pool.c"):
+            texts[f"{name}_{part}"] = render(part, name, threads=options.threads)
     if options.profile:
         declarations.append(f"void {name}_mark(int call)")
         texts[f"{name}_profile.c"] = render("profile.c", name, calls=len(entry.calls))

@@ -9,7 +9,7 @@ from tensorkiln import te
 from tensorkiln.loops import steps, vectorize
 from tensorkiln.loops.builder import Builder
 from tensorkiln.loops.sharing import share
-from tensorkiln.loops.statements import Assign, Block, Nest, Statement
+from tensorkiln.loops.statements import Assign, Block, Let, Nest, Statement
 from tensorkiln.loops.vectorize import VECTOR_TYPES, Span
 from tensorkiln.te import Axis, Dim, Expr
 from tensorkiln.te.expr import Reduce, Var, is_op
@@ -56,18 +56,22 @@ def balanced_strips(
         start += count * width
 
 
+def spans(axis: Axis, start: Dim, count: int, lanes: int) -> list[Span]:
+    """The vectors that cover `count` points. Only the last one may be partly filled."""
+    return [Span(axis, start + k, min(count - k, lanes), lanes) for k in range(0, count, lanes)]
+
+
 def vector_strips(code: Builder, axis: Axis, lanes: int, vectors: int) -> Iterator[list[Span]]:
     """Cover an axis with strips of several vectors. Only the very last may be partly filled."""
     extent, width = axis.extent, lanes * vectors
     for start, _ in strips(code, extent, [width], "n", parallel=True):
-        yield [Span(axis, start + k, lanes, lanes) for k in range(0, width, lanes)]
+        yield spans(axis, start, width, lanes)
     left = te.as_dim(extent % width)
     start = te.as_index(extent - left)
     if isinstance(left, int):
         if left:
             with code.over(Axis("n", 1), parallel=True):
-                firsts = range(0, left, lanes)
-                yield [Span(axis, start + k, min(left - k, lanes), lanes) for k in firsts]
+                yield spans(axis, start, left, lanes)
         return
     with code.over(Axis("n", te.ceildiv(left, lanes)), parallel=True) as number:
         count = te.minimum(left - number * lanes, lanes)
@@ -102,6 +106,13 @@ def register_tile(
             result = code.let("result", result) if result.dtype in VECTOR_TYPES else result
         writes += vectorize.store(part.target, result, span)
     code.add(*share(writes))
+
+
+def named(code: Builder, values: Sequence[Expr]) -> list[Expr]:
+    """Compute values now, and what they have in common once."""
+    lets = [Let(Var("t", value.dtype, lanes=value.lanes), value) for value in values]
+    code.add(*share(lets))
+    return [let.variable for let in lets]
 
 
 def expand_reductions(

@@ -18,8 +18,7 @@ from tensorkiln.loops.statements import (
     tensors_used,
 )
 from tensorkiln.program import Program
-from tensorkiln.schedules import Group, Machine
-from tensorkiln.schedules.choice import LONGEST_GROUP
+from tensorkiln.schedules import LONGEST_GROUP, Machine
 from tensorkiln.schedules.constants import packed
 from tensorkiln.te import Expr, Tensor
 from tensorkiln.te.expr import Load
@@ -50,13 +49,11 @@ class _Kernels:
         while position < len(block):
             statement = block[position]
             if isinstance(statement, Nest):
-                group = schedules.leading_group(_nests_from(block, position), self._machine)
-                uses = _count_uses(group.nests)
-                seen.update(uses)
-                private = {x for x in uses if uses[x] == self._uses[x] and type(x) is Buffer}
-                if group.write is None:
-                    group = Group([self._in_place(statement, seen)])
-                statement = schedules.schedule(group, private, self._machine)
+                nests = _nests_from(block, position)
+                group = schedules.leading_group(nests, self._private, self._machine)
+                seen.update(_count_uses(group.nests if group else [statement]))
+                group = group or schedules.alone(self._in_place(statement, seen), self._machine)
+                statement = schedules.schedule(group, self._machine)
                 position += len(group.nests) - 1
             elif isinstance(statement, Kernel):
                 statement = schedules.plain(statement)
@@ -67,6 +64,10 @@ class _Kernels:
             result.append(statement)
             position += 1
         return tuple(result)
+
+    def _private(self, nests: Sequence[Nest]) -> set[Tensor]:
+        uses = _count_uses(nests)
+        return {x for x in uses if uses[x] == self._uses[x] and type(x) is Buffer}
 
     def _in_place(self, nest: Nest, seen: Counter[Tensor]) -> Nest:
         """Let the result take over a buffer that dies here and is read just where it is written."""

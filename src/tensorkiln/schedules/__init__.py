@@ -1,6 +1,7 @@
 """Schedules: pure functions from nests and a target to loops. Each recognises a structure."""
 
-from tensorkiln.schedules.choice import Group, leading_group, plain, schedule
+from tensorkiln.schedules.groups import LONGEST_GROUP, alone, leading_group
+from tensorkiln.schedules.kernel import plain, schedule
 from tensorkiln.schedules.machine import Machine
 
-__all__ = ["Group", "Machine", "leading_group", "plain", "schedule"]
+__all__ = ["LONGEST_GROUP", "Machine", "alone", "leading_group", "plain", "schedule"]

@@ -14,21 +14,20 @@ from dataclasses import dataclass
 from tensorkiln import te
 from tensorkiln.dtypes import FLOAT32
 from tensorkiln.loops import Builder, steps, tiles
-from tensorkiln.loops.buffers import ALIGNMENT, Scratch, Weights
-from tensorkiln.loops.statements import Nest, Prefetch, Statement, Store
+from tensorkiln.loops.buffers import Scratch, Weights
+from tensorkiln.loops.statements import Nest, Statement, Store
 from tensorkiln.loops.vectorize import Span, vectorize
 from tensorkiln.schedules import tiling
 from tensorkiln.schedules.access import activations, points, step
 from tensorkiln.schedules.constants import is_worth_a_table, pack_constants, packed, table
 from tensorkiln.schedules.machine import Machine
 from tensorkiln.schedules.parallel import share_of
+from tensorkiln.schedules.prefetch import next_panel
 from tensorkiln.te import Axis, Dim, Expr, index
 from tensorkiln.te.expr import Load, Reduce, is_op
 from tensorkiln.te.traverse import replace, substitute
 
-_LINE = ALIGNMENT // FLOAT32.size
-_UNROLLED_STEPS = 5
-_STREAM_AHEAD = 32 * _LINE
+_UNROLLED_STEPS = 1
 
 
 @dataclass(frozen=True)
@@ -111,12 +110,23 @@ def _relative_cost(contraction: Contraction, lanes: int) -> float:
     return cost
 
 
-def emit(code: Builder, contraction: Contraction, machine: Machine) -> str:
+def candidates(product: Contraction, machine: Machine) -> dict[tiling.Tile, float]:
+    """Each possible register tile, with the cycles that it is expected to take."""
+    lines, columns = _merged_extents(product), te.product(x.extent for x in product.columns)
+    depth, target = points(product.sum.axes), machine.target
+    weights = depth * te.upper(columns) * FLOAT32.size
+
+    def cycles(tile: tiling.Tile) -> float:
+        compute = tiling.cycles(tile, lines, columns, depth, target)
+        return points(product.batch) * tiling.with_traffic(compute, weights, 1, target)
+
+    return {tile: cycles(tile) for tile in tiling.candidates(lines, columns, target)}
+
+
+def emit(code: Builder, contraction: Contraction, tile: tiling.Tile, machine: Machine) -> str:
     nest, column = steps.fuse(contraction.nest, contraction.columns, "n")
     product = Contraction(nest)
     depth = points(product.sum.axes)
-    lines = _merged_extents(product)
-    tile = tiling.choose(lines, column.extent, depth, machine.target)
     width = tile.vectors * machine.lanes
     staged = None
     if product.has_constant_panel:
@@ -247,19 +257,10 @@ class _Loops:
         return self.tile.vectors * self.machine.lanes
 
     def _prefetches(self, spans: list[Span], number: Dim, rows: int) -> list[Statement]:
-        """Each tile fetches its share of the next panel, which may be as far off as DRAM."""
         panel = self.product.panel
-        passes = -(-rows // self.tile.rows)
-        if self.machine.lanes == 1 or not isinstance(panel, Load) or passes > 2 * self._width:
+        if self.machine.lanes == 1 or not isinstance(panel, Load):
             return []
         if not isinstance(panel.tensor, Weights):
             return []
-        axes = self.product.sum.axes
-        here = spans[0].at(panel, 0)
-        if passes == 1:
-            lines = range(0, self._width, _LINE)
-            return [Prefetch(here, te.as_index(_STREAM_AHEAD + line)) for line in lines]
-        depth, share = points(axes), -(-self._width // passes)
-        progress = number * depth + te.ravel(axes, [axis.extent for axis in axes])
-        start = substitute(here, dict.fromkeys(axes, 0))
-        return [Prefetch(start, depth * self._width + progress * share)]
+        passes = -(-rows // self.tile.rows)
+        return next_panel(spans[0].at(panel, 0), self.product.sum.axes, self._width, number, passes)

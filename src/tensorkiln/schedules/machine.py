@@ -2,12 +2,26 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol, TypeVar
 
 from tensorkiln.errors import ModelError
+from tensorkiln.loops.statements import Nest
 from tensorkiln.targets import Target
 
 _MOST_THREADS = 256
+
+
+Plan = TypeVar("Plan")
+
+
+class Chooser(Protocol):
+    def __call__(self, nest: Nest, plans: Sequence[Plan]) -> Plan: ...
+
+
+def first_choice(nest: Nest, plans: Sequence[Plan]) -> Plan:
+    return plans[0]
 
 
 @dataclass(frozen=True)
@@ -18,6 +32,8 @@ class Machine:
     exact: bool = False
     # Plain loops only: what the tuned schedules are tested against.
     plain: bool = False
+    # Picks one of the plans for a nest, which come in the cost model's order.
+    chooser: Chooser = field(default=first_choice, repr=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.threads, int) or not 1 <= self.threads <= _MOST_THREADS:

@@ -13,6 +13,7 @@ from tensorkiln.schedules import vectors
 from tensorkiln.schedules.access import points
 from tensorkiln.schedules.machine import Machine
 from tensorkiln.schedules.parallel import in_order
+from tensorkiln.schedules.single import emit_nest
 from tensorkiln.te import Axis, Dim, Expr, Tensor, index
 from tensorkiln.te.expr import Load
 from tensorkiln.te.traverse import loads, replace_loads
@@ -31,8 +32,11 @@ def one_row(nest: Nest, row: Axis) -> Nest | None:
     nest = vectors.in_memory_order(nest)
     for count in range(len(nest.axes) + 1):
         extents = [axis.extent for axis in nest.axes[:count]]
-        if te.product(extents) == row.extent:
+        surplus = index.exact_quotient(te.product(extents), row.extent)
+        if surplus == 1:
             return steps.at(nest, dict(zip(nest.axes, te.unravel(row, extents), strict=False)))
+        if surplus is not None and count and index.exact_quotient(extents[-1], surplus) is not None:
+            return one_row(steps.split(nest, nest.axes[count - 1], surplus)[0], row)
     return None
 
 
@@ -81,8 +85,7 @@ def in_scratch(rows: Rows, private: Collection[Tensor]) -> list[Nest]:
     return [stage.with_expressions(lambda expr: replace_loads(expr, move)) for stage in rows.stages]
 
 
-def emit(code: Builder, rows: Rows, private: Collection[Tensor], machine: Machine) -> str:
+def emit(code: Builder, rows: Rows, private: Collection[Tensor], machine: Machine) -> None:
     with code.over(rows.row, parallel=True), in_order(code):
         for stage in in_scratch(rows, private):
-            vectors.emit(code, stage, machine)
-    return "rows"
+            emit_nest(code, stage, machine)

@@ -13,6 +13,7 @@ from tensorkiln.te import Dim
 # A current core starts two multiply-adds and two loads in a cycle, of four instructions in all.
 _PORTS, _ISSUED, _LATENCY = 2, 4, 4.5
 _CYCLES_PER_DIVISION = 4
+_MEMORY_BYTES_PER_CYCLE, _CACHE_BYTES_PER_CYCLE = 5, 20
 _MOST_ROWS, _MOST_VECTORS = 8, 8
 
 
@@ -22,6 +23,9 @@ class Tile:
     vectors: int
     # Whether a tile may run from the end of one line of an image into the next.
     crosses_lines: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.rows} rows x {self.vectors} vectors" + " across lines" * self.crosses_lines
 
 
 def candidates(lines: Sequence[Dim], columns: Dim, target: Target) -> Iterator[Tile]:
@@ -59,3 +63,14 @@ def _step_cycles(rows: int, vectors: int) -> float:
     bound = max(products / _PORTS, loads / _PORTS, (products + loads + 2) / _ISSUED, _LATENCY)
     # Panels come from further away than the rows do.
     return bound + 0.05 * rows + 0.2 * vectors
+
+
+def with_traffic(compute: float, weight_bytes: int, passes: int, target: Target) -> float:
+    """Cycles, given that weights come once from memory and then from the outer cache.
+
+    Prefetching hides most of the shorter of computing and fetching.
+    """
+    if weight_bytes <= target.level2_bytes // 2:
+        return compute
+    fetch = weight_bytes * (1 / _MEMORY_BYTES_PER_CYCLE + (passes - 1) / _CACHE_BYTES_PER_CYCLE)
+    return max(compute, fetch) + 0.3 * min(compute, fetch)

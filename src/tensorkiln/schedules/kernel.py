@@ -1,0 +1,26 @@
+"""From a group of nests to a finished kernel."""
+
+from __future__ import annotations
+
+from tensorkiln.loops import Builder, tiles
+from tensorkiln.loops.sharing import hoist_indices
+from tensorkiln.loops.statements import Kernel, map_expressions
+from tensorkiln.schedules import parallel
+from tensorkiln.schedules.access import operations, points
+from tensorkiln.schedules.constants import packed
+from tensorkiln.schedules.groups import Group
+from tensorkiln.schedules.machine import Machine
+
+
+def schedule(group: Group, machine: Machine) -> Kernel:
+    code = Builder()
+    name = group.write(code)
+    nodes = dict.fromkeys(node for nest in group.nests for node in nest.nodes)
+    kernel = Kernel(code.block, name, tuple(nodes), sum(map(operations, group.nests)))
+    kernel = parallel.divide(kernel, machine.threads, sum(points(x.axes) for x in group.nests))
+    return kernel.with_blocks(hoist_indices)
+
+
+def plain(kernel: Kernel) -> Kernel:
+    """Loops just as they were written. Any kernel is right under this schedule."""
+    return kernel.with_blocks(lambda body: tiles.expand_block(map_expressions(body, packed)))

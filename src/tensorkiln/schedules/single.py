@@ -1,0 +1,54 @@
+"""The schedule of one nest."""
+
+from __future__ import annotations
+
+from tensorkiln.dtypes import FLOAT32
+from tensorkiln.loops import Builder, tiles
+from tensorkiln.loops.statements import Nest, map_expressions
+from tensorkiln.schedules import contraction, vectors, winograd
+from tensorkiln.schedules.access import points
+from tensorkiln.schedules.constants import pack_constants, packed
+from tensorkiln.schedules.contraction import Contraction
+from tensorkiln.schedules.machine import Machine
+from tensorkiln.schedules.tiling import Tile
+
+# Winograd costs memory and some accuracy, so it must promise more than a tie.
+_WINOGRAD_MARGIN = 0.9
+
+
+def emit_nest(code: Builder, nest: Nest, machine: Machine) -> str:
+    """Write the loops, and return the name of the schedule."""
+    if machine.plain:
+        code.add(*tiles.expand_block(map_expressions([nest], packed)))
+        return "plain"
+    if nest.schedule is not None:
+        nest.schedule(code, pack_constants(nest), machine)
+        return "custom"
+    nest = vectors.in_memory_order(nest)
+    product = contraction.recognize(nest, machine)
+    if product is None:
+        return vectors.emit(code, nest, machine)
+    plan = machine.chooser(nest, plans(product, machine))
+    if isinstance(plan, winograd.Plan):
+        return winograd.emit(code, plan, machine)
+    return contraction.emit(code, product, plan, machine)
+
+
+def plans(product: Contraction, machine: Machine) -> list[Tile | winograd.Plan]:
+    """The ways to compute a contraction, with the one that the cost model expects most of first."""
+    costs: dict[Tile | winograd.Plan, float] = {}
+    costs.update(contraction.candidates(product, machine).items())
+    for plan in winograd.candidates(product, machine):
+        costs[plan] = winograd.cycles(plan, machine) * points(product.batch) / _WINOGRAD_MARGIN
+    return sorted(costs, key=costs.__getitem__)
+
+
+def is_cheap_to_repeat(nest: Nest, machine: Machine) -> bool:
+    """Whether the nest loses nothing by being computed in bands."""
+    product = contraction.recognize(vectors.in_memory_order(nest), machine)
+    if product is None:
+        return True
+    weights = points([*product.batch, *product.columns, *product.sum.axes]) * FLOAT32.size
+    if not product.has_constant_panel or weights > machine.target.level2_bytes // 8:
+        return False
+    return not isinstance(plans(product, machine)[0], winograd.Plan)
