@@ -17,11 +17,12 @@ from tensorkiln.loops.statements import (
     Forever,
     If,
     Let,
+    Nest,
     Statement,
     Store,
 )
 from tensorkiln.te import Axis, Dim, Expr, Operand, Status, Tensor
-from tensorkiln.te.expr import Const, Var
+from tensorkiln.te.expr import Const, Load, Var
 from tensorkiln.te.scalar import as_expr
 from tensorkiln.te.tensor import Placeholder, position_on
 
@@ -152,6 +153,19 @@ class Procedure(Builder):
         with self.grid(source.shape) as position:
             self.store(result[position], source[position])
         return result
+
+    def fill(self, tensor: Tensor, source: Tensor, at: Sequence[Dim] = ()) -> None:
+        """`tensor[*at] = source`, fused and scheduled like the formulas of any operator.
+
+        `source` may be made of formulas that read the procedure's tensors and loop positions;
+        what reads neither is computed once, ahead. Fusion may delay a formula until its last
+        reader, so the elements that it reads must not be overwritten before then.
+        """
+        axes = tuple(Axis(f"i{number}", size) for number, size in enumerate(source.shape))
+        if all(te.upper(axis.extent) > 0 for axis in axes):
+            position = [position_on(axis) for axis in axes]
+            target = Load(tensor, [*map(te.as_index, at), *position])
+            self.add(Nest(axes, target, _converted(source[position], tensor.dtype)))
 
 
 class Result(Placeholder):

@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from tensorkiln import te
 from tensorkiln.loops import Builder
 from tensorkiln.loops.builder import Result
-from tensorkiln.loops.statements import Check, Kernel, Let, Nest, tensors_read
+from tensorkiln.loops.statements import Check, Let, Nest
+from tensorkiln.lower.procedures import splice
 from tensorkiln.te import Axis, Dim, Expr, Size, Tensor
 from tensorkiln.te.checks import Trace
 from tensorkiln.te.expr import Load
@@ -46,8 +47,7 @@ class Region(Builder):
                 for corner, piece in tensor.pieces:
                     self.write(tensor, piece, corner)
             elif isinstance(tensor, Result):
-                self.realize(tensors_read(tensor.procedure.block))
-                self.add(Kernel(tensor.procedure.block, "procedure", self._nodes))
+                splice(self, tensor.procedure, self._nodes)
 
     def write(self, destination: Tensor, source: Tensor, corner: Sequence[Dim] = ()) -> None:
         """Copy `source` to a corner of `destination`. Planning removes most such copies."""

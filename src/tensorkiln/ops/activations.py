@@ -3,17 +3,26 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tensorkiln import te
+from tensorkiln.dtypes import FLOAT32
+from tensorkiln.errors import UnsupportedError
 from tensorkiln.ops.axes import require_shape
 from tensorkiln.ops.broadcasting import elementwise, require_broadcast
 from tensorkiln.ops.registry import Function, operator
 from tensorkiln.te import Expr, Tensor
 
 FORMULAS: dict[str, Callable[..., Expr]] = {}
+
+# The normal distribution has 0.5 / p(a)^16 of its mass above a. This p is a minimax fit.
+_TAIL = (
+    *(1.0, 0.0498685941, 0.0211292923, 0.0033125807),
+    *(-7.79135751e-06, 7.78984562e-05, -3.27250548e-06, 9.68054999e-07),
+)
 
 
 def activation(name: str) -> Callable[[Function], Function]:
@@ -71,7 +80,20 @@ def gelu(x: Expr, *, approximate: str = "none") -> Expr:
         # (1 + tanh(u)) / 2 = sigmoid(2 u)
         scale = 2 * math.sqrt(2 / math.pi)
         return x / (1 + te.exp(x * (x * x * (-0.044715 * scale) - scale)))
-    return x * (te.erf(x * math.sqrt(0.5)) * 0.5 + 0.5)
+    return x * _normal_distribution(x)
+
+
+def _normal_distribution(x: Expr) -> Expr:
+    """In float32, 1 + erf would cancel the lower tail away, so the tail is fitted by itself."""
+    if x.dtype is not FLOAT32:
+        return te.erf(x * math.sqrt(0.5)) * 0.5 + 0.5
+    fit: Expr = te.const(_TAIL[-1], FLOAT32)
+    for coefficient in reversed(_TAIL[:-1]):
+        fit = fit * abs(x) + coefficient
+    for _ in range(4):
+        fit = fit * fit
+    tail = 0.5 / fit
+    return te.where(x < 0, tail, 1 - tail)
 
 
 @activation("Swish")
@@ -126,6 +148,26 @@ def shrink(x: Expr, *, bias: float = 0.0, lambd: float = 0.5) -> Expr:
     real = x if x.dtype.is_float else te.cast(x, "float64")
     shrunk = te.where(real < -lambd, real + bias, te.where(real > lambd, real - bias, 0))
     return te.cast(shrunk, x.dtype)
+
+
+# Those that only a recurrent or a fused operator can name.
+FORMULAS["Tanh"] = te.tanh
+FORMULAS["Affine"] = lambda x, alpha=1.0, beta=0.0: x * alpha + beta
+FORMULAS["ScaledTanh"] = lambda x, alpha=1.0, beta=1.0: te.tanh(x * beta) * alpha
+FORMULAS["ParametricSoftplus"] = lambda x, alpha=1.0, beta=1.0: softplus(x * beta) * alpha
+FORMULAS["Clip"] = lambda x, alpha=-math.inf, beta=math.inf: te.clamp(x, alpha, beta)
+
+
+def named(name: str, alphas: Iterator[float], betas: Iterator[float]) -> Callable[[Expr], Expr]:
+    """The activation of this name. It draws only the parameters that it has."""
+    formula = {key.lower(): each for key, each in FORMULAS.items()}.get(name.lower())
+    if formula is None:
+        raise UnsupportedError(f"the activation {name!r} is not one of {', '.join(FORMULAS)}")
+    parameters = list(inspect.signature(formula).parameters)[1:]
+    drawn = {
+        key: next(source, None) for key, source in zip(parameters, (alphas, betas), strict=False)
+    }
+    return functools.partial(formula, **{k: v for k, v in drawn.items() if v is not None})
 
 
 def _gated(formula: Callable[[Expr], Expr], gate: Tensor, value: Tensor) -> Tensor:
