@@ -1,11 +1,16 @@
 """Small models for tests, compiled with warnings as errors and held against an oracle."""
 
+import os
+import subprocess
+
 import numpy as np
 import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
 import tensorkiln as tk
+from tensorkiln.emit.testbench import add_testbench
+from tensorkiln.runtime.toolchain import find_toolchain
 
 
 def floats(*shape, seed=0):
@@ -75,3 +80,19 @@ def check(nodes, inputs, constants=None, outputs=None, opset=21, oracle=onnx_run
 
 def schedules_of(compiled):
     return [kernel.schedule.split()[0] for kernel in compiled._manifest.kernels]
+
+
+SANITIZERS = ("-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+
+
+def run_testbench(compiled, inputs, outputs, folder, limits=None, flags=SANITIZERS):
+    """Run as a C program, with each buffer and the arena of exactly its stated size."""
+    compiled.save(folder)
+    manifest = add_testbench(folder, compiled._manifest, inputs, outputs, limits or {})
+    main = f"testbench/{manifest.name}_testbench.c"
+    find_toolchain().build(folder, manifest, folder / "bench", flags, main)
+    # The code owns no memory, and the leak checker cannot run in many containers.
+    environment = os.environ | {"ASAN_OPTIONS": "detect_leaks=0"}
+    subprocess.run(
+        ["./bench"], cwd=folder, env=environment, check=True, capture_output=True, text=True
+    )

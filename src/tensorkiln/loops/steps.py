@@ -50,7 +50,8 @@ def linearize(nest: Nest) -> Nest:
         dividend, divisor = division.args
         for axis in sorted(axes & dividend.free, key=lambda axis: axis.serial):
             assert isinstance(axis, Axis)
-            factor = index.exact_quotient(divisor, index.stride(dividend, axis) or 0)
+            stride = index.stride(dividend, axis)
+            factor = None if stride is None else index.exact_quotient(divisor, stride)
             if factor is None or te.upper(factor) < 2 or factor == axis.extent:
                 continue
             if index.exact_quotient(axis.extent, factor) is not None:

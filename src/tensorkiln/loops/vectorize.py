@@ -89,7 +89,7 @@ def vectorize(root: Expr, span: Span) -> Expr:
         if isinstance(node, Load):
             vector = span.contiguous(node, overread=isinstance(node.tensor, Weights | Scratch))
             return scalarized(node) if vector is None else vector
-        if isinstance(node, Reduce) and node.dtype in VECTOR_TYPES:
+        if isinstance(node, Reduce) and node.dtype in VECTOR_TYPES and _in_step(node, span.axis):
             return node.rebuild([visit(arg) for arg in node.args])
         if not isinstance(node, Apply) or node.dtype is INDEX or _guards_loads(node, span.axis):
             return scalarized(node)
@@ -145,6 +145,11 @@ def _combined(op: str, terms: Sequence[Expr]) -> Expr:
     if len(terms) == 1:
         return terms[0]
     return binary(op, _combined(op, terms[::2]), _combined(op, terms[1::2]))
+
+
+def _in_step(reduction: Reduce, axis: Axis) -> bool:
+    """Whether every point of `axis` has the same number of terms."""
+    return all(axis not in te.as_index(each.extent).free for each in reduction.axes)
 
 
 def _has_vector_form(node: Apply) -> bool:

@@ -40,7 +40,8 @@ class Toolchain:
     ) -> None:
         """Make a shared library of a compiled folder, or with the source `main` a program."""
         sources = [*manifest.sources, *([main] if main else [])]
-        options = ["-O2", "-fPIC", *manifest.cflags, *flags]
+        level = [] if any(word.startswith("-O") for word in self.command) else ["-O2"]
+        options = [*level, "-fPIC", *manifest.cflags, *flags]
         if self.is_zig:
             options += ["-g0", "-mcpu=native"]
         with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count()) as pool:
