@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 from tensorkiln.errors import Error, InputError, ModelError, ToolchainError, UnsupportedError
 
 if TYPE_CHECKING:
-    from tensorkiln import backend
-    from tensorkiln.api import compile, evaluate, load, optimize
+    from tensorkiln import backend, te
+    from tensorkiln.api import build, compile, evaluate, load, optimize
+    from tensorkiln.extending import operator, schedule
     from tensorkiln.rewrite import Pattern
     from tensorkiln.runtime import Model
 
@@ -22,19 +23,28 @@ __all__ = [
     "ToolchainError",
     "UnsupportedError",
     "backend",
+    "build",
     "compile",
     "evaluate",
     "load",
+    "operator",
     "optimize",
+    "schedule",
+    "te",
 ]
 
-_HOMES = {"Model": "runtime", "Pattern": "rewrite"}
+_HOMES = {
+    "Model": "runtime",
+    "Pattern": "rewrite",
+    "operator": "extending",
+    "schedule": "extending",
+}
 
 
 def __getattr__(name: str) -> Any:
     """Import the compiler only when it is used, so that the command line starts at once."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if name == "backend":
-        return importlib.import_module(f"{__name__}.backend")
+    if name in ("backend", "te"):
+        return importlib.import_module(f"{__name__}.{name}")
     return getattr(importlib.import_module(f"{__name__}.{_HOMES.get(name, 'api')}"), name)

@@ -9,14 +9,14 @@ from typing import Any
 
 import onnx
 
-from tensorkiln import builds, reference, rewrite, targets
+from tensorkiln import builds, extending, reference, rewrite
 from tensorkiln.compiler import Observer, Options
 from tensorkiln.emit import Manifest
 from tensorkiln.errors import ModelError
 from tensorkiln.frontends import ModelSource, load_model
 from tensorkiln.lower.bindings import Bindings, Extent
 from tensorkiln.runtime import Model
-from tensorkiln.schedules import Machine
+from tensorkiln.te import Tensor
 
 
 def compile(
@@ -31,21 +31,44 @@ def compile(
     exact: bool = False,
     name: str | None = None,
     weights: str | None = None,
+    patterns: Iterable[rewrite.Pattern] = (),
     dump: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Compile a model to C. The result can be called, and saved as a folder.
 
     `dims` fixes named dimensions or gives them ranges, `shapes` does so for whole inputs, and
-    `consts` turns inputs into constants. `dump` names a folder for the text of every stage.
+    `consts` turns inputs into constants. `patterns` are tried before the built-in ones. `dump`
+    names a folder for the text of every stage.
     """
     options = Options(
         name=builds.model_name(model, name),
-        machine=Machine(targets.resolve(target), threads, exact),
+        machine=builds.machine_for(target, threads, exact),
         bindings=Bindings(dims or {}, shapes or {}, consts or {}, max_size=max_size),
         weights=weights,
+        patterns=tuple(dict.fromkeys((*patterns, *rewrite.BUILT_IN))),
     )
-    observer = Observer(note=builds.log.info, dump=None if dump is None else Path(dump))
-    return builds.generate(model, options, observer)
+    return builds.generate(model, options, _observer(dump))
+
+
+def build(
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor] | Mapping[str, Tensor],
+    *,
+    target: str = "native",
+    threads: int = 1,
+    exact: bool = False,
+    name: str | None = None,
+    weights: str | None = None,
+    dump: str | os.PathLike[str] | None = None,
+) -> Model:
+    """Compile tensor expressions over `te.placeholder`s into a model. A dict names the outputs."""
+    machine = builds.machine_for(target, threads, exact)
+    options = Options(builds.model_name(None, name), machine, weights=weights)
+    return builds.generate_program(extending.program_of(inputs, outputs), options, _observer(dump))
+
+
+def _observer(dump: str | os.PathLike[str] | None) -> Observer:
+    return Observer(note=builds.log.info, dump=None if dump is None else Path(dump))
 
 
 def load(folder: str | os.PathLike[str]) -> Model:

@@ -14,17 +14,20 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from tensorkiln import ops
-from tensorkiln.compiler import Observer, Options, compile_graph
+from tensorkiln import ops, rewrite, targets
+from tensorkiln.compiler import Observer, Options, compile_graph, compile_program
 from tensorkiln.emit import Manifest
 from tensorkiln.emit.text import identifier
 from tensorkiln.errors import ModelError
 from tensorkiln.frontends import ModelSource, load_model
 from tensorkiln.frontends.onnx_file import external_files
+from tensorkiln.program import Program
 from tensorkiln.runtime import Model, cache
+from tensorkiln.schedules import Machine
 
 log = logging.getLogger("tensorkiln")
 _NOTES = "notes.txt"
+_MOST_THREADS = 1024
 
 
 def model_name(source: ModelSource | None, name: str | None) -> str:
@@ -34,6 +37,12 @@ def model_name(source: ModelSource | None, name: str | None) -> str:
     if identifier(name, "model") != name:
         raise ModelError(f"the name must be a C identifier, such as {identifier(name, 'model')}")
     return name
+
+
+def machine_for(target: str, threads: int, exact: bool) -> Machine:
+    if not isinstance(threads, int) or not 1 <= threads <= _MOST_THREADS:
+        raise ModelError(f"threads must be a whole number in 1..{_MOST_THREADS}, not {threads!r}")
+    return Machine(targets.resolve(target), threads, exact)
 
 
 def generate(source: ModelSource, options: Options, observer: Observer) -> Model:
@@ -46,14 +55,19 @@ def generate(source: ModelSource, options: Options, observer: Observer) -> Model
         compile_graph(load_model(source), options, folder, listener)
         (folder / _NOTES).write_text(json.dumps(notes))
 
-    key = None if observer.dump or _is_extended() else _key(source, options)
-    folder = by_content(fill) if key is None else cache.entry(key, fill)
+    key = None if observer.dump or _is_extended(options) else _key(source, options)
+    folder = _by_content(fill) if key is None else cache.entry(key, fill)
     for note in json.loads((folder / _NOTES).read_text()):
         observer.note(note)
     return Model(folder, Manifest.find(folder))
 
 
-def by_content(fill: Callable[[Path], object]) -> Path:
+def generate_program(program: Program, options: Options, observer: Observer) -> Model:
+    folder = _by_content(lambda place: compile_program(program, options, place, observer))
+    return Model(folder, Manifest.find(folder))
+
+
+def _by_content(fill: Callable[[Path], object]) -> Path:
     """The cache entry for what `fill` writes, when nothing short of writing it identifies it."""
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
@@ -62,10 +76,10 @@ def by_content(fill: Callable[[Path], object]) -> Path:
         return cache.entry(key, lambda entry: shutil.copytree(folder, entry, dirs_exist_ok=True))
 
 
-def _is_extended() -> bool:
+def _is_extended(options: Options) -> bool:
     """Whether a user's code takes part, which can change without any file that we know of."""
-    modules = (definition.function.__module__ or "" for definition in ops.definitions())
-    return not all(module.startswith("tensorkiln.") for module in modules)
+    own_patterns = options.patterns not in (None, rewrite.BUILT_IN)
+    return own_patterns or any(definition.is_users for definition in ops.definitions())
 
 
 def _key(source: ModelSource, options: Options) -> str | None:
@@ -78,8 +92,9 @@ def _key(source: ModelSource, options: Options) -> str | None:
 
 def _ingredients(source: ModelSource, options: Options) -> Iterator[bytes | str | Path]:
     yield cache.own_fingerprint()
+    yield f"onnx {onnx.__version__}, numpy {np.__version__}"
     bindings = dataclasses.replace(options.bindings, consts={})
-    yield repr(dataclasses.replace(options, bindings=bindings))
+    yield repr(dataclasses.replace(options, bindings=bindings, patterns=None))
     for name, value in options.bindings.consts.items():
         array = np.asarray(value)
         yield repr((name, array.dtype, array.shape))

@@ -31,16 +31,17 @@ class PeerError(ToolchainError):
 
 def make_peer(name: str, model: Path, inputs: Values, threads: int = 1) -> Peer:
     """A callable that returns the outputs by name, in the model's order. It has run once."""
-    check_name(name)
     with blaming(name):
         peer = _MAKERS[name](model, inputs, threads)
         peer()
     return peer
 
 
-def check_name(name: str) -> None:
+def require(name: str) -> None:
     if name not in _MAKERS:
         raise ModelError(f"there is no peer {name!r}. Choose from {', '.join(_MAKERS)}.")
+    if not is_installed(name):
+        raise PeerError(f"{name} is not installed. Run `pip install {name}`.")
 
 
 def is_installed(name: str) -> bool:
@@ -49,8 +50,8 @@ def is_installed(name: str) -> bool:
 
 @contextmanager
 def blaming(name: str) -> Iterator[None]:
-    if not is_installed(name):
-        raise PeerError(f"{name} is not installed. Run `pip install {name}`.")
+    """Whatever goes wrong inside is the peer's refusal."""
+    require(name)
     try:
         yield
     except Error:

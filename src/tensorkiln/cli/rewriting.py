@@ -7,16 +7,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tensorkiln.cli.options import AsJson, Plugins, listed, patterns_with
+
 if TYPE_CHECKING:
-    from tensorkiln.rewrite import Pattern, Report
+    from tensorkiln.rewrite import Report
 
 _MOST_NEAR_MATCHES = 10
-
-Plugins = Annotated[
-    list[Path] | None,
-    typer.Option("--plugin", metavar="FILE.py", help="Load your own operators and patterns."),
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 
 
 def optimize(
@@ -49,10 +45,10 @@ def optimize(
     report = rewrite_file(
         model,
         output,
-        patterns=_available(plugin),
+        patterns=patterns_with(plugin),
         opset=opset,
-        only=_names(only),
-        skip=_names(skip),
+        only=listed(only),
+        skip=listed(skip),
         exact=exact,
         stop_after=stop_after,
         explain=explain,
@@ -79,7 +75,7 @@ def patterns(
     """List the patterns that `optimize` and the compiler apply."""
     from tensorkiln.rewrite import catalogue
 
-    entries = catalogue.entries(_available(plugin), name)
+    entries = catalogue.entries(patterns_with(plugin), name)
     if as_json:
         print(json.dumps({"format_version": 1, "patterns": entries}, indent=2))
     elif markdown:
@@ -93,16 +89,6 @@ def patterns(
         print(f"{'pattern':{width}}  opset  what it does")
         for entry in entries:
             print(f"{entry['name']:{width}}  {entry['opset']:5}  {entry['summary']}")
-
-
-def _available(plugins: list[Path] | None) -> "list[Pattern]":
-    from tensorkiln.rewrite import load_plugin, with_plugins
-
-    return with_plugins(*map(load_plugin, plugins or ()))
-
-
-def _names(options: list[str] | None) -> list[str]:
-    return [name.strip() for option in options or () for name in option.split(",")]
 
 
 def _print_counts(report: "Report") -> None:

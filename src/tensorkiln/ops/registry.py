@@ -25,6 +25,10 @@ class Definition:
     since: int
     function: Callable[..., Any]
 
+    @property
+    def is_users(self) -> bool:
+        return not (self.function.__module__ or "").startswith("tensorkiln.")
+
     @cached_property
     def _signature(self) -> inspect.Signature:
         return inspect.signature(self.function)

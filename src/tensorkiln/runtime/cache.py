@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import os
+import re
 import shutil
 import tempfile
+import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -14,6 +17,9 @@ import platformdirs
 from filelock import FileLock
 
 from tensorkiln.errors import ToolchainError
+
+_SECONDS_KEPT_UNUSED = 14 * 24 * 3600
+_OURS = re.compile(r"[0-9a-f]{32}(\.lock|\.partial-\w+)?")
 
 
 def cache_folder() -> Path:
@@ -48,6 +54,7 @@ def entry(key: str, fill: Callable[[Path], object]) -> Path:
     try:
         if not folder.is_dir():
             root.mkdir(parents=True, exist_ok=True)
+            _forget_unused(root)
             with FileLock(root / f"{key}.lock"):
                 if not folder.is_dir():
                     _create(folder, fill)
@@ -56,11 +63,27 @@ def entry(key: str, fill: Callable[[Path], object]) -> Path:
             f"the build cache in {root} cannot be written: {error.strerror or error}. "
             "Set TENSORKILN_CACHE to another folder."
         ) from error
+    with contextlib.suppress(OSError):
+        os.utime(folder)
     return folder
 
 
+def _forget_unused(root: Path) -> None:
+    for path in root.iterdir():
+        with contextlib.suppress(OSError):
+            if (
+                _OURS.fullmatch(path.name)
+                and time.time() - path.stat().st_mtime > _SECONDS_KEPT_UNUSED
+            ):
+                if path.is_dir():
+                    # Renamed first, so that nobody finds half an entry.
+                    shutil.rmtree(path.rename(root / f"{path.name[:32]}.partial-{os.getpid()}"))
+                else:
+                    path.unlink()
+
+
 def _create(folder: Path, fill: Callable[[Path], object]) -> None:
-    staging = Path(tempfile.mkdtemp(dir=folder.parent, prefix="partial-"))
+    staging = Path(tempfile.mkdtemp(dir=folder.parent, prefix=f"{folder.name}.partial-"))
     try:
         fill(staging)
         staging.rename(folder)

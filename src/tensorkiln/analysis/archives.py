@@ -1,0 +1,91 @@
+"""Inputs and outputs as NumPy's files. Element `n` of a sequence is stored as `name[n]`."""
+
+from __future__ import annotations
+
+import re
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.dtypes import Array
+from tensorkiln.errors import InputError
+from tensorkiln.files import replacing
+
+
+def read_inputs(path: Path, types: Mapping[str, np.dtype[Any] | None]) -> dict[str, Any]:
+    """The arrays by input name. For a model with one input, an unnamed array serves."""
+    stored = _read(path)
+    if len(types) == 1 and list(stored) == ["arr_0"]:
+        stored = dict.fromkeys(types, stored["arr_0"])
+    inputs: dict[str, Any] = {}
+    elements: dict[str, dict[int, Array]] = {}
+    for key, array in stored.items():
+        match = re.fullmatch(r"(.*)\[(\d+)\]", key)
+        if match and key not in types:
+            elements.setdefault(match[1], {})[int(match[2])] = _typed(array, types.get(match[1]))
+        else:
+            inputs[key] = _typed(array, types.get(key))
+    return inputs | {name: [x[n] for n in sorted(x)] for name, x in elements.items()}
+
+
+def read_array(path: Path) -> Array:
+    stored = _read(path)
+    if len(stored) != 1:
+        raise InputError(f"{path} must hold one array, not {len(stored)}. Use numpy.save.")
+    (array,) = stored.values()
+    return _typed(array, None)
+
+
+def _read(path: Path) -> dict[str, Array]:
+    try:
+        with path.open("rb") as file:
+            content = np.load(file, allow_pickle=False)
+            stored = {"arr_0": content} if isinstance(content, np.ndarray) else dict(content)
+        if not all(isinstance(array, np.ndarray) for array in stored.values()):
+            raise ValueError
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
+        raise InputError(
+            f"{path} is not a NumPy file of plain arrays. Write it with numpy.savez(path, "
+            "name=array), with strings as dtype str."
+        ) from None
+    return stored
+
+
+def _typed(array: Array, wanted: np.dtype[Any] | None) -> Array:
+    """NumPy's files hold strings at a fixed width, and types that it lacks as raw bytes."""
+    if array.dtype.kind in "SU":
+        return (np.char.decode(array) if array.dtype.kind == "S" else array).astype(object)
+    raw = array.dtype.kind == "V" and wanted is not None and wanted.isbuiltin != 1
+    return array.view(wanted) if raw and wanted and wanted.itemsize == array.itemsize else array
+
+
+def flattened(values: Mapping[str, Any]) -> dict[str, Array]:
+    """Arrays alone: sequences and maps are spread out, and absent optionals left out."""
+    arrays = {}
+    for name, value in values.items():
+        if isinstance(value, list | dict):
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            arrays.update(flattened({f"{name}[{key}]": item for key, item in items}))
+        elif value is not None:
+            arrays[name] = np.asarray(value)
+    return arrays
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+    # `numpy.savez` takes names as keywords, where one such as "file" collides with its own.
+    with replacing(path) as partial, zipfile.ZipFile(partial, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                np.lib.format.write_array(file, _storable(array), allow_pickle=False)
+
+
+def _storable(array: Array) -> Array:
+    if array.dtype.hasobject:
+        return array.astype(str)
+    return array.view(f"V{array.itemsize}") if array.dtype.isbuiltin == 2 else array

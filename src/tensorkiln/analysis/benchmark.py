@@ -1,0 +1,107 @@
+"""Timing a compiled model beside other runtimes, whose results must agree with it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tensorkiln import builds
+from tensorkiln.analysis import peers
+from tensorkiln.analysis.comparison import compare_all
+from tensorkiln.analysis.precision import precisions
+from tensorkiln.analysis.profile import Profile, profile
+from tensorkiln.analysis.samples import sample_inputs
+from tensorkiln.analysis.subject import Subject, built
+from tensorkiln.analysis.timing import time_interleaved
+from tensorkiln.compiler import Observer
+
+OURS = "tensorkiln"
+
+
+@dataclass(frozen=True)
+class Timing:
+    runtime: str
+    seconds: float | None = None
+    # Its time over ours.
+    ratio: float | None = None
+    agrees: bool | None = None
+    problem: str = ""
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    target: str
+    threads: int
+    shapes: dict[str, list[int]]
+    timings: list[Timing]
+    profile: Profile | None
+
+    @property
+    def passed(self) -> bool:
+        """A peer can be wrong too, so one that agrees is enough."""
+        votes = [timing.agrees for timing in self.timings if timing.agrees is not None]
+        return any(votes) or not votes
+
+
+def benchmark(
+    subject: Subject,
+    inputs: Mapping[str, Any] | None = None,
+    against: Sequence[str] | None = None,
+    *,
+    seconds: float = 2.0,
+    per_kernel: bool = False,
+) -> Benchmark:
+    """Time one call on `inputs`, or else on seeded ones of the largest sizes."""
+    if against is None:
+        against = [name for name in ["onnxruntime"] if peers.is_installed(name)]
+    for name in against:
+        peers.require(name)
+    observer, threads = subject.observer, subject.options.machine.threads
+    model = built(subject.compiled, observer)
+    given = sample_inputs(model.manifest, subject.graph) if inputs is None else inputs
+    got = model.run(given)
+
+    callables: dict[str, peers.Peer] = {OURS: lambda: model.run(given)}
+    timings = {OURS: Timing(OURS)}
+    for name in against:
+        observer.progress(f"Preparing {name}")
+        try:
+            callables[name] = peers.make_peer(name, subject.path, subject.feeds(given), threads)
+            timings[name] = _checked(name, got, callables[name](), subject)
+        except peers.PeerError as error:
+            timings[name] = Timing(name, problem=str(error))
+    observer.progress("Timing")
+    medians = time_interleaved(callables, seconds)
+    for name, median in medians.items():
+        ratio = median / medians[OURS]
+        timings[name] = dataclasses.replace(timings[name], seconds=median, ratio=ratio)
+
+    shapes = {name: list(x.shape) for name, x in given.items() if hasattr(x, "shape")}
+    kernels = _profile(subject, given, seconds) if per_kernel else None
+    return Benchmark(model.manifest.target, threads, shapes, list(timings.values()), kernels)
+
+
+def _checked(
+    name: str, got: Mapping[str, Any], theirs: Mapping[str, Any], subject: Subject
+) -> Timing:
+    known = precisions(subject.graph)
+    wrong = [each for each in compare_all(got, theirs, known) if not each.passed]
+    if not wrong:
+        return Timing(name, agrees=True)
+    if all(each.name in known and known[each.name].random for each in wrong):
+        return Timing(name, problem="not compared: the outputs depend on random numbers")
+    first = wrong[0]
+    detail = first.problem or f"differs by {first.max_error:.2g}"
+    return Timing(name, agrees=False, problem=f"{first.name}: {detail}")
+
+
+def _profile(subject: Subject, inputs: Mapping[str, Any], seconds: float) -> Profile:
+    observer = subject.observer
+    options = dataclasses.replace(subject.options, profile=True)
+    model = built(builds.generate(subject.path, options, Observer(observer.progress)), observer)
+    if model.manifest.dims:
+        observer.note("each kernel's rates count its work at the largest sizes")
+    observer.progress("Timing each kernel")
+    return profile(model, inputs, seconds / 2)

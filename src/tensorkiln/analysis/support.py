@@ -1,0 +1,47 @@
+"""Which operators compile, from the registries."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import onnx
+
+from tensorkiln import lower, ops
+from tensorkiln.ops.registry import OLDEST_OPSET
+
+
+@dataclass(frozen=True, order=True)
+class Support:
+    domain: str
+    name: str
+    since: int
+    # "built-in", "function" for one that is inlined from its ONNX body, or "user".
+    source: str
+
+
+def supported_operators() -> list[Support]:
+    introduced = _first_opsets()
+    entries = [Support(*entry, "function") for entry in lower.inlined_operators()]
+    for each in ops.definitions():
+        since = max(each.since, introduced.get((each.domain, each.name), 1))
+        entries.append(
+            Support(each.domain, each.name, since, "user" if each.is_users else "built-in")
+        )
+    first: dict[tuple[str, str], Support] = {}
+    for entry in sorted(entries):
+        since = entry.since if entry.domain else max(entry.since, OLDEST_OPSET)
+        first.setdefault(
+            (entry.domain, entry.name), Support(entry.domain, entry.name, since, entry.source)
+        )
+    return list(first.values())
+
+
+def missing_operators() -> list[tuple[str, str]]:
+    """The domain and name of each operator in the ONNX standard that does not compile."""
+    supported = {(entry.domain, entry.name) for entry in supported_operators()}
+    return sorted(_first_opsets().keys() - supported)
+
+
+def _first_opsets() -> dict[tuple[str, str], int]:
+    schemas = sorted(onnx.defs.get_all_schemas_with_history(), key=lambda s: -s.since_version)
+    return {(schema.domain, schema.name): schema.since_version for schema in schemas}

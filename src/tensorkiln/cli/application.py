@@ -1,0 +1,82 @@
+"""The table of commands, and how each kind of failure ends the process."""
+
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+
+from tensorkiln.cli import building, listing, measuring, rewriting, terminal
+from tensorkiln.cli.terminal import Status
+from tensorkiln.errors import Error, ToolchainError
+
+app = typer.Typer(
+    name="tensorkiln",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+for command in (
+    building.compile,
+    building.run,
+    measuring.verify,
+    measuring.bench,
+    rewriting.optimize,
+    listing.ops,
+    rewriting.patterns,
+    listing.targets,
+):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"tensorkiln {version('tensorkiln')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _overview(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Compile neural networks to plain C, with no runtime and no heap.
+
+    Exit status: 0 done, 1 a comparison or budget failed, 2 bad usage, model or input,
+    3 toolchain trouble.
+    """
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    try:
+        app(words, prog_name="tensorkiln")
+    except Error as error:
+        status = Status.TOOLCHAIN if isinstance(error, ToolchainError) else Status.USAGE
+        _fail(error, str(error), status, words)
+    except MemoryError as error:
+        _fail(error, "out of memory. Use smaller sizes or ranges.", Status.USAGE, words)
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        message = (
+            f"a fault in Tensorkiln ({type(error).__name__} at {Path(place.filename).name}:"
+            f"{place.lineno}: {error}). Please report it; TENSORKILN_TRACEBACK=1 shows more."
+        )
+        _fail(error, message, Status.INTERNAL, words)
+
+
+def _fail(error: BaseException, message: str, status: Status, words: Sequence[str]) -> NoReturn:
+    if os.environ.get("TENSORKILN_TRACEBACK"):
+        traceback.print_exception(error)
+    terminal.say("error", message)
+    if "--json" in words:
+        terminal.print_json({"error": {"type": type(error).__name__, "message": message}})
+    sys.exit(status)

@@ -1,0 +1,192 @@
+"""The commands `compile` and `run`."""
+
+import dataclasses
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tensorkiln.cli import terminal
+from tensorkiln.cli.options import (
+    AsJson,
+    Build,
+    Inputs,
+    ModelFile,
+    byte_count,
+    with_build_options,
+)
+from tensorkiln.errors import ModelError
+
+if TYPE_CHECKING:
+    from tensorkiln.analysis.costs import Costs
+    from tensorkiln.analysis.subject import Subject
+    from tensorkiln.compiler import Observer
+    from tensorkiln.emit import Manifest
+
+
+def prepare(
+    model: Path, inputs: Path | None, build: Build, observer: "Observer", **settings: str | None
+) -> "tuple[Subject, dict[str, Any] | None]":
+    """The model under its options, and the user's inputs without those that became constants."""
+    from tensorkiln.analysis.archives import read_inputs
+    from tensorkiln.analysis.subject import Subject
+
+    subject = Subject(model, build.options(model, None, **settings), observer)
+    if inputs is None:
+        return subject, None
+    given = read_inputs(inputs, subject.input_types)
+    for name in given.keys() & subject.options.bindings.consts.keys():
+        observer.note(f"{name!r} in {inputs} is ignored, since --const fixes it")
+        del given[name]
+    return dataclasses.replace(subject, options=build.options(model, given, **settings)), given
+
+
+@with_build_options
+def compile(
+    model: ModelFile,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="DIR", help="The folder for the C.")
+    ],
+    build: Build,
+    name: Annotated[
+        str | None,
+        typer.Option(
+            "--name", metavar="NAME", help="Starts each file and symbol. Default: the file's stem."
+        ),
+    ] = None,
+    testbench: Annotated[
+        bool, typer.Option("--testbench", help="Add a C program that checks the results.")
+    ] = False,
+    inputs: Inputs = None,
+    weights: Annotated[
+        str | None,
+        typer.Option(metavar="source|incbin|file", help="Default: source to 4 MB, then incbin."),
+    ] = None,
+    max_ram: Annotated[
+        str | None, typer.Option(metavar="BYTES", help="Fail if more RAM is needed: 64K, 2M.")
+    ] = None,
+    max_flash: Annotated[
+        str | None, typer.Option(metavar="BYTES", help="Fail if the weights are larger.")
+    ] = None,
+    dump: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write each stage of the compiler as text.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write a model as C, and print what it costs."""
+    from tensorkiln.analysis.costs import Costs
+    from tensorkiln.analysis.verification import add_testbench
+    from tensorkiln.files import refuse_overwriting
+
+    budgets = byte_count(max_ram, "--max-ram"), byte_count(max_flash, "--max-flash")
+    with terminal.observing(dump) as observer, tempfile.TemporaryDirectory() as scratch:
+        subject, given = prepare(model, inputs, build, observer, name=name, weights=weights)
+        compiled = subject.compiled
+        costs = Costs.of(compiled.manifest)
+        excesses = costs.excesses(*budgets)
+        if not excesses:
+            compiled = add_testbench(subject, Path(scratch), given) if testbench else compiled
+            sources = [*subject.files, inputs]
+            for file in compiled.manifest.files:
+                refuse_overwriting(output / file, sources)
+            compiled.save(output)
+
+    if as_json:
+        folder = None if excesses else str(output)
+        result = {"folder": folder, "over_budget": excesses, **terminal.fields(costs)}
+        terminal.print_json(result | compiled.manifest.as_json())
+    else:
+        _print_costs(compiled.manifest, costs)
+        if not excesses:
+            print(f"\nWrote {len(compiled.manifest.files)} files to {output}.")
+    for excess in excesses:
+        terminal.say("error", excess)
+    if excesses:
+        raise typer.Exit(terminal.Status.FAILED)
+
+
+def _print_costs(manifest: "Manifest", costs: "Costs") -> None:
+    rows = [("model", f"{manifest.name}, for {manifest.target}")]
+    for port in manifest.ports:
+        kind = "input" if port in manifest.inputs else "output"
+        kind = kind if port in manifest.inputs + manifest.outputs else "state"
+        rows.append((kind, f"{port.name}: {port.dtype}[{', '.join(map(str, port.shape))}]"))
+    rows += [("dimension", f"{dim.name}: {dim.min}..{dim.max}") for dim in manifest.dims]
+    beside = costs.ram_bytes - costs.arena_bytes
+    parts = f"arena {costs.arena_bytes:,}, inputs and outputs {beside:,}"
+    rows += [
+        ("RAM", f"{costs.ram_bytes:,} bytes ({parts})"),
+        ("weights", f"{costs.weight_bytes:,} bytes ({manifest.weights})"),
+        ("operations", f"{costs.operations:,} in {len(manifest.kernels)} kernels"),
+    ]
+    for label, text in rows:
+        print(f"{label:11} {terminal.printable(text)}")
+
+
+@with_build_options
+def run(
+    model: Annotated[
+        Path, typer.Argument(metavar="MODEL", help="The ONNX file, or a compiled folder.")
+    ],
+    build: Build,
+    inputs: Annotated[
+        Path | None, typer.Option(metavar="IN.npz", help="Arrays by input name.")
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="OUT.npz", help="Default: print the outputs."),
+    ] = None,
+    reference: Annotated[
+        bool, typer.Option("--reference", help="Use the NumPy evaluator, and no C compiler.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Compile a model and run it on arrays."""
+    from tensorkiln.analysis import archives
+    from tensorkiln.files import refuse_overwriting
+
+    is_compiled = model.is_dir() or model.suffix == ".json"
+    if is_compiled and (reference or build != Build()):
+        raise ModelError(f"{model} is compiled already. To change options, give the ONNX file.")
+    with terminal.observing() as observer:
+        if is_compiled:
+            outputs, sources = _run_folder(model, inputs, observer)
+        else:
+            subject, given = prepare(model, inputs, build, observer)
+            execute = subject.evaluate if reference else subject.run
+            outputs, sources = execute(given or {}), subject.files
+    arrays = archives.flattened(outputs)
+    if output is not None:
+        refuse_overwriting(output, [*sources, inputs])
+        archives.write_arrays(output, arrays)
+    _print_outputs(arrays, output, as_json)
+
+
+def _run_folder(
+    folder: Path, inputs: Path | None, observer: "Observer"
+) -> tuple[dict[str, Any], list[Path]]:
+    from tensorkiln import api
+    from tensorkiln.analysis.archives import read_inputs
+    from tensorkiln.analysis.subject import built
+    from tensorkiln.dtypes import dtype_of
+
+    model = api.load(folder)
+    types = {port.name: dtype_of(port.dtype).numpy for port in model.manifest.inputs}
+    given = {} if inputs is None else read_inputs(inputs, types)
+    return built(model, observer).run(given), [model.folder / x for x in model.manifest.files]
+
+
+def _print_outputs(arrays: dict[str, Any], file: Path | None, as_json: bool) -> None:
+    entries = [
+        {"name": name, "dtype": array.dtype.name, "shape": list(array.shape)}
+        | ({"values": array.tolist()} if as_json and file is None else {})
+        for name, array in arrays.items()
+    ]
+    if as_json:
+        terminal.print_json({"file": file and str(file), "outputs": entries})
+        return
+    for entry, array in zip(entries, arrays.values(), strict=True):
+        print(terminal.printable("{name}: {dtype}{shape}".format(**entry)))
+        if file is None:
+            print(array)

@@ -1,0 +1,60 @@
+"""The commands `ops` and `targets`."""
+
+from typing import Annotated
+
+import typer
+
+from tensorkiln.cli import terminal
+from tensorkiln.cli.options import AsJson, Plugins, patterns_with
+
+
+def ops(
+    missing: Annotated[
+        bool, typer.Option("--missing", help="List the standard operators that do not compile.")
+    ] = False,
+    plugins: Plugins = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the operators that compile."""
+    from tensorkiln.analysis import support
+
+    patterns_with(plugins)
+    supported, absent = support.supported_operators(), support.missing_operators()
+    if as_json:
+        terminal.print_json(
+            {
+                "operators": [terminal.fields(entry) for entry in supported],
+                "missing": [{"domain": domain, "name": name} for domain, name in absent],
+            }
+        )
+    elif missing:
+        terminal.print_table(("operator", "domain"), [(name, domain) for domain, name in absent])
+    else:
+        rows = [(x.name, x.domain or "ai.onnx", x.since, x.source) for x in supported]
+        terminal.print_table(("operator", "domain", ">from opset", "definition"), rows)
+        print(f"\n{len(rows)} operators. --missing lists the {len(absent)} standard ones left.")
+
+
+def targets(as_json: AsJson = False) -> None:
+    """List the processors that C can be written for."""
+    from tensorkiln.targets import TARGETS, host_can_run, resolve
+
+    native = resolve("native").name
+    entries = [
+        {
+            "name": target.name,
+            "summary": target.summary,
+            "lanes": target.lanes,
+            "cflags": target.cflags,
+            "runs_here": host_can_run(target),
+        }
+        for target in TARGETS.values()
+    ]
+    if as_json:
+        terminal.print_json({"native": native, "targets": entries})
+        return
+    rows: list[tuple[object, ...]] = [("native", None, "yes", f"this machine: {native}")]
+    rows += [
+        (x["name"], x["lanes"], "yes" if x["runs_here"] else "no", x["summary"]) for x in entries
+    ]
+    terminal.print_table(("target", ">float lanes", "runs here", "for"), rows)

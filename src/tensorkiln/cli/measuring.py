@@ -1,0 +1,173 @@
+"""The commands `verify` and `bench`."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tensorkiln.cli import terminal
+from tensorkiln.cli.building import prepare
+from tensorkiln.cli.options import AsJson, Build, Inputs, ModelFile, listed, with_build_options
+
+if TYPE_CHECKING:
+    from tensorkiln.analysis.benchmark import Benchmark
+    from tensorkiln.analysis.comparison import Difference
+    from tensorkiln.analysis.divergence import NodeReport
+    from tensorkiln.analysis.profile import Profile
+    from tensorkiln.analysis.verification import Verdict
+
+_DIFFERENCE = ("rule", ">max error", ">limit", ">cosine", ">max ULP", "result")
+_WIDEST_NODES = 60
+
+
+@with_build_options
+def verify(
+    model: ModelFile,
+    build: Build,
+    inputs: Inputs = None,
+    against: Annotated[
+        str | None,
+        typer.Option(metavar="onnxruntime|reference", help="Default: ONNX Runtime, if installed."),
+    ] = None,
+    per_node: Annotated[
+        bool, typer.Option("--per-node", help="Compare every node; name the first that diverges.")
+    ] = False,
+    sanitize: Annotated[
+        bool, typer.Option("--sanitize", help="Also run under ASan and UBSan.")
+    ] = False,
+    seed: Annotated[int, typer.Option(metavar="N", min=0, help="Seeds the inputs.")] = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Compare the C with ONNX Runtime or the evaluator."""
+    from tensorkiln.analysis import verification
+
+    with terminal.observing() as observer:
+        subject, given = prepare(model, inputs, build, observer)
+        verdict = verification.verify(
+            subject, given, against, seed=seed, sanitize=sanitize, per_node=per_node
+        )
+    if as_json:
+        terminal.print_json(terminal.fields(verdict))
+    else:
+        _print_verdict(verdict)
+    if not verdict.passed:
+        raise typer.Exit(terminal.Status.FAILED)
+
+
+def _print_verdict(verdict: "Verdict") -> None:
+    from tensorkiln.analysis.verification import spelled
+
+    if verdict.per_node is not None:
+        _print_nodes(verdict.per_node)
+    rows = [
+        (spelled(trial.sizes), output.name, *_figures(output))
+        for trial in verdict.trials
+        for output in trial.outputs
+    ]
+    terminal.print_table(("sizes", "output", *_DIFFERENCE), rows)
+    for trial in verdict.trials:
+        if trial.problem:
+            place = f"At {spelled(trial.sizes)}: " if trial.sizes else ""
+            print(terminal.printable(f"\n{place}{trial.problem}"))
+    word = "PASS" if verdict.passed else "FAIL"
+    clean = ", and clean under ASan and UBSan" * (verdict.passed and verdict.sanitized)
+    print(f"\n{word} against {verdict.against}{clean}")
+
+
+def _print_nodes(report: "NodeReport") -> None:
+    rows = [(each.node, *_figures(each.difference)) for each in report.nodes]
+    terminal.print_table(("node", *_DIFFERENCE), rows)
+    if report.first_diverging is None:
+        print("\nNo node diverges.\n")
+    else:
+        when = ", once it is fused with the nodes before it" * report.only_when_fused
+        print(terminal.printable(f"\nThe first to diverge is {report.first_diverging}{when}.\n"))
+
+
+def _figures(difference: "Difference") -> Sequence[object]:
+    result = "ok"
+    if not difference.passed:
+        place = f" at {difference.worst_at}" if difference.worst_at else ""
+        result = f"FAIL{place} {difference.problem}".rstrip()
+    error, limit = _shown(difference.max_error, ".2e"), _shown(difference.limit, ".2e")
+    cosine = _shown(difference.cosine, ".7f")
+    return difference.rule, error, limit, cosine, difference.max_ulp, result
+
+
+def _shown(number: float | None, form: str) -> str:
+    return "" if number is None else format(number, form)
+
+
+@with_build_options
+def bench(
+    model: ModelFile,
+    build: Build,
+    inputs: Inputs = None,
+    against: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PEER,...",
+            help="Of onnxruntime, openvino and ncnn, or none. Default: ONNX Runtime, if installed.",
+        ),
+    ] = None,
+    per_kernel: Annotated[
+        bool, typer.Option("--per-kernel", help="Time each kernel against the machine's limits.")
+    ] = False,
+    seconds: Annotated[float, typer.Option(metavar="S", min=0, help="How long to time.")] = 2.0,
+    as_json: AsJson = False,
+) -> None:
+    """Time a model beside other runtimes, taking turns in one process."""
+    from tensorkiln.analysis.benchmark import benchmark
+
+    peers = None if against is None else [name for name in listed(against) if name != "none"]
+    with terminal.observing() as observer:
+        subject, given = prepare(model, inputs, build, observer)
+        result = benchmark(subject, given, peers, seconds=seconds, per_kernel=per_kernel)
+    if as_json:
+        terminal.print_json({"passed": result.passed, **terminal.fields(result)})
+    else:
+        if result.profile is not None:
+            _print_profile(result.profile)
+        _print_timings(result)
+    if not result.passed:
+        terminal.say("error", "no peer gets the same results. `tensorkiln verify` says more.")
+        raise typer.Exit(terminal.Status.FAILED)
+
+
+def _print_timings(result: "Benchmark") -> None:
+    rows = [
+        (
+            timing.runtime,
+            timing.seconds and terminal.duration(timing.seconds),
+            timing.ratio and f"{timing.ratio:.2f}x",
+            "agree" if timing.agrees else timing.problem,
+        )
+        for timing in result.timings
+    ]
+    terminal.print_table(("runtime", ">median", ">time over ours", "results"), rows)
+    shapes = "".join(f", {name}{shape}" for name, shape in result.shapes.items())
+    threads = f"{result.threads} thread{'s' * (result.threads > 1)}"
+    print(terminal.printable(f"\n{result.target}, {threads}{shapes}"))
+
+
+def _print_profile(profile: "Profile") -> None:
+    rows = [
+        (
+            kernel.function,
+            kernel.schedule,
+            terminal.duration(kernel.seconds),
+            f"{kernel.share:.1%}",
+            f"{kernel.gflops:.1f}",
+            f"{kernel.gigabytes_per_second:.1f}",
+            f"{kernel.fraction:4.0%} of {'peak' if kernel.bound == 'compute' else 'bandwidth'}",
+            _shortened(", ".join(kernel.nodes).replace(" node ", " ")),
+        )
+        for kernel in profile.kernels
+    ]
+    headings = ("kernel", "schedule", ">time", ">share", ">GFLOP/s", ">GB/s", "reaches", "nodes")
+    terminal.print_table(headings, rows)
+    print(f"\nThe measured peak is {profile.peak_gflops:.1f} GFLOP/s.\n")
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _WIDEST_NODES else text[: _WIDEST_NODES - 3] + "..."

@@ -1,0 +1,172 @@
+"""The options that several commands share, and the reading of their values."""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import json
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tensorkiln.errors import ModelError
+
+if TYPE_CHECKING:
+    from tensorkiln.compiler import Options
+    from tensorkiln.rewrite import Pattern
+
+
+def _option(flag: str, metavar: str, meaning: str, **settings: Any) -> Any:
+    return typer.Option(flag, metavar=metavar, help=meaning, **settings)
+
+
+ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="The ONNX file.")]
+Inputs = Annotated[
+    Path | None, _option("--inputs", "IN.npz", "Arrays by input name, in place of seeded ones.")
+]
+Plugins = Annotated[
+    list[Path] | None, _option("--plugin", "FILE.py", "Load your own operators and patterns.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+
+
+@dataclass(frozen=True)
+class Build:
+    """How to compile. A command that has a parameter of this type takes each field as an option."""
+
+    dims: Annotated[
+        list[str] | None,
+        _option("--dim", "NAME=N", "Fix a named dimension, or let it vary: seq=1..512."),
+    ] = None
+    shapes: Annotated[
+        list[str] | None,
+        _option("--shape", "INPUT=NxN", "The same for a whole input: x=1x3x32..640x32..640."),
+    ] = None
+    consts: Annotated[
+        list[str] | None,
+        _option("--const", "INPUT=VALUE", "Make an input a constant: a number, list or FILE.npy."),
+    ] = None
+    max_size: Annotated[
+        int | None, _option("--max-size", "N", "Bound the sizes that only the data decides.", min=0)
+    ] = None
+    target: Annotated[
+        str, _option("--target", "NAME", "The processor; `tensorkiln targets` lists them.")
+    ] = "native"
+    threads: Annotated[int, _option("--threads", "N", "Threads for one call.", min=1)] = 1
+    exact: Annotated[
+        bool, typer.Option("--exact", help="Change no arithmetic but the order of sums.")
+    ] = False
+    plugins: Plugins = None
+
+    def options(
+        self,
+        model: Path,
+        samples: Mapping[str, Any] | None = None,
+        name: str | None = None,
+        weights: str | None = None,
+    ) -> "Options":
+        from tensorkiln import builds
+        from tensorkiln.compiler import Options
+        from tensorkiln.lower import Bindings
+
+        bindings = Bindings(
+            dims={key: _extent(text, f"--dim {key}") for key, text in _pairs(self.dims, "--dim")},
+            shapes={key: _shape(text, key) for key, text in _pairs(self.shapes, "--shape")},
+            consts=self.constants(),
+            samples={key: x.shape for key, x in (samples or {}).items() if hasattr(x, "shape")},
+            max_size=self.max_size,
+        )
+        return Options(
+            builds.model_name(model, name),
+            builds.machine_for(self.target, self.threads, self.exact),
+            bindings,
+            weights,
+            patterns=tuple(patterns_with(self.plugins)) if self.plugins else None,
+        )
+
+    def constants(self) -> dict[str, Any]:
+        return {key: _value(text) for key, text in _pairs(self.consts, "--const")}
+
+
+def with_build_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Spread the command's parameter `build` into one option for each field of `Build`."""
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    shared = {
+        each.name: inspect.Parameter(each.name, keyword, default=each.default, annotation=each.type)
+        for each in dataclasses.fields(Build)
+    }
+    own = inspect.signature(command).parameters.values()
+    parameters = [each.replace(kind=keyword) for each in own if each.name != "build"]
+    parameters += shared.values()
+
+    @functools.wraps(command)
+    def spread(**values: Any) -> None:
+        build = Build(**{name: values.pop(name) for name in shared})
+        command(build=build, **values)
+
+    spread.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    spread.__annotations__ = {each.name: each.annotation for each in parameters}
+    return spread
+
+
+def patterns_with(plugins: list[Path] | None) -> "list[Pattern]":
+    """Load the plugins, which registers their operators, and give all the patterns."""
+    from tensorkiln.rewrite import load_plugin, with_plugins
+
+    with contextlib.redirect_stdout(sys.stderr):
+        return with_plugins(*map(load_plugin, plugins or ()))
+
+
+def listed(options: list[str] | None) -> list[str]:
+    """The names in options that may be repeated, or hold several with commas between."""
+    names = (name.strip() for option in options or () for name in option.split(","))
+    return list(dict.fromkeys(filter(None, names)))
+
+
+def byte_count(text: str | None, flag: str) -> int | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMG]?)(?:I?B)?", text.strip().upper())
+    if match is None:
+        raise ModelError(f"{flag} takes bytes, such as 65536, 64K or 1.5M, not {text!r}")
+    return int(float(match[1]) * (1 << 10 * ["", "K", "M", "G"].index(match[2])))
+
+
+def _pairs(options: list[str] | None, flag: str) -> Iterator[tuple[str, str]]:
+    seen: dict[str, str] = {}
+    for option in options or ():
+        name, equals, text = option.partition("=") if flag == "--const" else option.rpartition("=")
+        if not name or not equals:
+            raise ModelError(f"{flag} takes NAME=VALUE, not {option!r}")
+        if seen.setdefault(name, text) != text:
+            raise ModelError(f"{flag} gives {name!r} two values, {seen[name]} and {text}")
+        yield name, text
+
+
+def _extent(text: str, where: str) -> int | tuple[int, int]:
+    match = re.fullmatch(r"(\d+)(?:\.\.(\d+))?", text.strip())
+    if match is None:
+        raise ModelError(f"{where}: a size is a number or a range such as 1..512, not {text!r}")
+    return (int(match[1]), int(match[2])) if match[2] else int(match[1])
+
+
+def _shape(text: str, name: str) -> list[int | tuple[int, int]]:
+    return [_extent(size, f"--shape {name}") for size in re.split("[x,]", text)] if text else []
+
+
+def _value(text: str) -> Any:
+    if text.endswith(".npy"):
+        from tensorkiln.analysis.archives import read_array
+
+        return read_array(Path(text))
+    for spelling in (text, text.lower(), f"[{text}]" if text else text):
+        try:
+            return json.loads(spelling)
+        except ValueError:
+            continue
+    return text

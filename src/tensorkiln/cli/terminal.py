@@ -1,0 +1,118 @@
+"""Printing: results go to standard output, and all else to standard error."""
+
+import contextlib
+import dataclasses
+import enum
+import json
+import math
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tensorkiln.compiler import Observer
+
+# In a log, only work that takes longer than this reports its stages.
+_QUIET_SECONDS = 3.0
+
+
+class Status(enum.IntEnum):
+    FAILED = 1
+    USAGE = 2
+    TOOLCHAIN = 3
+    INTERNAL = 4
+
+
+def printable(text: str) -> str:
+    """A model's names must not steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def say(kind: str, message: str) -> None:
+    print(f"{kind}: {printable(message)}", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def observing(dump: Path | None = None) -> Iterator["Observer"]:
+    """Show progress and notes. Whatever a plugin prints meanwhile goes to standard error."""
+    from tensorkiln.compiler import Observer
+
+    said: set[str] = set()
+
+    def note(message: str) -> None:
+        if message not in said:
+            said.add(message)
+            say("note", message)
+
+    display = _spinner() if sys.stderr.isatty() else _stage_log()
+    with display as progress, contextlib.redirect_stdout(sys.stderr):
+        yield Observer(progress, note, dump)
+
+
+@contextlib.contextmanager
+def _spinner() -> Iterator[Callable[[str], None]]:
+    from rich.console import Console
+    from rich.text import Text
+
+    with Console(stderr=True).status("Starting") as status:
+        yield lambda stage: status.update(Text(printable(stage)))
+
+
+@contextlib.contextmanager
+def _stage_log() -> Iterator[Callable[[str], None]]:
+    current = "Starting"
+
+    def show() -> None:
+        print(f"{printable(current)}...", file=sys.stderr)
+
+    def progress(stage: str) -> None:
+        nonlocal current
+        current = stage
+        if timer.finished.is_set():
+            show()
+
+    timer = threading.Timer(_QUIET_SECONDS, show)
+    timer.start()
+    try:
+        yield progress
+    finally:
+        timer.cancel()
+
+
+def print_json(document: Mapping[str, Any]) -> None:
+    print(json.dumps(_plain({"format_version": 1, **document}), indent=2))
+
+
+def fields(record: Any) -> dict[str, Any]:
+    return dataclasses.asdict(record)
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no infinity and no NaN."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """A heading that starts with ">" aligns its column to the right. Empty columns are left out."""
+    columns = []
+    for heading, *values in zip(headings, *rows, strict=True):
+        cells = ["" if value is None else printable(str(value)) for value in values]
+        if any(cells):
+            cells.insert(0, str(heading).removeprefix(">"))
+            align = str.rjust if str(heading).startswith(">") else str.ljust
+            width = max(map(len, cells))
+            columns.append([align(cell, width) for cell in cells])
+    for line in zip(*columns, strict=True):
+        print("  ".join(line).rstrip())
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:.2f} s"
+    return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.1f} us"
