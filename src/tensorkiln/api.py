@@ -26,6 +26,7 @@ def compile(
     shapes: Mapping[str, Sequence[Extent]] | None = None,
     consts: Mapping[str, Any] | None = None,
     max_size: int | None = None,
+    max_string: int | None = None,
     target: str = "native",
     threads: int = 1,
     exact: bool = False,
@@ -37,13 +38,15 @@ def compile(
     """Compile a model to C. The result can be called, and saved as a folder.
 
     `dims` fixes named dimensions or gives them ranges, `shapes` does so for whole inputs, and
-    `consts` turns inputs into constants. `patterns` are tried before the built-in ones. `dump`
-    names a folder for the text of every stage.
+    `consts` turns inputs into constants. `max_string` is the most bytes that a string can have.
+    `patterns` are tried before the built-in ones. `dump` names a folder for the text of every stage.
     """
     options = Options(
         name=builds.model_name(model, name),
         machine=builds.machine_for(target, threads, exact),
-        bindings=Bindings(dims or {}, shapes or {}, consts or {}, max_size=max_size),
+        bindings=Bindings(
+            dims or {}, shapes or {}, consts or {}, max_size=max_size, max_string=max_string
+        ),
         weights=weights,
         patterns=tuple(dict.fromkeys((*patterns, *rewrite.BUILT_IN))),
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from tensorkiln.dtypes import DType
 from tensorkiln.loops.statements import Block
 from tensorkiln.te import Shape, Size, Tensor
 
@@ -15,6 +16,12 @@ class Port:
     name: str
     tensor: Tensor
     shape: Shape
+    # The type of the elements, if `tensor` is the bytes that they are packed into.
+    packed: DType | None = None
+
+    @property
+    def dtype(self) -> DType:
+        return self.packed or self.tensor.dtype
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ import math
 
 import numpy as np
 
-from tensorkiln.dtypes import BOOL, FLOAT32, FLOAT64, INDEX, INT32, DType
+from tensorkiln.dtypes import BOOL, FLOAT32, FLOAT64, INDEX, INT32, DType, utf8
+from tensorkiln.emit.narrow import bit_pattern
 from tensorkiln.te.expr import Const
 
 _SCALARS = {BOOL: "bool", FLOAT32: "float", FLOAT64: "double", INDEX: "ptrdiff_t"}
@@ -16,11 +17,13 @@ def short_name(dtype: DType, lanes: int = 1) -> str:
     """As in `f32` and `i32x8`. A vector of truth values is a mask of integers."""
     if dtype is BOOL and lanes > 1:
         dtype = INT32
-    name = dtype.name if dtype in (BOOL, INDEX) else f"{dtype.kind[0]}{dtype.bits}"
+    spelled_out = dtype in (BOOL, INDEX) or dtype.is_narrow or dtype.is_string
+    name = dtype.name if spelled_out else f"{dtype.kind[0]}{dtype.bits}"
     return name if lanes == 1 else f"{name}x{lanes}"
 
 
 def c_type(dtype: DType, lanes: int = 1) -> str:
+    dtype = dtype.carrier if dtype.is_narrow else dtype
     return short_name(dtype, lanes) if lanes > 1 else _SCALARS.get(dtype, f"{dtype.name}_t")
 
 
@@ -28,6 +31,11 @@ def literal(constant: Const) -> str:
     value, dtype = constant.value, constant.dtype
     if dtype is BOOL:
         return "true" if value else "false"
+    if dtype.is_string:
+        characters = [f"'{chr(x)}'" if bytes([x]).isalnum() else f"'\\{x:o}'" for x in utf8(value)]
+        return f"((string_t){{{len(characters)}, {{{', '.join(characters) or 0}}}}})"
+    if dtype.is_narrow:
+        return f"{bit_pattern(value, dtype):#x}"
     if dtype.is_float:
         if math.isfinite(value):
             return f"{np.float32(value)!s}f" if dtype is FLOAT32 else repr(value)

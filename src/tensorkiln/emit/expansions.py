@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from tensorkiln import dtypes, te
 from tensorkiln.dtypes import BOOL, FLOAT32, INDEX, DType
+from tensorkiln.emit import narrow
 from tensorkiln.emit.approximations import APPROXIMATIONS
 from tensorkiln.loops.vectorize import lane
 from tensorkiln.te import Expr, semantics
@@ -31,6 +32,8 @@ def safe_form(node: Apply) -> Expr | None:
     op, first, last = node.op, node.args[0], node.args[-1]
     if op in ("floordiv", "mod") and first.lo >= 0 and last.lo > 0:
         return raw("div" if op == "floordiv" else "rem", first, last)
+    if node.dtype.is_narrow or first.dtype.is_narrow:
+        return None
     if op == "cast" and (node.dtype.is_float or not first.dtype.is_float):
         return raw("cast", first, dtype=node.dtype)
     if op == "div" and node.dtype.is_float:
@@ -46,6 +49,10 @@ def safe_form(node: Apply) -> Expr | None:
 def expansion(node: Apply) -> Expansion | None:
     """The body of the C function that stands for the operation, if it needs one."""
     op, dtype = node.op, node.dtype
+    if op == "cast" and node.args[0].dtype.is_narrow:
+        return narrow.widen
+    if op == "cast" and dtype.is_narrow:
+        return lambda x: narrow.narrow(x, dtype)
     if op == "cast":
         return lambda x: _truncate(x, dtype)
     if dtype is FLOAT32 and op in APPROXIMATIONS:

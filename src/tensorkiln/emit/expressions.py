@@ -42,6 +42,18 @@ def _operand(text: str) -> str:
     return f"({text})" if isinstance(text, _Compound) or text[0] == "-" else text
 
 
+def _string_routine(node: Apply) -> str | None:
+    """The function of the support code that performs an operation on strings."""
+    source = node.args[0].dtype
+    if node.op == "cast" and node.dtype.is_string:
+        return f"string_from_{short_name(source)}"
+    if not source.is_string:
+        return None
+    return {"cast": f"string_to_{short_name(node.dtype)}", "eq": "string_equal"}.get(
+        node.op, node.op
+    )
+
+
 class ExpressionPrinter:
     def __init__(self, helpers: Helpers, names: Names, pointer: Callable[[Tensor], str]) -> None:
         self.helpers, self._names, self._pointer = helpers, names, pointer
@@ -50,6 +62,8 @@ class ExpressionPrinter:
         """The C for an expression, as a vector if `lanes` asks for one."""
         if lanes > expr.lanes:
             return self._splat(expr, lanes)
+        if expr.dtype.is_string:
+            self.helpers.type(expr.dtype, 1)
         match expr:
             case Const():
                 return literal(expr)
@@ -81,6 +95,8 @@ class ExpressionPrinter:
         return f"{name}({self(scalar)})"
 
     def _apply(self, node: Apply) -> str:
+        if (routine := _string_routine(node)) is not None:
+            return self._call_routine(routine, node)
         if (direct := expansions.safe_form(node)) is not None:
             return self(direct)
         op, args, lanes = node.op, node.args, node.lanes
@@ -107,6 +123,8 @@ class ExpressionPrinter:
                 return f"__builtin_convertvector({self(args[0])}, {kind})"
             case "bitcast" if lanes == 1:
                 source = c_type(args[0].dtype)
+                if source == kind:
+                    return self(args[0])
                 return f"((union {{ {source} from; {kind} to; }}){{{self(args[0])}}}).to"
             case "raw_cast" | "bitcast" | "raw_bitcast":
                 return f"({kind}){self.operand(args[0])}"
@@ -122,6 +140,14 @@ class ExpressionPrinter:
 
     def _call(self, name: str, args: Sequence[Expr], lanes: int = 1) -> str:
         return f"{name}({', '.join(self(arg, lanes) for arg in args)})"
+
+    def _call_routine(self, name: str, node: Apply) -> str:
+        # Printing the arguments defines the string type, which the routines need.
+        call = self._call(name, node.args)
+        if node.op in ("cast", "string_is_number"):
+            self.helpers.type(node.dtype, 1)
+            self.helpers.support("numerals")
+        return call
 
     def _lane(self, node: Apply) -> str:
         vector, number = node.args

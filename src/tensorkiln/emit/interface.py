@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tensorkiln import te
 from tensorkiln.emit.c_types import c_type
 from tensorkiln.emit.manifest import DimInfo, ErrorInfo, PortInfo
 from tensorkiln.emit.text import identifiers
@@ -47,7 +49,7 @@ class Interface:
     def __init__(self, program: Program, name: str, context: Sequence[str]) -> None:
         self.program, self.name = program, name
         self.context = [field for field in CONTEXT_FIELDS if field in context]
-        taken = ("arena", "context", "dims", f"{name}_dims", f"{name}_context")
+        taken = ("arena", "context", "dims", f"{name}_dims", f"{name}_context", f"{name}_string")
         words = identifiers((port.name for port in program.ports), "tensor", taken)
         self.ports = [_describe(*pair) for pair in zip(program.ports, words, strict=True)]
         fields = identifiers((dim.name for dim in program.dims), "dim")
@@ -72,10 +74,14 @@ class Interface:
         parameters += [f"{self.name}_dims *dims"] * bool(self.dims)
         for port, info in zip(self.program.ports, self.ports, strict=True):
             qualifier = "const " * (port in self.program.inputs)
-            parameters.append(f"{qualifier}{c_type(port.tensor.dtype)} *{prefix}{info.c_name}")
+            kind = f"{self.name}_string" if port.dtype.is_string else c_type(port.dtype)
+            parameters.append(f"{qualifier}{kind} *{prefix}{info.c_name}")
         return f"int {self.name}_run({', '.join(parameters)})"
 
 
 def _describe(port: Port, c_name: str) -> PortInfo:
     shape = [size.name if isinstance(size, Size) else int(str(size)) for size in port.shape]
-    return PortInfo(port.name, c_name, port.tensor.dtype.name, list(shape), port.tensor.capacity)
+    capacity = math.prod(map(te.upper, port.shape)) if port.packed else port.tensor.capacity
+    return PortInfo(
+        port.name, c_name, port.dtype.name, list(shape), capacity, port.dtype.max_string
+    )

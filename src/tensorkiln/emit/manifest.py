@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tensorkiln import dtypes
 from tensorkiln.errors import ModelError
 
 FORMAT_VERSION = 1
@@ -22,6 +23,12 @@ class PortInfo:
     dtype: str
     shape: list[int | str]
     capacity: int
+    # The most bytes in each element, if they are strings.
+    max_string: int = 0
+
+    @property
+    def element_type(self) -> dtypes.DType:
+        return dtypes.string(self.max_string) if self.max_string else dtypes.dtype_of(self.dtype)
 
     @property
     def varies(self) -> bool:
@@ -79,6 +86,10 @@ class Manifest:
     @property
     def ports(self) -> list[PortInfo]:
         return self.inputs + self.outputs
+
+    @property
+    def max_string(self) -> int:
+        return max((port.max_string for port in self.ports), default=0)
 
     @property
     def sources(self) -> list[str]:

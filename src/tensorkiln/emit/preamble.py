@@ -33,14 +33,17 @@ class Preamble:
 
     def type(self, dtype: DType, lanes: int) -> str:
         name = c_type(dtype, lanes)
-        if lanes > 1:
+        if dtype.is_string:
+            self._types[name] = f"#define STRING_BYTES {dtype.max_string}\n"
+            self.support("strings")
+        elif lanes > 1:
             element = INT32 if dtype is BOOL else dtype
             layout = f"vector_size({lanes * element.size}), aligned({element.size})"
             self._types[name] = f"typedef {c_type(element)} {name} __attribute__(({layout}));\n"
         return name
 
     def support(self, name: str) -> None:
-        """Include the file `support/<name>.h`."""
+        """Include the file `support/<name>.h`, in which `$name` and `$NAME` are the model's."""
         if name not in self._functions:
             self._functions[name] = support_text(f"{name}.h")
 

@@ -9,10 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.dtypes import Array, dtype_of
+from tensorkiln.dtypes import FLOAT8E8M0, Array
 from tensorkiln.emit.c_types import c_type
+from tensorkiln.emit.encoding import encode, encoded_bytes
 from tensorkiln.emit.folder import descriptions, write_texts
 from tensorkiln.emit.manifest import Manifest, PortInfo
+from tensorkiln.emit.narrow import FloatFormat
 from tensorkiln.emit.rendering import render
 
 
@@ -29,18 +31,20 @@ def add_testbench(
     sizes: dict[int | str, int] = {}
 
     def store(port: PortInfo, array: Array) -> dict[str, Any]:
-        dtype = dtype_of(port.dtype)
+        dtype = port.element_type
         path = f"testbench/{name}_{port.c_name}.bin"
-        content = np.asarray(array, dtype.numpy).tobytes()
+        content = encode(np.asarray(array, dtype.numpy), dtype).tobytes()
         (folder / path).write_bytes(content)
         sizes.update(zip(port.shape, array.shape, strict=True))
+        rounded = dtype.is_narrow and not dtype.is_packed and dtype is not FLOAT8E8M0
         return {
             "path": path,
             "label": port.c_name,
             "kind": c_type(dtype),
             "count": array.size,
             "bytes": len(content),
-            "room": port.capacity * dtype.size,
+            "room": encoded_bytes(port.capacity, dtype),
+            "format": FloatFormat.of(dtype) if rounded else None,
             "limit": limits.get(port.name, 0.0),
         }
 

@@ -8,6 +8,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from tensorkiln.emit.encoding import in_memory
 from tensorkiln.emit.rendering import render
 from tensorkiln.loops.buffers import ALIGNMENT, Weights
 
@@ -26,7 +27,7 @@ class WeightWriter:
 
     def offset(self, weights: Weights) -> int:
         if weights not in self._offsets:
-            content = np.ascontiguousarray(weights.make()).reshape(-1).view(np.uint8).data
+            content = in_memory(weights.make(), weights.dtype).data
             fingerprint = hashlib.sha256(content).digest()
             if fingerprint not in self._offsets:
                 self._offsets[fingerprint] = self._file.tell()

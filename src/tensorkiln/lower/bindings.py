@@ -29,6 +29,7 @@ class Bindings:
     consts: Mapping[str, Any] = field(default_factory=dict)
     samples: Mapping[str, Sequence[int]] = field(default_factory=dict)
     max_size: int | None = None
+    max_string: int | None = None
 
 
 def dimension_name(dimension: int | ir.SymbolicDim) -> str | None:
@@ -126,7 +127,7 @@ def _constant(value: ir.Value, dtype: DType, given: Any) -> Tensor:
         array = np.asarray(given).astype(dtype.numpy)
     except (TypeError, ValueError, OverflowError):
         raise ModelError(f"the constant for {value.name!r} is not of type {dtype}") from None
-    if not dtype.is_float and not np.array_equal(array, given):
+    if not (dtype.is_float or dtype.is_string) and not np.array_equal(array, given):
         raise ModelError(f"the constant for {value.name!r} does not fit its type, {dtype}")
     if value.shape is not None:
         if array.size == 1:

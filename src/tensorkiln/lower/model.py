@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
-from tensorkiln import te
+from tensorkiln import dtypes, te
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.loops.statements import Assign
 from tensorkiln.lower.bindings import Binder, Bindings, dimension_name
 from tensorkiln.lower.graphs import Lowering
 from tensorkiln.lower.nodes import opset_of
+from tensorkiln.lower.ports import as_stored, receive
 from tensorkiln.lower.region import Region
 from tensorkiln.ops.registry import OLDEST_OPSET
 from tensorkiln.program import Port, Program
@@ -21,10 +22,20 @@ from tensorkiln.te.tensor import Constant
 
 def lower(model: ir.Model, bindings: Bindings, note: Callable[[str], None]) -> Program:
     _refuse_old_opsets(model)
+    with dtypes.strings_of(bindings.max_string):
+        return _lower(model, bindings, note)
+
+
+def _lower(model: ir.Model, bindings: Bindings, note: Callable[[str], None]) -> Program:
     binder = Binder(model.graph, bindings, note)
     lowering = Lowering(model.opset_imports, bindings.max_size)
-    results = lowering.main_graph(model.graph, list(binder.tensors.values()))
-    inputs = [tensor for tensor in binder.tensors.values() if not isinstance(tensor, Constant)]
+    inputs, arguments = [], []
+    for tensor in binder.tensors.values():
+        if not isinstance(tensor, Constant):
+            port, tensor = receive(lowering.region, tensor)
+            inputs.append(port)
+        arguments.append(tensor)
+    results = lowering.main_graph(model.graph, arguments)
     outputs = [
         (value.name or "", result, [dimension_name(size) for size in value.shape or ()])
         for value, result in zip(model.graph.outputs, results, strict=True)
@@ -34,11 +45,12 @@ def lower(model: ir.Model, bindings: Bindings, note: Callable[[str], None]) -> P
 
 def finish(
     region: Region,
-    inputs: Sequence[Tensor],
+    inputs: Sequence[Tensor | Port],
     outputs: Sequence[tuple[str, Tensor, Sequence[str | None]]],
 ) -> Program:
     """Close a region into a program. Each output has a name, and maybe names for its sizes."""
-    sizes = (size for tensor in inputs for size in tensor.shape)
+    arguments = tuple(x if isinstance(x, Port) else Port(x.name, x, x.shape) for x in inputs)
+    sizes = (size for port in arguments for size in port.shape)
     given = tuple(dict.fromkeys(size for size in sizes if isinstance(size, Size)))
     reported: dict[Dim, Size] = {}
 
@@ -54,14 +66,14 @@ def finish(
 
     ports = []
     for name, result, declared in outputs:
-        destination = te.placeholder(result.shape, result.dtype, name)
-        region.write(destination, result)
+        stored = as_stored(result)
+        destination = te.placeholder(stored.shape, stored.dtype, name)
+        region.write(destination, stored)
         shape = tuple(
             dimension(size, *declared[axis : axis + 1], f"{name}_dim{axis}", f"dim{len(reported)}")
             for axis, size in enumerate(result.shape)
         )
-        ports.append(Port(name, destination, shape))
-    arguments = tuple(Port(tensor.name, tensor, tensor.shape) for tensor in inputs)
+        ports.append(Port(name, destination, shape, None if stored is result else result.dtype))
     return Program(arguments, tuple(ports), given, tuple(reported.values()), region.block)
 
 

@@ -24,6 +24,7 @@ class Definition:
     name: str
     since: int
     function: Callable[..., Any]
+    widens: bool = True
 
     @property
     def is_users(self) -> bool:
@@ -74,16 +75,18 @@ def _as_tensor(value: Any) -> te.Tensor:
 _table: dict[tuple[str, str], dict[int, Definition]] = {}
 
 
-def operator(*path: str, since: int = 1) -> Callable[[Function], Function]:
+def operator(*path: str, since: int = 1, widens: bool = True) -> Callable[[Function], Function]:
     """Define `operator("Name")` or `operator("domain", "Name")`, from the opset `since` on.
 
     The function may ask for two keywords that are no attributes: `opset`, and `outputs`, the
-    number of outputs that the node has.
+    number of outputs that the node has. It sees narrow element types as wide ones, unless
+    `widens` is false.
     """
     domain, name = ("", *path)[-2:]
 
     def register(function: Function) -> Function:
-        _table.setdefault((domain, name), {})[since] = Definition(domain, name, since, function)
+        definition = Definition(domain, name, since, function, widens)
+        _table.setdefault((domain, name), {})[since] = definition
         return function
 
     return register

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.dtypes import Array, dtype_of
+from tensorkiln.dtypes import Array, as_strings
 from tensorkiln.emit.manifest import DimInfo, PortInfo
-from tensorkiln.errors import InputError
+from tensorkiln.errors import InputError, ModelError
 
 
 def check_names(given: Collection[str], ports: Sequence[PortInfo]) -> None:
@@ -23,7 +23,9 @@ def check_names(given: Collection[str], ports: Sequence[PortInfo]) -> None:
 
 def as_array(value: Any, port: PortInfo) -> Array:
     """An array must have the input's type already; Python's own numbers take it if they can."""
-    wanted = dtype_of(port.dtype).numpy
+    if port.max_string:
+        return _as_strings(value, port)
+    wanted = port.element_type.numpy
     try:
         array = np.asarray(value)
     except ValueError:
@@ -31,12 +33,22 @@ def as_array(value: Any, port: PortInfo) -> Array:
     if array.dtype != wanted:
         untyped = isinstance(value, list | tuple | int | float) and array.dtype.kind in "biuf"
         same = array.dtype.newbyteorder("=") == wanted
-        if not same and not (untyped and (wanted.kind == "f" or _survives(array, wanted))):
+        if not same and not (untyped and (port.element_type.is_float or _survives(array, wanted))):
             raise InputError(
                 f"the input {port.name!r} must be {port.dtype}, not {array.dtype}. "
                 f"Convert it with .astype({port.dtype!r})."
             )
     return np.require(array, wanted, ["C_CONTIGUOUS", "ALIGNED"])
+
+
+def _as_strings(value: Any, port: PortInfo) -> Array:
+    array = np.asarray(value, object)
+    if not all(isinstance(item, str | bytes) for item in array.flat):
+        raise InputError(f"the input {port.name!r} must be an array of strings")
+    try:
+        return as_strings(array, port.element_type)
+    except (ModelError, UnicodeError) as error:
+        raise InputError(f"in the input {port.name!r}, {error}") from None
 
 
 def _survives(array: Array, dtype: np.dtype[Any]) -> bool:

@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from tensorkiln import targets
-from tensorkiln.dtypes import Array, dtype_of
-from tensorkiln.emit import Manifest
+from tensorkiln.dtypes import Array
+from tensorkiln.emit import Manifest, encoding
+from tensorkiln.emit.manifest import PortInfo
 from tensorkiln.errors import InputError, ModelError, ToolchainError
 from tensorkiln.files import staged
 from tensorkiln.runtime import arguments, cache
@@ -40,11 +41,9 @@ class Model:
         self._dims = {dim.name: dim for dim in manifest.dims}
         self._input_names = [port.name for port in manifest.inputs]
         self._output_names = [port.name for port in manifest.outputs]
-        self._input_types = [(dtype_of(x.dtype).numpy, tuple(x.shape)) for x in manifest.inputs]
-        self._output_types = [
-            (x.capacity if x.varies else tuple(manifest.largest_shape(x)), dtype_of(x.dtype).numpy)
-            for x in manifest.outputs
-        ]
+        self._input_types = [(x.element_type.numpy, tuple(x.shape)) for x in manifest.inputs]
+        self._output_types = [_room_for(port, manifest) for port in manifest.outputs]
+        self._encodes = any(encoding.is_encoded(port.element_type) for port in manifest.ports)
         self._idle: list[Workspace] = []
         self._library: ctypes.CDLL | None = None
 
@@ -103,11 +102,12 @@ class Model:
         arrays = []
         ports = self._manifest.inputs
         for value, port, (dtype, shape) in zip(values, ports, self._input_types, strict=True):
-            if type(value) is not np.ndarray or value.dtype != dtype or not value.flags.carray:
+            ready = type(value) is np.ndarray and value.dtype == dtype and value.flags.carray
+            if not ready or self._encodes:
                 value = arguments.as_array(value, port)
             if value.shape != shape:
                 arguments.bind_sizes(value.shape, port, self._dims, sizes)
-            arrays.append(value)
+            arrays.append(encoding.encode(value, port.element_type) if self._encodes else value)
         outputs = [np.empty(shape, dtype) for shape, dtype in self._output_types]
         dims = [self._dims_type(*[sizes.get(name, 0) for name in self._dims])] if self._dims else []
         try:
@@ -118,15 +118,17 @@ class Model:
         self._idle.append(workspace)
         if status:
             raise InputError(self._explain(status))
-        return (
-            self._trimmed(outputs, dict(zip(self._dims, dims[0], strict=True))) if dims else outputs
-        )
+        if not dims and not self._encodes:
+            return outputs
+        return self._trimmed(outputs, dict(zip(self._dims, dims[0] if dims else (), strict=True)))
 
     def _trimmed(self, outputs: list[Array], sizes: dict[str, int]) -> list[Array]:
         results = []
         for output, port in zip(outputs, self._manifest.outputs, strict=True):
-            if port.varies:
-                shape = [size if isinstance(size, int) else sizes[size] for size in port.shape]
+            shape = [size if isinstance(size, int) else sizes[size] for size in port.shape]
+            if self._encodes and encoding.is_encoded(port.element_type):
+                output = encoding.decode(output, port.element_type, shape)
+            elif port.varies:
                 output.resize(math.prod(shape), refcheck=False)
             results.append(output.reshape(shape) if port.varies else output)
         return results
@@ -154,6 +156,14 @@ class Model:
         self._dims_type = ctypes.c_int64 * len(manifest.dims)
         self._library = library
         return library
+
+
+def _room_for(port: PortInfo, manifest: Manifest) -> tuple[int | tuple[int, ...], np.dtype[Any]]:
+    """The shape and the type of the array that an output is written to."""
+    dtype = port.element_type
+    if encoding.is_encoded(dtype):
+        return encoding.encoded_bytes(port.capacity, dtype), np.dtype(np.uint8)
+    return port.capacity if port.varies else tuple(manifest.largest_shape(port)), dtype.numpy
 
 
 def _library_for(folder: Path, manifest: Manifest) -> Path:

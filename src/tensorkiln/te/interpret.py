@@ -44,7 +44,8 @@ def interpret(root: Expr, values: Mapping[Axis, Array] | Mapping[Var, Array]) ->
                 # A guard may hide a position outside the array, whose value is then dropped.
                 ends = [size - 1 for size in constant.array.shape]
                 positions = map(np.clip, map(visit, node.args), [0] * len(ends), ends)
-                return constant.array[tuple(positions)] if constant.array.size else 0
+                nothing = "" if node.dtype.is_string else 0
+                return constant.array[tuple(positions)] if constant.array.size else nothing
         raise TypeError(f"{node} has no value at compile time")
 
     return visit(root)
@@ -52,6 +53,8 @@ def interpret(root: Expr, values: Mapping[Axis, Array] | Mapping[Var, Array]) ->
 
 def _strided_view(array: Array, indices: Sequence[Expr], grid: dict[Expr, Array]) -> Array | None:
     """An affine load is a view, which spares building an index for every element."""
+    if array.dtype.hasobject:
+        return None
     rank = max((grid[axis].ndim for position in indices for axis in position.free), default=0)
     shape, strides, corner = [1] * rank, [0] * rank, []
     for position, size, step in zip(indices, array.shape, array.strides, strict=True):

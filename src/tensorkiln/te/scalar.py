@@ -9,19 +9,34 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.dtypes import BOOL, FLOAT32, INDEX, INT32, INT64, DType, dtype_of
+from tensorkiln.dtypes import (
+    BOOL,
+    FLOAT8E8M0,
+    FLOAT32,
+    FLOAT64,
+    INDEX,
+    INT32,
+    INT64,
+    UINT64,
+    DType,
+    as_strings,
+    dtype_of,
+)
 from tensorkiln.errors import ModelError
 from tensorkiln.te import index, semantics
 from tensorkiln.te.expr import Apply, Const, Expr, Operand, is_op
 
 COMPARISONS = ("lt", "le", "eq")
+_ZERO_IS_NEUTRAL = ("add", "sub", "shl", "shr")
 
 
 def const(value: Any, dtype: DType | str) -> Const:
-    """A number, rounded or wrapped to `dtype`."""
+    """A number, rounded or wrapped to `dtype`; or a string, of which 0 means the empty one."""
     dtype = dtype_of(dtype)
     if dtype is INDEX:
         return Const(int(value), INDEX)
+    if dtype.is_string:
+        return Const(as_strings(np.array(value or "", object), dtype).item(), dtype)
     return Const(semantics.perform("cast", [np.asarray(value)], dtype).item(), dtype)
 
 
@@ -30,7 +45,7 @@ def as_expr(value: Operand, dtype: DType | None = None) -> Expr:
     if isinstance(value, Expr):
         return value
     if dtype is None:
-        kinds = {"b": BOOL, "f": FLOAT32}
+        kinds = {"b": BOOL, "f": FLOAT32, "U": dtype_of("string")}
         dtype = kinds.get(np.asarray(value).dtype.kind, INDEX)
     return const(value, dtype)
 
@@ -110,11 +125,15 @@ def apply(op: str, args: Sequence[Expr], dtype: DType, lanes: int = 1) -> Expr:
     if op in _INDEX_RULES and args[0].dtype is INDEX:
         return _INDEX_RULES[op](*args)
     constants = [arg for arg in args if isinstance(arg, Const)]
-    if len(constants) == len(args) and (op in semantics.OPERATIONS or op.endswith("cast")):
+    if len(constants) == len(args) and semantics.is_defined(op):
         arrays = [np.asarray(arg.value, arg.dtype.numpy) for arg in constants]
         return Const(semantics.perform(op, arrays, dtype).item(), dtype)
     if op == "cast":
         return _convert(args[0], dtype)
+    if op == "bitcast" and is_op(args[0], "bitcast") and args[0].args[0].dtype is dtype:
+        return args[0].args[0]
+    if args[0].dtype.is_narrow and op in semantics.OPERATIONS:
+        return cast(apply(op, [cast(x, x.dtype.wide) for x in args], dtype.wide, lanes), dtype)
     if len(args) == 2 and (simpler := _identity(op, *args) or _on_sizes(op, args, dtype)):
         return simpler[0]
     if op == "not" and is_op(args[0], "not"):
@@ -141,7 +160,7 @@ def _identity(op: str, a: Expr, b: Expr) -> list[Expr]:
         a, b = b, a
     if not isinstance(b, Const):
         return []
-    if (op in ("mul", "div") and b.value == 1) or (op in ("add", "sub") and b.value == 0):
+    if (op in ("mul", "div") and b.value == 1) or (op in _ZERO_IS_NEUTRAL and b.value == 0):
         return [a]
     if op in ("and", "or") and a.dtype is BOOL:
         return [a if b.value == (op == "and") else b]
@@ -206,6 +225,12 @@ def _compares_sizes(condition: Expr) -> bool:
 def _convert(x: Expr, dtype: DType) -> Expr:
     if x.dtype is dtype:
         return x
+    if x.dtype.is_string or dtype.is_string:
+        return _convert_string(x, dtype)
+    if x.dtype.is_narrow:
+        return cast(Apply("cast", (x,), x.dtype.wide, x.lanes), dtype)
+    if dtype.is_narrow:
+        return _narrow(x, dtype)
     size = _as_size(x)
     if size is not None and size is not x:
         return cast(size, dtype)
@@ -218,8 +243,45 @@ def _convert(x: Expr, dtype: DType) -> Expr:
     return Apply("cast", (x,), dtype, x.lanes)
 
 
+def _narrow(x: Expr, dtype: DType) -> Expr:
+    # By way of float32 it would be rounded twice.
+    direct = x.dtype is FLOAT64 and dtype.is_float and dtype is not FLOAT8E8M0
+    source = x if direct else cast(x, dtype.wide)
+    moved = _without_conversion(source, dtype)
+    return Apply("cast", (source,), dtype, x.lanes) if moved is None else moved
+
+
+def _without_conversion(x: Expr, dtype: DType) -> Expr | None:
+    """The narrow value, if `x` only chooses among constants and values widened from it."""
+    if isinstance(x, Const):
+        return cast(x, dtype)
+    if is_op(x, "cast") and x.args[0].dtype is dtype:
+        return x.args[0]
+    if is_op(x, "where"):
+        a, b = (_without_conversion(arg, dtype) for arg in x.args[1:])
+        if a is not None and b is not None and not (isinstance(a, Const) and isinstance(b, Const)):
+            return where(x.args[0], a, b)
+    return None
+
+
+def _convert_string(x: Expr, dtype: DType) -> Expr:
+    """Only the 64-bit types are written and read as text; reading an integer saturates."""
+    number = x.dtype if dtype.is_string else dtype
+    go_between = UINT64 if number is UINT64 else INT64
+    if number.is_float or dtype is BOOL:
+        go_between = FLOAT64
+    if dtype.is_string:
+        return Apply("cast", (cast(x, go_between),), dtype)
+    value: Expr = Apply("cast", (x,), go_between)
+    if dtype.is_integer and dtype is not go_between:
+        value = clamp(value, dtype.lowest, dtype.highest)
+    return cast(value, dtype)
+
+
 def _widens(source: DType, target: DType) -> bool:
-    """Whether every value of `source` is one of `target` too."""
+    """Whether every value of `source` is one of `target` too, and a cast may skip `target`."""
+    if source.is_narrow or source.is_string:
+        return False
     if source.is_float or target.is_float:
         return source.is_float and target.is_float and source.bits < target.bits >= 32
     if INDEX in (source, target):

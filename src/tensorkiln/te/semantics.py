@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from tensorkiln.dtypes import Array, DType
+from tensorkiln.dtypes import ALL, FLOAT8E8M0, FLOAT32, Array, DType
+from tensorkiln.te import string_semantics
 
 
 def _divide(a: Array, b: Array) -> Any:
@@ -30,6 +32,12 @@ def _erf(x: Array) -> Any:
 
 def convert(x: Array, dtype: DType) -> Array:
     """Integers wrap; a float truncates and saturates on its way to an integer, and NaN gives 0."""
+    if x.dtype.name in ALL:
+        x = x.astype(ALL[x.dtype.name].wide.numpy, copy=False)
+    if dtype is FLOAT8E8M0:
+        return np.asarray(convert(x, FLOAT32).view(np.uint32) >> 23).astype("u1").view(dtype.numpy)
+    if dtype.is_narrow and dtype.is_integer:
+        return convert(x, dtype.wide).astype(dtype.numpy)
     if x.dtype.kind != "f" or dtype.is_float or dtype.kind == "bool":
         return x.astype(dtype.numpy)
     inside = np.where((x > dtype.lowest) & (x < dtype.highest), x, 0).astype(dtype.numpy)
@@ -92,8 +100,17 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 }
 
 
+def is_defined(op: str) -> bool:
+    return op in OPERATIONS or op in string_semantics.OPERATIONS or op in ("cast", "bitcast")
+
+
 def perform(op: str, arguments: list[Array], dtype: DType) -> Array:
     with np.errstate(all="ignore"):
+        textual = dtype.is_string or arguments[0].dtype.hasobject
+        if op in string_semantics.OPERATIONS or (op == "cast" and textual):
+            element = functools.partial(string_semantics.perform, op, dtype)
+            results = np.frompyfunc(element, len(arguments), 1)(*arguments)
+            return np.asarray(results, object).astype(dtype.numpy)
         if op == "cast":
             return convert(arguments[0], dtype)
         if op == "bitcast":

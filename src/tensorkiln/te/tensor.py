@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.dtypes import INDEX, INT64, Array, DType, dtype_of
+from tensorkiln.dtypes import INDEX, INT64, Array, DType, as_strings, dtype_of
 from tensorkiln.te import index
 from tensorkiln.te.expr import Axis, Const, Dim, Expr, Load, Operand, Shape, serial_numbers
 from tensorkiln.te.scalar import all_of, as_expr, cast, equal, where
@@ -56,7 +56,7 @@ class Placeholder(Tensor):
 class Constant(Tensor):
     def __init__(self, array: Array, name: str = "constant") -> None:
         super().__init__(array.shape, dtype_of(array.dtype), name)
-        self.array = array
+        self.array = as_strings(array, self.dtype) if self.dtype.is_string else array
 
     def element(self, indices: tuple[Expr, ...]) -> Expr:
         if self.array.size == 1:

@@ -1,0 +1,94 @@
+"""Conversions of the narrow types, which C holds as their bit patterns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+from tensorkiln import te
+from tensorkiln.dtypes import FLOAT8E8M0, FLOAT32, INT32, UINT32, DType
+from tensorkiln.te import Expr
+
+
+@dataclass(frozen=True)
+class FloatFormat:
+    """A sign, an exponent and a mantissa. The last four fields are bit patterns."""
+
+    mantissa: int
+    bias: int
+    sign: int
+    largest: int
+    # What a number that is too large becomes: infinity, NaN or the largest.
+    overflow: int
+    nan: int
+
+    @classmethod
+    def of(cls, dtype: DType) -> FloatFormat:
+        info = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
+        patterns = [bit_pattern(float(value), dtype) for value in (info.max, np.inf, np.nan)]
+        return cls(int(info.nmant), 1 - int(info.minexp), 1 << (dtype.bits - 1), *patterns)
+
+    @property
+    def has_negative_zero(self) -> bool:
+        return self.overflow != self.sign
+
+
+def bit_pattern(value: float, dtype: DType) -> int:
+    return int(np.asarray(value).astype(dtype.numpy).view(dtype.carrier.numpy))
+
+
+def widen(x: Expr) -> Expr:
+    bits = te.cast(te.bitcast(x, x.dtype.carrier), UINT32)
+    if x.dtype.is_integer:
+        sign = -int(x.dtype.lowest)
+        low = te.cast(bits & ((1 << x.dtype.bits) - 1), INT32)
+        return te.cast((low ^ sign) - sign if sign else low, x.dtype.wide)
+    if x.dtype is FLOAT8E8M0:
+        power = te.where(te.equal(bits, 0), 2.0**-127, te.bitcast(bits << 23, FLOAT32))
+        return te.where(te.equal(bits, 255), np.nan, power)
+    small, single = FloatFormat.of(x.dtype), FloatFormat.of(FLOAT32)
+    shift = single.mantissa - small.mantissa
+    if small.bias == single.bias:
+        return te.bitcast(bits << shift, FLOAT32)
+    magnitude = bits & (small.sign - 1)
+    subnormal = te.cast(te.cast(magnitude, INT32), FLOAT32) * 2.0 ** (
+        1 - small.bias - small.mantissa
+    )
+    result = (magnitude << shift) + ((single.bias - small.bias) << single.mantissa)
+    result = te.where(magnitude < 1 << small.mantissa, te.bitcast(subnormal, UINT32), result)
+    if small.largest < small.sign - 1:
+        result = te.where(magnitude > small.largest, magnitude << shift | single.overflow, result)
+    if not small.has_negative_zero:
+        result = te.where(te.equal(bits, small.nan), single.nan, result)
+    return te.bitcast(result | (bits & small.sign) << (32 - x.dtype.bits), FLOAT32)
+
+
+def narrow(x: Expr, dtype: DType) -> Expr:
+    """Integers wrap. Floats round to even, but a power of two is just the exponent."""
+    if dtype.is_integer:
+        bits = x & ((1 << dtype.bits) - 1)
+    elif dtype is FLOAT8E8M0:
+        bits = te.bitcast(x, UINT32) >> 23
+    else:
+        bits = _rounded(x, dtype)
+    return te.bitcast(te.cast(bits, dtype.carrier), dtype)
+
+
+def _rounded(x: Expr, dtype: DType) -> Expr:
+    small, large = FloatFormat.of(dtype), FloatFormat.of(x.dtype)
+    shift = large.mantissa - small.mantissa
+    bits = te.bitcast(x, x.dtype.carrier)
+    magnitude = bits & (large.sign - 1)
+    rebiased = magnitude - ((large.bias - small.bias) << large.mantissa)
+    result = (rebiased + ((1 << (shift - 1)) - 1) + (magnitude >> shift & 1)) >> shift
+    if small.bias != large.bias:
+        # Adding the number whose last place is the smallest subnormal does the rounding.
+        anchor = te.const(2.0 ** (1 - small.bias + shift), x.dtype)
+        subnormal = te.bitcast(abs(x) + anchor, bits.dtype) - te.bitcast(anchor, bits.dtype)
+        result = te.where(abs(x) < 2.0 ** (1 - small.bias), subnormal, result)
+    result = te.where(result > small.largest, small.overflow, result)
+    result = te.where(magnitude > large.overflow, small.nan, result)
+    signed = result | (bits >> (x.dtype.bits - dtype.bits) & small.sign)
+    return signed if small.has_negative_zero else te.where(te.equal(result, 0), 0, signed)
