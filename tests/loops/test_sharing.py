@@ -32,6 +32,17 @@ def test_a_repeated_load_stays_under_its_guard():
     p.check(share_each(tiles.expand_block((p.nest,))))
 
 
+def test_equal_terms_of_an_unrolled_sum_each_count():
+    def formula(p):
+        k = te.reduce_axis(5)
+        return te.sum(p.x(te.minimum(k, 4 - k), p.j), k), p.array[[0, 1, 2, 1, 0]].sum(0)
+
+    p, code = Problem(formula, 5), Builder()
+    with code.nested(p.nest.axes):
+        tiles.register_tile(code, p.nest, unroll=5)
+    p.check(code.block)
+
+
 def test_an_invariant_product_leaves_the_inner_loop():
     p = Problem(elementwise, 5, varying=True)
     (outer,) = hoist_indices(tiles.expand_block((p.nest,)))

@@ -54,7 +54,7 @@ def formula(draw, depth):
         f"{a} + {b}", f"{a} - {b}", f"{a} * {d} + {b}", f"{a} * {formula(draw, 0)}",
         f"{a} // {d}", f"{a} % {d}", f"{a} // {d} % {e}", f"{a} // {d} * {d} + {a} % {d}",
         f"{a} // {d} % {e} * {d} + {a} % {d}", f"min({a}, {b})", f"max({a}, {b})",
-        f"where({a} < {b}, {a}, {d})",
+        f"({a} - {a} % {d} + {b}) % {e}", f"where({a} < {b}, {a}, {d})",
     ]  # fmt: skip
     return f"({draw.choice(shapes)})"
 
@@ -121,6 +121,8 @@ def test_substitution_and_strides(seed):
         ("i // 2 * 2 + i % 2", "i"),
         ("(j * 6 + i) // 2 // 3", "j"),
         ("(i + 12 * j) % 4", "i % 4"),
+        ("(5 * n - 5 * n % 8 + i) % 8", "i"),
+        ("(5 * n - 5 * n % 8 + i) // 8", "5 * n // 8"),
         ("min(j, n)", "j"),
         ("max(k + 1, 2 * m)", "2 * m"),
         ("(n + 1) * (n - 1) - n * n", "-1"),

@@ -26,13 +26,15 @@ from tensorkiln.te.traverse import rewrite, unguarded, walk
 def share(run: Sequence[Statement]) -> list[Statement]:
     """Bind each repeated value of straight-line statements just before its first use.
 
-    No statement of the run may change what a later one has in common with an earlier one.
+    No statement of the run may store to what a later one has in common with an earlier one.
     """
     roots = [_values_of(statement) for statement in run]
     uses = Counter(root for group in roots for root in group)
     for node in walk(*uses):
         uses.update(() if is_op(node, "load") else node.args)
     repeated = {node for node, count in uses.items() if count > 1 and _worth_naming(node)}
+    changing = {statement.variable for statement in run[:-1] if isinstance(statement, Assign)}
+    repeated = {node for node in repeated if node.free.isdisjoint(changing)}
     if not repeated:
         return list(run)
     names: dict[Expr, Expr] = {}

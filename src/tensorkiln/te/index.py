@@ -209,16 +209,27 @@ def _divmod(x: Expr, d: Expr) -> tuple[Expr, Expr]:
     if d.hi <= 0:
         raise ZeroDivisionError(f"the divisor {d} is not positive")
     divisor = terms(d)
-    whole, rest = poly.divide(terms(x), divisor)
-    if isinstance(d, Const) and (carry := rest.get((), 0) // d.value):
-        whole, rest = poly.add(whole, {(): carry}), poly.add(rest, divisor, -carry)
-    remainder = from_terms(rest)
-    if at_most(0, remainder) and at_most(remainder + 1, d):
-        return from_terms(whole), remainder
+    for dividend in (*_without_remainders(x, d), terms(x)):
+        whole, rest = poly.divide(dividend, divisor)
+        if isinstance(d, Const) and (carry := rest.get((), 0) // d.value):
+            whole, rest = poly.add(whole, {(): carry}), poly.add(rest, divisor, -carry)
+        remainder = from_terms(rest)
+        if at_most(0, remainder) and at_most(remainder + 1, d):
+            return from_terms(whole), remainder
     if len(divisor) > 1 or (x.lo >= 0 > remainder.lo):
         whole, remainder = {}, x
     quotient, remainder = _divmod_reduced(remainder, d)
     return from_terms(poly.add(whole, terms(quotient))), remainder
+
+
+def _without_remainders(x: Expr, d: Expr) -> Iterator[Polynomial]:
+    """y - y % e = e * (y // e), which shows that a strip's tail starts at a multiple of `d`."""
+    for monomial, factor in terms(x).items():
+        if factor < 0 and len(monomial) == 1 and is_op(monomial[0], "mod"):
+            y, e = monomial[0].args
+            if exact_quotient(e * factor, d) is not None:
+                zero = poly.add(poly.multiply(terms(floordiv(y, e)), terms(e)), terms(y), -1)
+                yield poly.add(terms(x), poly.add(zero, {monomial: 1}), -factor)
 
 
 def _divmod_reduced(x: Expr, d: Expr) -> tuple[Expr, Expr]:
