@@ -29,6 +29,10 @@ class Argument(Buffer):
     """Memory that the caller owns: an input, an output or a state."""
 
 
+class Persistent(Buffer):
+    """Arena memory whose contents pass from one iteration to the next, or out of a branch."""
+
+
 class Scratch(Buffer):
     """Working memory of one kernel. Each thread has its own."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,20 +12,24 @@ import onnx_ir as ir
 
 from tensorkiln import ops, reference, te
 from tensorkiln.errors import Error, ModelError
+from tensorkiln.flow import Optional, Region, Value
+from tensorkiln.flow.values import content_of
 from tensorkiln.graph import constant_array, describe
 from tensorkiln.lower import functions, narrow, nodes
 from tensorkiln.lower.missing import NotComputedError, refusal
-from tensorkiln.lower.region import Region
 from tensorkiln.te import Tensor
 from tensorkiln.te.checks import tracing
+from tensorkiln.te.expr import serial_numbers
 from tensorkiln.te.known import SMALL, static_shape, symbolic_values
 from tensorkiln.te.tensor import Constant
 
 
 class Lowering:
-    def __init__(self, opsets: Mapping[str, int], max_size: int | None) -> None:
+    def __init__(
+        self, opsets: Mapping[str, int], max_size: int | None, max_sequence: int | None = None
+    ) -> None:
         self.opsets, self.max_size = opsets, max_size
-        self.region = Region()
+        self.region = Region(max_sequence)
         self.values: dict[ir.Value, Any] = {}
         self._missing: dict[ir.Node, None] = {}
         # Nodes that need no definition: they were folded, or lie in a branch that is never taken.
@@ -33,7 +38,8 @@ class Lowering:
 
     def main_graph(self, graph: ir.Graph, inputs: Sequence[Any]) -> list[Any]:
         try:
-            return self.graph(graph, inputs)
+            with self.region.activated():
+                return self.graph(graph, inputs)
         except (Error, NotComputedError):
             if not self._missing:
                 raise
@@ -43,6 +49,9 @@ class Lowering:
     def graph(self, graph: ir.Graph, inputs: Sequence[Any]) -> list[Any]:
         self.values.update(zip(graph.inputs, inputs, strict=True))
         for node in graph:
+            # A loop's body is lowered more than once.
+            for output in node.outputs:
+                self.values.pop(output, None)
             with suppress(NotComputedError), self._blaming(node):
                 results = self._node(node, [self.value(value) for value in node.inputs])
                 for output, result in zip(node.outputs, results, strict=False):
@@ -57,6 +66,9 @@ class Lowering:
                 raise NotComputedError(value.name)
             self.values[value] = Constant(constant_array(value.const_value), value.name or "")
         return None if value is None else self.values[value]
+
+    def discard(self, graph: ir.Graph) -> None:
+        self._settled.update(graph.all_nodes())
 
     def _is_missing(self, node: ir.Node) -> bool:
         key = node.domain, node.op_type, nodes.opset_of(node, self.opsets)
@@ -76,7 +88,13 @@ class Lowering:
 
     def _node(self, node: ir.Node, inputs: Sequence[Any]) -> list[Any]:
         opset = nodes.opset_of(node, self.opsets)
-        if (schema := nodes.schema_of(node.domain, node.op_type, opset)) is not None:
+        schema = nodes.schema_of(node.domain, node.op_type, opset)
+        if any(isinstance(x, Optional) for x in inputs) and not nodes.takes_optionals(schema):
+            # A loop that starts from an optional value may end with a plain one.
+            with tracing() as trace:
+                inputs = [x and content_of(x) for x in inputs]
+            self.region.replay(trace)
+        if schema is not None:
             nodes.check_against(schema, node, inputs)
         if (node.domain, node.op_type) == ("", "Constant"):
             return [Constant(nodes.constant_value(node), node.outputs[0].name or "")]
@@ -84,8 +102,12 @@ class Lowering:
         if definition is None:
             return self._undefined(node, opset, inputs)
         context = {"opset": opset, "outputs": len(node.outputs)}
+        attributes = {
+            name: Subgraph(self, value) if isinstance(value, ir.Graph) else value
+            for name, value in nodes.attribute_values(node).items()
+        }
+        start = next(serial_numbers)
         with tracing(self.max_size) as trace:
-            attributes = nodes.attribute_values(node)
             results = narrow.call_widened(definition, schema, inputs, attributes, context)
         results = results[: len(node.outputs)]
         if self._worth_folding(node, inputs, results):
@@ -93,7 +115,7 @@ class Lowering:
         self.region.replay(trace)
         results = [_simplest(result) for result in results]
         for output, result in zip(node.outputs, results, strict=False):
-            if isinstance(result, Tensor) and result not in inputs:
+            if isinstance(result, Tensor) and result.serial > start:
                 result.name = output.name or result.name
                 self.region.realize([result])
         return results
@@ -142,6 +164,25 @@ class Lowering:
             None if result is None else Constant(np.asarray(result), output.name or "")
             for output, result in zip(node.outputs, results, strict=False)
         ]
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """A graph attribute, as control-flow operators take it."""
+
+    lowering: Lowering
+    graph: ir.Graph
+
+    def __call__(self, *inputs: Value) -> list[Any]:
+        if len(inputs) != len(self.graph.inputs):
+            raise ModelError(f"its body takes {len(self.graph.inputs)} inputs, not {len(inputs)}")
+        if not self.graph.outputs:
+            raise ModelError("its body has no outputs")
+        self.lowering.region.flush()
+        return self.lowering.graph(self.graph, inputs)
+
+    def discard(self) -> None:
+        self.lowering.discard(self.graph)
 
 
 def _simplest(result: Any) -> Any:

@@ -11,6 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from tensorkiln.errors import ModelError
+from tensorkiln.flow import Optional, TensorList, Value
 from tensorkiln.graph import constant_array
 from tensorkiln.te import Tensor
 
@@ -64,12 +65,27 @@ def check_against(schema: onnx.defs.OpSchema, node: ir.Node, inputs: Sequence[An
     formals = schema.inputs
     for position, tensor in enumerate(inputs):
         formal = formals[min(position, len(formals) - 1)]
+        if tensor is not None and not any(x.startswith(kind_text(tensor)) for x in formal.types):
+            kind = "a sequence" if isinstance(tensor, TensorList) else "a tensor"
+            kind = "optional" if isinstance(tensor, Optional) else kind
+            raise ModelError(f"its input {formal.name!r} cannot be {kind}")
         if isinstance(tensor, Tensor):
             if type_text(tensor) not in formal.types:
                 raise ModelError(f"its input {formal.name!r} cannot be of type {tensor.dtype}")
             first = chosen.setdefault(formal.type_str, tensor.dtype)
             if formal.is_homogeneous and first is not tensor.dtype:
                 raise ModelError(f"its inputs mix the types {first} and {tensor.dtype}")
+
+
+def takes_optionals(schema: onnx.defs.OpSchema | None) -> bool:
+    formals = schema.inputs if schema else []
+    return any(kind.startswith("optional") for formal in formals for kind in formal.types)
+
+
+def kind_text(value: Value) -> str:
+    if isinstance(value, Tensor):
+        return "tensor"
+    return "seq" if isinstance(value, TensorList) else "optional"
 
 
 def type_text(tensor: Tensor) -> str:

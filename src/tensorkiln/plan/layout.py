@@ -12,14 +12,14 @@ from collections import Counter
 from collections.abc import Sequence
 
 from tensorkiln.loops import steps
-from tensorkiln.loops.buffers import Argument, Buffer, Storage
+from tensorkiln.loops.buffers import Argument, Buffer, Persistent, Storage
 from tensorkiln.loops.statements import Block, Kernel, Nest, Statement, map_expressions, statements
 from tensorkiln.program import Port, Program
 from tensorkiln.schedules import Machine, contraction
 from tensorkiln.schedules.access import activations, step
-from tensorkiln.te import Axis, Expr, Shape, Tensor, upper
+from tensorkiln.te import Axis, Expr, Shape, Tensor, index, upper
 from tensorkiln.te.expr import Load
-from tensorkiln.te.tensor import Assembly, Compute, Constant
+from tensorkiln.te.tensor import Assembly, Compute, Constant, Mutable
 from tensorkiln.te.traverse import replace_loads
 
 
@@ -79,7 +79,9 @@ class _Layout:
                 used = {variable for size in sizes for variable in size.free}
                 own = {v for size in part.shape if isinstance(size, Expr) for v in size.free}
                 early = all(v in own or getattr(v, "definition", v) is None for v in used)
-                if early:
+                # It is written before the check that its sizes are those of the whole.
+                ends = zip(corner, part.shape, whole.shape, strict=True)
+                if early and all(index.at_most(start + size, end) for start, size, end in ends):
                     self._homes.setdefault(part, (whole, corner))
 
     def _nest(self, nest: Nest) -> Nest:
@@ -99,6 +101,8 @@ class _Layout:
         return replace_loads(expr, flat)
 
     def _place(self, tensor: Tensor, order: Sequence[int]) -> Storage:
+        if isinstance(tensor, Assembly) and tensor.home is not None:
+            self._storage[tensor] = self._place(tensor.home, order)
         if tensor not in self._storage and tensor in self._homes:
             whole, corner = self._homes[tensor]
             storage = self._place(whole, order)
@@ -106,7 +110,8 @@ class _Layout:
             if all(storage.strides[dimension] == 1 for dimension in innermost):
                 self._storage[tensor] = storage.starting_at(corner)
         if tensor not in self._storage:
-            buffer = Buffer(tensor.capacity, tensor.dtype, tensor.name)
+            kind = Persistent if isinstance(tensor, Mutable) else Buffer
+            buffer = kind(tensor.capacity, tensor.dtype, tensor.name)
             self._storage[tensor] = Storage.dense(buffer, tensor.shape, order)
         return self._storage[tensor]
 

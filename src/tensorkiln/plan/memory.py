@@ -6,7 +6,7 @@ import itertools
 from collections import defaultdict
 from dataclasses import dataclass
 
-from tensorkiln.loops.buffers import ALIGNMENT, Buffer, Scratch
+from tensorkiln.loops.buffers import ALIGNMENT, Buffer, Persistent, Scratch
 from tensorkiln.loops.statements import Block, For, Forever, Kernel, tensors_used
 from tensorkiln.program import Program
 from tensorkiln.te import Tensor
@@ -65,7 +65,7 @@ def _lifetimes(body: Block) -> dict[Buffer, tuple[int, int]]:
     def touch(tensors: list[Tensor], before: int | None = None) -> None:
         now = next(clock)
         for tensor in tensors:
-            if isinstance(tensor, Buffer) and type(tensor) in (Buffer, Scratch):
+            if isinstance(tensor, Buffer) and type(tensor) in (Buffer, Persistent, Scratch):
                 first = lifetimes.get(tensor, (now, now))[0]
                 if before is None or first < before:
                     lifetimes[tensor] = (first, now)
@@ -77,6 +77,9 @@ def _lifetimes(body: Block) -> dict[Buffer, tuple[int, int]]:
                 continue
             touch([load.tensor for load in loads(*statement.expressions)])
             start = next(clock)
+            if isinstance(statement, For | Forever):
+                touch([each for each in tensors_used([statement]) if isinstance(each, Persistent)])
+                start = next(clock)
             for inner in statement.blocks:
                 visit(inner)
             if isinstance(statement, For | Forever):

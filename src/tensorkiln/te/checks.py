@@ -63,6 +63,10 @@ def tracing(max_size: int | None = None) -> Iterator[Trace]:
         _current.reset(token)
 
 
+def current_trace() -> Trace:
+    return _current.get(None) or Trace()
+
+
 def _trace(reason: str) -> Trace:
     if _current.get(None) is None:
         raise UnsupportedError(f"only an operator of a model can check at run time that {reason}")

@@ -53,6 +53,10 @@ class Placeholder(Tensor):
     """Memory that something else fills: the caller, or statements of the loop IR."""
 
 
+class Mutable(Placeholder):
+    """Memory that is written more than once, or bit by bit in the iterations of a loop."""
+
+
 class Constant(Tensor):
     def __init__(self, array: Array, name: str = "constant") -> None:
         super().__init__(array.shape, dtype_of(array.dtype), name)
@@ -89,8 +93,11 @@ class Compute(Tensor):
 class Assembly(Tensor):
     """Tensors laid side by side, each at its corner. Together they cover the shape once.
 
-    The planner lets each piece's producer write straight into the whole.
+    The planner lets each piece's producer write straight into the whole. With a `home`, the whole
+    lies in the corner of that tensor, which already holds the first piece.
     """
+
+    home: Tensor | None = None
 
     def __init__(self, shape: Shape, pieces: Sequence[tuple[Shape, Tensor]], name: str) -> None:
         super().__init__(shape, pieces[0][1].dtype, name)
