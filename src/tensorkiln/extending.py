@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 
 from tensorkiln import ops, te
 from tensorkiln.errors import Error, ModelError
+from tensorkiln.flow import Region
 from tensorkiln.loops import Builder
 from tensorkiln.loops.statements import Nest, statements, tensors_written
 from tensorkiln.lower.model import finish
-from tensorkiln.lower.region import Region
 from tensorkiln.program import Program
 from tensorkiln.reference import register
 from tensorkiln.schedules import Machine

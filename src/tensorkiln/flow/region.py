@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 
 from tensorkiln import te
 from tensorkiln.errors import UnsupportedError
+from tensorkiln.flow.procedures import splice
 from tensorkiln.loops import Builder
 from tensorkiln.loops.builder import Result
-from tensorkiln.loops.statements import Check, Kernel, Let, Nest, Statement, tensors_read
+from tensorkiln.loops.statements import Check, Let, Nest, Statement
 from tensorkiln.te import Axis, Dim, Expr, Size, Tensor
 from tensorkiln.te.checks import Trace, current_trace
 from tensorkiln.te.expr import Load, serial_numbers
@@ -73,13 +74,26 @@ class Region(Builder):
     @contextmanager
     def inside(self, scope: Scope) -> Iterator[Scope]:
         self.flush()
+        try:
+            with self._entered(scope):
+                yield scope
+                self.flush()
+        finally:
+            current_trace().events.clear()
+
+    @contextmanager
+    def nested_block(self) -> Iterator[list[Statement]]:
+        """For statements that were built earlier: their tensors are older, but belong inside."""
+        with self._entered(scope := Scope(self.scope.start)):
+            yield scope.statements
+
+    @contextmanager
+    def _entered(self, scope: Scope) -> Iterator[None]:
         self._scopes.append(scope)
         self._open.append(scope.statements)
         try:
-            yield scope
-            self.flush()
+            yield
         finally:
-            current_trace().events.clear()
             self._scopes.pop()
             self._open.pop()
 
@@ -161,8 +175,7 @@ class Region(Builder):
             for corner, piece in tensor.pieces:
                 self.write(tensor, piece, corner)
         else:
-            self.realize(tensors_read(tensor.procedure.block))
-            self.add(Kernel(tensor.procedure.block, "procedure", self._nodes))
+            splice(self, tensor.procedure, self._nodes)
 
     @property
     def _nodes(self) -> tuple[str, ...]:

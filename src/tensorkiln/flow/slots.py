@@ -98,7 +98,7 @@ class Mark:
 
 def overwrite(region: Region, changes: Iterable[tuple[Slot, Tensor]], mark: Mark) -> None:
     """Give all the slots their next values at once, or fail before any of them has changed."""
-    staged = []
+    staged: list[tuple[Slot, Tensor]] = []
     for slot, value in changes:
         if value is slot.current:
             continue

@@ -130,11 +130,11 @@ class TensorList:
         ]
         return te.compute(shape, lambda *i: self.data[position, *i])
 
-    def size(self, position: Dim, axis: int) -> Dim:
+    def size(self, position: Dim, axis: int) -> Expr:
         assert self.items is not None
         extent = self.items.extents[axis]
         if not isinstance(extent, Span):
-            return extent
+            return te.as_index(extent)
         return te.clamp(te.as_index(self.shapes[position, 1 + axis]), extent.lo, extent.hi)
 
     def fitted(self, items: Items, dtype: DType) -> TensorList:

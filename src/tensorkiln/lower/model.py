@@ -8,12 +8,12 @@ import onnx_ir as ir
 
 from tensorkiln import dtypes, te
 from tensorkiln.errors import UnsupportedError
+from tensorkiln.flow import Region
 from tensorkiln.loops.statements import Assign
 from tensorkiln.lower.bindings import Binder, Bindings, dimension_name
 from tensorkiln.lower.graphs import Lowering
 from tensorkiln.lower.nodes import opset_of
 from tensorkiln.lower.ports import as_stored, receive
-from tensorkiln.lower.region import Region
 from tensorkiln.ops.registry import OLDEST_OPSET
 from tensorkiln.program import Port, Program
 from tensorkiln.te import Dim, Size, Tensor

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tensorkiln import te
 from tensorkiln.dtypes import UINT8
-from tensorkiln.lower.region import Region
+from tensorkiln.flow import Region
 from tensorkiln.ops.packing import pack_bits, unpack_bits
 from tensorkiln.program import Port
 from tensorkiln.te import Status, Tensor, strings

@@ -132,7 +132,7 @@ def _pieces(x: Tensor, axis: int, starts: Tensor, sizes: Tensor, widest: int) ->
         return te.where(te.equal(k, axis + 1), sizes[n], common[k])
 
     data = te.compute([count, *put(x.shape, axis, widest)], element)
-    items = Items(put(x.shape, axis, Span(0, widest)))  # type: ignore[arg-type]
+    items = Items(put(x.shape, axis, Span(0, widest)))
     return TensorList(data, te.compute([count, x.rank + 1], size), items)
 
 
@@ -164,7 +164,7 @@ def concat_from_sequence(sequence: TensorList, *, axis: int, new_axis: bool = Fa
 
 
 def _common_size(sequence: TensorList, axis: int) -> Dim:
-    first = te.as_index(sequence.size(0, axis))
+    first = sequence.size(0, axis)
     if not first.reads_memory:
         return te.as_dim(first)
     te.require_all(

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 
 from tensorkiln.loops import steps
 from tensorkiln.loops.buffers import Argument, Buffer, Persistent, Storage
+from tensorkiln.loops.builder import Result
 from tensorkiln.loops.statements import Block, Kernel, Nest, Statement, map_expressions, statements
 from tensorkiln.program import Port, Program
 from tensorkiln.schedules import Machine, contraction
@@ -37,6 +38,7 @@ class _Layout:
         self._homes: dict[Tensor, tuple[Tensor, Shape]] = {}
         nests = [each for each in statements(program.body) if isinstance(each, Nest)]
         writes = Counter(nest.target.tensor for nest in nests)
+        self._filled = {tensor for tensor in writes if isinstance(tensor, Result)}
         self._final = {port.tensor for port in program.outputs if writes[port.tensor] == 1}
 
     def bind(self, ports: Sequence[Port]) -> tuple[Port, ...]:
@@ -110,7 +112,7 @@ class _Layout:
             if all(storage.strides[dimension] == 1 for dimension in innermost):
                 self._storage[tensor] = storage.starting_at(corner)
         if tensor not in self._storage:
-            kind = Persistent if isinstance(tensor, Mutable) else Buffer
+            kind = Persistent if isinstance(tensor, Mutable) or tensor in self._filled else Buffer
             buffer = kind(tensor.capacity, tensor.dtype, tensor.name)
             self._storage[tensor] = Storage.dense(buffer, tensor.shape, order)
         return self._storage[tensor]

@@ -24,14 +24,14 @@ from tensorkiln.te.tensor import Assembly, Compute
 from tensorkiln.te.traverse import loads
 
 if TYPE_CHECKING:
-    from tensorkiln.lower.region import Region
+    from tensorkiln.flow.region import Region
 
 
 def splice(region: Region, procedure: Procedure, nodes: tuple[str, ...]) -> None:
     """A procedure is one kernel, unless it holds nests: those must stay in the planner's sight."""
 
     def spliced(block: Block) -> Block:
-        with region.scope(), region.collecting() as written:
+        with region.nested_block() as written:
             for statement in block:
                 write(statement)
         return tuple(written)

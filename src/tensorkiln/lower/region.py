@@ -1,3 +1,0 @@
-from tensorkiln.flow import Region
-
-__all__ = ["Region"]
