@@ -155,7 +155,7 @@ def _accumulate(
             terms = expand_reductions(code, [substitute(each.body, point) for each in group])
             for reduction, total, term in zip(group, totals, terms, strict=True):
                 updates.append(Assign(total, binary(reduction.op, term, total)))
-        code.add(*(beside if unrolled == [] else ()), *share(updates))
+        code.add(*beside, *share(updates))
     return totals
 
 

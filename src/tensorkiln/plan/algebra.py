@@ -7,15 +7,16 @@ from collections import Counter
 
 import numpy as np
 
+from tensorkiln.dtypes import FLOAT32
 from tensorkiln.loops.statements import Block, Nest, Statement
 from tensorkiln.program import Program
 from tensorkiln.schedules.constants import is_constant, is_worth_a_table
 from tensorkiln.schedules.contraction import as_contraction
 from tensorkiln.te import Expr
-from tensorkiln.te.expr import Apply, Const, Reduce
+from tensorkiln.te.expr import Apply, Const, Reduce, is_op
 from tensorkiln.te.interpret import tabulate
 from tensorkiln.te.scalar import binary
-from tensorkiln.te.traverse import replace, walk
+from tensorkiln.te.traverse import replace, rewrite, walk
 
 
 def fold_into_sums(program: Program, exact: bool) -> Program:
@@ -30,7 +31,22 @@ def fold_into_sums(program: Program, exact: bool) -> Program:
     return dataclasses.replace(program, body=visit(program.body))
 
 
+def _is_continuous(value: Expr) -> bool:
+    return not any(is_op(node, "cast", "rint", "floor", "ceil", "eq") for node in walk(value))
+
+
+def _by_reciprocal(node: Expr) -> Expr | None:
+    """A multiplication is several times as fast as a division, and within a rounding of it."""
+    if is_op(node, "div") and node.dtype is FLOAT32 and isinstance(divisor := node.args[1], Const):
+        ordinary = 2.0**-64 < abs(divisor.value) < 2.0**64
+        return rewrite(node.args[0], _by_reciprocal) * (1 / divisor) if ordinary else None
+    return None
+
+
 def _fold(nest: Nest, exact: bool) -> Nest:
+    # Elsewhere a quotient may be on its way to a rounding, where the last bit matters.
+    if not exact and as_contraction(nest) and _is_continuous(nest.value):
+        nest = dataclasses.replace(nest, value=rewrite(nest.value, _by_reciprocal))
     while product := as_contraction(nest):
         total = product.sum
         uses = Counter(arg for node in walk(nest.value) for arg in node.args)

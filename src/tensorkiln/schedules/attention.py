@@ -34,6 +34,7 @@ from tensorkiln.te.traverse import loads, replace, replace_loads, substitute
 _KEYS_IN_A_CHUNK = 96
 _MOST_PANELS = 4
 _VECTORS = 2
+_KEYS_AT_ONCE = 3
 
 
 @dataclass(frozen=True)
@@ -185,7 +186,8 @@ class _Writer:
                 self._begin(panel, query)
             with code.over(Axis("chunk", te.ceildiv(keys, _KEYS_IN_A_CHUNK))) as chunk:
                 first = chunk * _KEYS_IN_A_CHUNK
-                key = Axis("key", te.clamp(keys - first, 1, _KEYS_IN_A_CHUNK))
+                length = code.let("keys", te.clamp(keys - first, 1, _KEYS_IN_A_CHUNK))
+                key = Axis("key", length)
                 self._stage_values(key, first)
                 with code.over(panel):
                     self._score(key, first, query, panel)
@@ -258,17 +260,27 @@ class _Writer:
         peaks = tiles.named(
             code, tiles.expand_reductions(code, [vectorize(grown, x) for x in self.spans])
         )
+        shifts, sums = [], []
         for span, peak in zip(self.spans, peaks, strict=True):
             # While all keys so far are masked out, -inf - -inf must not make a NaN.
-            shift = code.let("shift", te.where(te.equal(peak, -math.inf), 0, peak))
-            decay = code.let("decay", te.exp(vectorize(largest, span) - shift))
-            running = code.variable("total", vectorize(total, span) * decay)
-            with code.over(key):
-                power = code.let("power", te.exp(vectorize(score, span) - shift))
-                code.store(vectorize(score, span), power)
+            shifts.append(code.let("shift", te.where(te.equal(peak, -math.inf), 0, peak)))
+            decay = code.let("decay", te.exp(vectorize(largest, span) - shifts[-1]))
+            sums.append(code.variable("total", vectorize(total, span) * decay))
+            code.store(vectorize(largest, span), peak)
+            code.store(vectorize(self.decay(lane), span), decay)
+        # An exponential is one long chain of dependent steps, so several must be under way.
+        for start, count in tiles.strips(code, key.extent, [_KEYS_AT_ONCE, 1], "key"):
+            cells = [
+                (vectorize(self.scores(start + number, lane), span), shift, running)
+                for number in range(count)
+                for span, shift, running in zip(self.spans, shifts, sums, strict=True)
+            ]
+            powers = tiles.named(code, [te.exp(place - shift) for place, shift, _ in cells])
+            for (place, _, running), power in zip(cells, powers, strict=True):
+                code.store(place, power)
                 code.assign(running, running + power)
-            for place, value in ((largest, peak), (total, running), (self.decay(lane), decay)):
-                code.store(vectorize(place, span), value)
+        for span, running in zip(self.spans, sums, strict=True):
+            code.store(vectorize(total, span), running)
 
     def _mix(self, key: Axis, panel: Expr) -> None:
         feature, lane = self.feature, self.lane

@@ -22,12 +22,10 @@ from tensorkiln.schedules.access import activations, points, step
 from tensorkiln.schedules.constants import is_worth_a_table, pack_constants, packed, table
 from tensorkiln.schedules.machine import Machine
 from tensorkiln.schedules.parallel import share_of
-from tensorkiln.schedules.prefetch import next_panel
+from tensorkiln.schedules.prefetch import epilogue_data, next_panel
 from tensorkiln.te import Axis, Dim, Expr, index
 from tensorkiln.te.expr import Load, Reduce, is_op
 from tensorkiln.te.traverse import replace, substitute
-
-_UNROLLED_STEPS = 1
 
 
 @dataclass(frozen=True)
@@ -237,7 +235,8 @@ class _Loops:
     def _tile(
         self, places: list[dict[Axis, Dim]], spans: list[Span], beside: Sequence[Statement] = ()
     ) -> None:
-        tiles.register_tile(self.code, self.product.nest, places, spans, _UNROLLED_STEPS, beside)
+        self.code.add(*epilogue_data(self.product.nest, places, spans, self.machine))
+        tiles.register_tile(self.code, self.product.nest, places, spans, beside=beside)
 
     def _stage(self, spans: list[Span]) -> None:
         if self.staged is None:
@@ -263,4 +262,5 @@ class _Loops:
         if not isinstance(panel.tensor, Weights):
             return []
         passes = -(-rows // self.tile.rows)
-        return next_panel(spans[0].at(panel, 0), self.product.sum.axes, self._width, number, passes)
+        here, axes = spans[0].at(panel, 0), self.product.sum.axes
+        return next_panel(here, axes, self._width, number, passes)

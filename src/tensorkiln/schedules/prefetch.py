@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tensorkiln import te
 from tensorkiln.dtypes import FLOAT32
 from tensorkiln.loops.buffers import ALIGNMENT
-from tensorkiln.loops.statements import Prefetch, Statement
+from tensorkiln.loops.statements import Nest, Prefetch, Statement
+from tensorkiln.loops.vectorize import Span
 from tensorkiln.schedules.access import points
+from tensorkiln.schedules.machine import Machine
 from tensorkiln.te import Axis, Dim, Expr
-from tensorkiln.te.traverse import substitute
+from tensorkiln.te.traverse import loads, substitute, unguarded
 
 LINE = ALIGNMENT // FLOAT32.size
 _LEAST_DISTANCE = 32 * LINE
@@ -25,8 +27,24 @@ def next_panel(
     """
     if passes > 2 * width:
         return []
-    depth, share = points(list(axes)), -(-width // passes)
-    start = substitute(here, dict.fromkeys(axes, 0))
-    progress = (number * depth + te.ravel(axes, [axis.extent for axis in axes])) * share
-    distance = _LEAST_DISTANCE if passes == 1 else max(depth * width, _LEAST_DISTANCE)
+    size, start = points(list(axes)) * width, substitute(here, dict.fromkeys(axes, 0))
+    share, extents = -(-width // passes), [axis.extent for axis in axes]
+    progress = (number * te.product(extents) + te.ravel(axes, extents)) * share
+    distance = _LEAST_DISTANCE if passes == 1 else max(size, _LEAST_DISTANCE)
     return [Prefetch(start, progress + distance + line) for line in range(0, share, LINE)]
+
+
+def epilogue_data(
+    nest: Nest, rows: Sequence[Mapping[Axis, Dim]], spans: Sequence[Span], machine: Machine
+) -> list[Statement]:
+    """Hints for what a tile will read and write once its sum is done, if that may be far off."""
+    summed = loads(*nest.reductions)
+    touched = [nest.target, *(load for load in loads(nest.value) if load not in summed)]
+    return [
+        Prefetch(span.at(substitute(load, row), 0), te.as_index(0))
+        for load in dict.fromkeys(touched)
+        if load.tensor.capacity * load.dtype.size > machine.target.level2_bytes // 2
+        if load in unguarded(nest.target, nest.value) and spans[0].contiguous(load) is not None
+        for row in rows
+        for span in spans[:: max(LINE // machine.lanes, 1)]
+    ]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -40,14 +42,17 @@ def candidates(lines: Sequence[Dim], columns: Dim, target: Target) -> Iterator[T
 
 def choose(lines: Sequence[Dim], columns: Dim, depth: int, target: Target) -> Tile:
     """`lines` are the extents of the row axes, the innermost last."""
-    return min(
-        candidates(lines, columns, target),
-        key=lambda tile: cycles(tile, lines, columns, depth, target),
-    )
+    return _cheapest(tuple(map(te.upper, lines)), te.upper(columns), depth, target)
+
+
+@functools.lru_cache(maxsize=4096)
+def _cheapest(lines: tuple[int, ...], columns: int, depth: int, target: Target) -> Tile:
+    options = candidates(lines, columns, target)
+    return min(options, key=lambda tile: cycles(tile, lines, columns, depth, target))
 
 
 def cycles(tile: Tile, lines: Sequence[Dim], columns: Dim, depth: int, target: Target) -> float:
-    rows = te.upper(te.product(lines))
+    rows = math.prod(map(te.upper, lines))
     run = rows if tile.crosses_lines or not lines else te.upper(lines[-1])
     whole, left = divmod(-(-te.upper(columns) // target.lanes), tile.vectors)
     total = 0.0

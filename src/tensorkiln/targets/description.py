@@ -30,7 +30,7 @@ class Target:
     level1_bytes: int = 32 * KIB
     level2_bytes: int = 512 * KIB
     # By operation, for float32 vectors.
-    instructions: Mapping[str, Instruction] = field(default_factory=dict)
+    instructions: Mapping[str, Instruction] = field(default_factory=dict, hash=False)
 
     @property
     def cflags(self) -> list[str]:

@@ -7,3 +7,8 @@
 #else
 #define HAS_BUILTIN(name) 0
 #endif
+
+/* gcc would carry a window's elements from step to step, in registers that the tile needs. */
+#if defined(__GNUC__) && !defined(__clang__)
+#pragma GCC optimize("no-predictive-commoning")
+#endif
