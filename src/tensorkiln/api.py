@@ -38,8 +38,8 @@ def compile(
     """Compile a model to C. The result can be called, and saved as a folder.
 
     `dims` fixes named dimensions or gives them ranges, `shapes` does so for whole inputs, and
-    `consts` turns inputs into constants. `max_string` is the most bytes that a string can have.
-    `patterns` are tried before the built-in ones. `dump` names a folder for the text of every stage.
+    `consts` turns inputs into constants. `max_string` is the most bytes that a string has.
+    `patterns` are tried before the built-in ones. `dump` names a folder for every stage's text.
     """
     options = Options(
         name=builds.model_name(model, name),
