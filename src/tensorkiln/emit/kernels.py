@@ -81,6 +81,10 @@ class KernelTable:
 
         printer = BodyPrinter(self._preamble, pointer, f"{self._name.upper()}_ERROR_")
         body = printer.body(kernel.body)
+        if kernel.flushes_denormals:
+            self._preamble.support("denormals")
+            body.insert(0, f"{INDENT}const unsigned float_mode = flush_denormals();")
+            body.append(f"{INDENT}restore_float_mode(float_mode);")
         buffers = sorted(pointers, key=lambda buffer: buffer not in written)
         sizes = [size for size in ir.free_variables(kernel.body) if size is not kernel.part]
         parameters = [

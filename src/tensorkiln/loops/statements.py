@@ -141,6 +141,8 @@ class Kernel(Statement):
     nodes: tuple[str, ...] = ()
     operations: int = 0
     part: Axis | None = None
+    # Whether it may take denormal numbers for zero, which some processors are very slow with.
+    flushes_denormals: bool = False
     block_fields = ("body",)
 
 

@@ -23,12 +23,28 @@ from tensorkiln.te.expr import Load
 from tensorkiln.te.tensor import Assembly, Compute, Constant, Mutable
 from tensorkiln.te.traverse import replace_loads
 
+_MANY_CHANNELS = 16
+
 
 def lay_out(program: Program, machine: Machine) -> Program:
     layout = _Layout(program, machine)
     inputs, outputs = layout.bind(program.inputs), layout.bind(program.outputs)
     body = layout.visit(program.body)
     return dataclasses.replace(program, inputs=inputs, outputs=outputs, body=body)
+
+
+def _channels_read_by(nest: Nest) -> tuple[Tensor, int] | None:
+    """If the nest is a convolution over many channels: its input, and which dimension they are.
+
+    Its windows read each element many times, so it pays to transpose on the way there.
+    """
+    product = contraction.as_contraction(nest)
+    for load in activations(product.sum.body) if product else []:
+        axes = nest.reductions[0].axes
+        plain = [n for n, i in enumerate(load.args) if i in axes and i.hi >= _MANY_CHANNELS - 1]
+        if len(plain) == 1 and len(load.free.intersection(axes)) > 1:
+            return load.tensor, plain[0]
+    return None
 
 
 class _Layout:
@@ -39,6 +55,7 @@ class _Layout:
         nests = [each for each in statements(program.body) if isinstance(each, Nest)]
         writes = Counter(nest.target.tensor for nest in nests)
         self._filled = {tensor for tensor in writes if isinstance(tensor, Result)}
+        self._channels = dict(filter(None, map(_channels_read_by, nests)))
         self._final = {port.tensor for port in program.outputs if writes[port.tensor] == 1}
 
     def bind(self, ports: Sequence[Port]) -> tuple[Port, ...]:
@@ -90,7 +107,11 @@ class _Layout:
         nest = steps.linearize(dataclasses.replace(nest, value=self._flatten(nest.value)))
         tensor = nest.target.tensor
         if tensor not in self._storage:
-            self._place(tensor, self._dimension_order(nest))
+            order = self._dimension_order(nest)
+            whole = self._homes.get(tensor, (tensor,))[0]
+            if whole in self._channels and not nest.reductions:
+                order.sort(key=lambda dimension: dimension == self._channels[whole])
+            self._place(tensor, order)
         target = self._storage[tensor].element(nest.target.args)
         return steps.linearize(dataclasses.replace(nest, target=target))
 

@@ -8,14 +8,14 @@ is constant, and else into scratch memory.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tensorkiln import te
 from tensorkiln.dtypes import FLOAT32
 from tensorkiln.loops import Builder, steps, tiles
 from tensorkiln.loops.buffers import Scratch, Weights
-from tensorkiln.loops.statements import Nest, Statement, Store
+from tensorkiln.loops.statements import Nest, Statement
 from tensorkiln.loops.vectorize import Span, vectorize
 from tensorkiln.schedules import tiling
 from tensorkiln.schedules.access import activations, points, step
@@ -25,7 +25,10 @@ from tensorkiln.schedules.parallel import share_of
 from tensorkiln.schedules.prefetch import epilogue_data, next_panel
 from tensorkiln.te import Axis, Dim, Expr, index
 from tensorkiln.te.expr import Load, Reduce, is_op
-from tensorkiln.te.traverse import replace, substitute
+from tensorkiln.te.traverse import loads, replace, substitute
+
+# A panel that comes from memory must serve this many tiles to be worth the trip.
+_FEWEST_PASSES = 8
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,18 @@ class Contraction:
     @property
     def has_constant_panel(self) -> bool:
         return is_worth_a_table(self.panel, [*self.nest.axes, *self.sum.axes])
+
+    def __str__(self) -> str:
+        """The problem, as a tuning record names it."""
+        groups = {
+            "batch": self.batch,
+            "rows": self.rows,
+            "columns": self.columns,
+            "sum": self.sum.axes,
+        }
+        sizes = {name: "x".join(str(points([x])) for x in axes) for name, axes in groups.items()}
+        panel = "constant" if self.has_constant_panel else "varying"
+        return ", ".join([*(f"{name} {size}" for name, size in sizes.items() if size), panel])
 
     def with_factors(self, broadcast: Expr, panel: Expr) -> Contraction:
         total = self.sum.rebuild([broadcast * panel, self.sum.initial])
@@ -121,7 +136,22 @@ def candidates(product: Contraction, machine: Machine) -> dict[tiling.Tile, floa
     return {tile: cycles(tile) for tile in tiling.candidates(lines, columns, target)}
 
 
-def emit(code: Builder, contraction: Contraction, tile: tiling.Tile, machine: Machine) -> str:
+def emit(code: Builder, products: Mapping[Contraction, tiling.Tile], machine: Machine) -> str:
+    """Several products must share their rows. They then count as one with all their columns."""
+    first, *others = (_prepare(code, *item, machine) for item in products.items())
+    with code.nested(next(iter(products)).batch, parallel=True):
+        if first.is_resident and not others:
+            first.write_by_rows()
+        else:
+            with code.over(Axis("block", first.blocks), parallel=True) as block:
+                for each in (first, *others):
+                    each.write_by_panels(block, first.blocks)
+    return f"contraction {first.tile.rows}x{first.width}"
+
+
+def _prepare(
+    code: Builder, contraction: Contraction, tile: tiling.Tile, machine: Machine
+) -> _Loops:
     nest, column = steps.fuse(contraction.nest, contraction.columns, "n")
     product = Contraction(nest)
     depth = points(product.sum.axes)
@@ -140,9 +170,7 @@ def emit(code: Builder, contraction: Contraction, tile: tiling.Tile, machine: Ma
     rows = [axis for axis in nest.axes if axis is not column and axis not in batch]
     nest, line = steps.fuse(nest, [] if tile.crosses_lines else rows[:-1], "y")
     nest, row = steps.fuse(nest, rows if tile.crosses_lines else rows[-1:], "m")
-    with code.nested(batch, parallel=True):
-        _Loops(code, Contraction(nest), line, row, column, tile, staged, machine).write()
-    return f"contraction {tile.rows}x{width}"
+    return _Loops(code, Contraction(nest), line, row, column, tile, staged, machine)
 
 
 def _merged_extents(product: Contraction) -> list[Dim]:
@@ -184,33 +212,44 @@ class _Loops:
     staged: Contraction | None
     machine: Machine
 
-    def write(self) -> None:
-        cache = self.machine.target.level2_bytes
-        depth = points(self.product.sum.axes)
-        rows = points([self.line, self.row])
-        resident = depth * points([self.column]) * FLOAT32.size <= cache // 8
-        if resident and self.staged is None and rows > self.tile.rows:
-            # All panels stay in cache, so the rows are read once and written in order.
-            for places, _ in self._row_tiles(0, 1, parallel=True):
-                for spans in self._panels():
-                    self._tile(places, spans)
-            return
+    @property
+    def width(self) -> int:
+        return self.tile.vectors * self.machine.lanes
+
+    @property
+    def _rows(self) -> int:
+        return points([self.line, self.row])
+
+    @property
+    def is_resident(self) -> bool:
+        """Whether all panels stay in cache while the rows go by."""
+        size = points([*self.product.sum.axes, self.column]) * FLOAT32.size
+        small = size <= self.machine.target.level2_bytes // 8
+        return small and self.staged is None and self._rows > self.tile.rows
+
+    @property
+    def blocks(self) -> int:
+        """Into how many parts the rows must go for each to stay in cache while the panels go by."""
         sources = [load.tensor.capacity for load in activations(self.product.broadcast)]
-        footprint = min([rows * depth, *sources])
-        wanted = -(-footprint * FLOAT32.size // (cache // 2))
-        blocks = min(wanted, max(rows // (8 * self.tile.rows), 1))
-        with self.code.over(Axis("block", blocks), parallel=True) as block:
+        footprint = min([self._rows * points(self.product.sum.axes), *sources]) * FLOAT32.size
+        wanted = -(-footprint // (self.machine.target.level2_bytes // 2))
+        return max(min(wanted, self._rows // (_FEWEST_PASSES * self.tile.rows)), 1)
+
+    def write_by_rows(self) -> None:
+        for places, _ in self._row_tiles(0, 1):
             for spans in self._panels():
-                self._stage(spans)
-                for places, number in self._row_tiles(block, blocks, parallel=True):
-                    self._tile(places, spans, self._prefetches(spans, number, rows // blocks))
+                self._tile(places, spans)
+
+    def write_by_panels(self, block: Expr, blocks: int) -> None:
+        for spans in self._panels():
+            self._stage(spans)
+            for places, number in self._row_tiles(block, blocks):
+                self._tile(places, spans, self._prefetches(spans, number, self._rows // blocks))
 
     def _panels(self) -> Iterator[list[Span]]:
         return tiles.vector_strips(self.code, self.column, self.machine.lanes, self.tile.vectors)
 
-    def _row_tiles(
-        self, block: Dim, blocks: int, parallel: bool = False
-    ) -> Iterator[tuple[list[dict[Axis, Dim]], Dim]]:
+    def _row_tiles(self, block: Dim, blocks: int) -> Iterator[tuple[list[dict[Axis, Dim]], Dim]]:
         """The rows of each tile of a block, and about which of its tiles that is."""
         code, height, extent = self.code, self.tile.rows, self.row.extent
 
@@ -219,17 +258,17 @@ class _Loops:
 
         if blocks == 1 or self.line.extent != 1:
             first, lines = share_of(self.line.extent, block, blocks)
-            with code.over(Axis("y", lines), parallel) as line:
-                for start, count in tiles.balanced_strips(code, extent, height, "m", parallel):
+            with code.over(Axis("y", lines), parallel=True) as line:
+                for start, count in tiles.balanced_strips(code, extent, height, "m", parallel=True):
                     number = line * te.ceildiv(extent, height) + te.ceildiv(start, height)
                     yield places(first + line, start, count), number
             return
         first, whole = share_of(extent // height, block, blocks)
-        with code.over(Axis("m", whole), parallel) as number:
+        with code.over(Axis("m", whole), parallel=True) as number:
             yield places(0, (first + number) * height, height), number
         with code.if_(te.equal(block, blocks - 1)):
             left = te.as_dim(extent % height)
-            for start, count in tiles.balanced_strips(code, left, height, "m", parallel):
+            for start, count in tiles.balanced_strips(code, left, height, "m", parallel=True):
                 yield places(0, extent - left + start, count), whole
 
     def _tile(
@@ -243,17 +282,13 @@ class _Loops:
             return
         axes = self.staged.sum.axes
         source = packed(self.staged.panel)
-        panel = self.product.panel
-        assert isinstance(panel, Load)
-        position = te.ravel(axes, [axis.extent for axis in axes]) * self.tile.vectors
-        place = Load(panel.tensor, [position * self.machine.lanes + self.column % self._width])
+        (scratch,) = loads(self.product.panel)
+        lane, lanes = Axis("lane", self.width), self.machine.lanes
+        position = te.ravel(axes, [axis.extent for axis in axes])
+        place = Load(scratch.tensor, [position * self.width + lane])
         with self.code.nested(axes):
-            for span in spans:
-                self.code.add(Store(vectorize(place, span), vectorize(source, span)))
-
-    @property
-    def _width(self) -> int:
-        return self.tile.vectors * self.machine.lanes
+            for span, slot in zip(spans, tiles.spans(lane, 0, self.width, lanes), strict=False):
+                self.code.store(vectorize(place, slot), vectorize(source, span))
 
     def _prefetches(self, spans: list[Span], number: Dim, rows: int) -> list[Statement]:
         panel = self.product.panel
@@ -263,4 +298,4 @@ class _Loops:
             return []
         passes = -(-rows // self.tile.rows)
         here, axes = spans[0].at(panel, 0), self.product.sum.axes
-        return next_panel(here, axes, self._width, number, passes)
+        return next_panel(here, axes, self.width, number, passes)

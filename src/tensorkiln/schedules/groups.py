@@ -8,11 +8,13 @@ from dataclasses import dataclass
 
 from tensorkiln import te
 from tensorkiln.loops import Builder
-from tensorkiln.loops.statements import Nest
+from tensorkiln.loops.statements import Nest, tensors_read, tensors_written
 from tensorkiln.schedules import attention, contraction, rows, vectors
-from tensorkiln.schedules.access import points
+from tensorkiln.schedules.access import activations, points
+from tensorkiln.schedules.contraction import Contraction
 from tensorkiln.schedules.machine import Machine
-from tensorkiln.schedules.single import emit_nest, is_cheap_to_repeat
+from tensorkiln.schedules.single import choose, emit_nest, is_cheap_to_repeat
+from tensorkiln.schedules.tiling import Tile
 from tensorkiln.te import Tensor
 
 LONGEST_GROUP = 12
@@ -39,7 +41,9 @@ def leading_group(nests: Sequence[Nest], private: Private, machine: Machine) -> 
     nests = list(itertools.takewhile(lambda nest: nest.schedule is None, nests))
     if machine.plain or not nests:
         return None
-    groups = (each(nests, private, machine) for each in (_borders, _attention, _rows, _bands))
+    groups = (
+        each(nests, private, machine) for each in (_borders, _attention, _siblings, _rows, _bands)
+    )
     return next(filter(None, groups), None)
 
 
@@ -65,6 +69,28 @@ def _attention(nests: Sequence[Nest], private: Private, machine: Machine) -> Gro
     if not all(nest.target.tensor in private(run) for nest in run[:-1]):
         return None
     return Group(run, lambda code: attention.emit(code, found, machine))
+
+
+def _siblings(nests: Sequence[Nest], private: Private, machine: Machine) -> Group | None:
+    """Products of one matrix with several constants, such as attention's Q, K and V."""
+    products: dict[Contraction, Tile] = {}
+    signatures = set()
+    for nest in nests:
+        product = contraction.recognize(vectors.in_memory_order(nest), machine)
+        if product is None or product.batch or not product.has_constant_panel:
+            break
+        sources = frozenset(load.tensor for load in activations(product.broadcast))
+        signatures.add((sources, points(product.rows), points(product.sum.axes)))
+        written = tensors_written(nests[: len(products) + 1])
+        read = tensors_read(nests[: len(products) + 1])
+        if len(signatures) > 1 or not set(written).isdisjoint(read):
+            break
+        if not isinstance(tile := choose(product, machine), Tile):
+            break
+        products[product] = tile
+    if len(products) < 2:
+        return None
+    return Group(nests[: len(products)], lambda code: contraction.emit(code, products, machine))
 
 
 def _rows(nests: Sequence[Nest], private: Private, machine: Machine) -> Group | None:

@@ -8,15 +8,21 @@ from tensorkiln.loops.statements import Kernel, map_expressions
 from tensorkiln.schedules import parallel
 from tensorkiln.schedules.access import operations, points
 from tensorkiln.schedules.constants import packed
+from tensorkiln.schedules.contraction import as_contraction
 from tensorkiln.schedules.groups import Group
 from tensorkiln.schedules.machine import Machine
+
+_WORTH_A_MODE_SWITCH = 4096
 
 
 def schedule(group: Group, machine: Machine) -> Kernel:
     code = Builder()
     name = group.write(code)
     nodes = dict.fromkeys(node for nest in group.nests for node in nest.nodes)
-    kernel = Kernel(code.block, name, tuple(nodes), sum(map(operations, group.nests)))
+    work = sum(map(operations, group.nests))
+    heavy = work >= _WORTH_A_MODE_SWITCH and any(map(as_contraction, group.nests))
+    flush = heavy and machine.lanes > 1 and not machine.exact
+    kernel = Kernel(code.block, name, tuple(nodes), work, flushes_denormals=flush)
     kernel = parallel.divide(kernel, machine.threads, sum(points(x.axes) for x in group.nests))
     return kernel.with_blocks(hoist_indices)
 

@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, TypeVar
 
-from tensorkiln.errors import ModelError
-from tensorkiln.loops.statements import Nest
 from tensorkiln.targets import Target
 
-_MOST_THREADS = 256
 
+@dataclass(frozen=True)
+class Choices:
+    """The plan of each problem: the recorded one, else the cost model's choice number `rank`."""
 
-Plan = TypeVar("Plan")
+    recorded: Mapping[str, str] = field(default_factory=dict)
+    rank: int = 0
+    # Each problem that came up, its plan, and the nodes that it was for.
+    log: list[tuple[str, str, Sequence[str]]] = field(default_factory=list, repr=False)
 
-
-class Chooser(Protocol):
-    def __call__(self, nest: Nest, plans: Sequence[Plan]) -> Plan: ...
-
-
-def first_choice(nest: Nest, plans: Sequence[Plan]) -> Plan:
-    return plans[0]
+    def pick(self, problem: str, plans: Sequence[str], nodes: Sequence[str]) -> str:
+        plan = self.recorded.get(problem, "")
+        plan = plan if plan in plans else plans[min(self.rank, len(plans) - 1)]
+        self.log.append((problem, plan, nodes))
+        return plan
 
 
 @dataclass(frozen=True)
@@ -32,12 +32,7 @@ class Machine:
     exact: bool = False
     # Plain loops only: what the tuned schedules are tested against.
     plain: bool = False
-    # Picks one of the plans for a nest, which come in the cost model's order.
-    chooser: Chooser = field(default=first_choice, repr=False)
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.threads, int) or not 1 <= self.threads <= _MOST_THREADS:
-            raise ModelError(f"threads must be a whole number from 1 to {_MOST_THREADS}")
+    choices: Choices = field(default_factory=Choices)
 
     @property
     def lanes(self) -> int:

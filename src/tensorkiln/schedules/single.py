@@ -28,19 +28,22 @@ def emit_nest(code: Builder, nest: Nest, machine: Machine) -> str:
     product = contraction.recognize(nest, machine)
     if product is None:
         return vectors.emit(code, nest, machine)
-    plan = machine.chooser(nest, plans(product, machine))
+    plan = choose(product, machine)
     if isinstance(plan, winograd.Plan):
         return winograd.emit(code, plan, machine)
-    return contraction.emit(code, product, plan, machine)
+    return contraction.emit(code, {product: plan}, machine)
 
 
-def plans(product: Contraction, machine: Machine) -> list[Tile | winograd.Plan]:
-    """The ways to compute a contraction, with the one that the cost model expects most of first."""
+def choose(product: Contraction, machine: Machine) -> Tile | winograd.Plan:
     costs: dict[Tile | winograd.Plan, float] = {}
     costs.update(contraction.candidates(product, machine).items())
     for plan in winograd.candidates(product, machine):
         costs[plan] = winograd.cycles(plan, machine) * points(product.batch) / _WINOGRAD_MARGIN
-    return sorted(costs, key=costs.__getitem__)
+    ranked = sorted(costs, key=costs.__getitem__)
+    # The cost model is least sure between algorithms, so the best of each come first.
+    leaders = {type(plan): plan for plan in reversed(ranked)}.values()
+    plans = {str(plan): plan for plan in (ranked[0], *leaders, *ranked)}
+    return plans[machine.choices.pick(str(product), list(plans), product.nest.nodes)]
 
 
 def is_cheap_to_repeat(nest: Nest, machine: Machine) -> bool:
@@ -51,4 +54,4 @@ def is_cheap_to_repeat(nest: Nest, machine: Machine) -> bool:
     weights = points([*product.batch, *product.columns, *product.sum.axes]) * FLOAT32.size
     if not product.has_constant_panel or weights > machine.target.level2_bytes // 8:
         return False
-    return not isinstance(plans(product, machine)[0], winograd.Plan)
+    return not isinstance(choose(product, machine), winograd.Plan)

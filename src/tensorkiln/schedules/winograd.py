@@ -66,6 +66,10 @@ class Plan:
     # The tiles that are transformed together.
     block: int
 
+    def __str__(self) -> str:
+        outputs = "x".join(str(slide.transform.outputs) for slide in self.slides)
+        return f"winograd F({outputs})"
+
     @property
     def images(self) -> list[Axis]:
         sliding = [slide.axis for slide in self.slides]
@@ -143,8 +147,7 @@ def cycles(plan: Plan, machine: Machine) -> float:
 
 def emit(code: Builder, plan: Plan, machine: Machine) -> str:
     _Writer(code, plan, machine).write()
-    outputs = "x".join(str(slide.transform.outputs) for slide in plan.slides)
-    return f"winograd F({outputs}) in blocks of {plan.block}"
+    return str(plan)
 
 
 class _Writer:
