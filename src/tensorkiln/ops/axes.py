@@ -47,6 +47,12 @@ def require_shape(tensor: Tensor, shape: Sequence[te.Dim], what: str) -> None:
         te.require(te.equal(size, wanted), message)
 
 
+def require_below(numbers: Tensor, limit: te.Dim, what: str) -> None:
+    """For indices that cannot count from the end."""
+    message = f"every {what} must be at least 0 and below {limit}"
+    te.require_all(numbers.shape, lambda *i: (numbers[i] >= 0) & (numbers[i] < limit), message)
+
+
 def scalar(tensor: Tensor, what: str) -> te.Expr:
     """The one element of a tensor of any rank."""
     te.require(te.equal(tensor.size, 1), f"{what} must have one element, not {tensor.size}")

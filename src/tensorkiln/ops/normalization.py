@@ -42,13 +42,20 @@ def softmax(x: Tensor, *, axis: int | None = None, opset: int = 13) -> Tensor:
     return elementwise(python.mul, powers, scale)
 
 
-def masked_softmax(x: Tensor) -> Tensor:
-    """The same stages along the last axis, but a row of nothing but -inf gives zeros."""
+def masked_softmax(x: Tensor, sink: Tensor | None = None) -> Tensor:
+    """The same stages along the last axis, but a row of nothing but -inf gives zeros.
+
+    A sink is one more score in each row, whose share is thrown away.
+    """
     axes, lowest = [x.rank - 1], float(np.finfo(x.dtype.numpy).min)
     largest = elementwise(lambda peak: te.maximum(peak, lowest), _largest(x, axes))
+    largest = largest if sink is None else elementwise(te.maximum, largest, sink)
     powers = elementwise(lambda value, peak: te.exp(value - peak), x, largest)
-    # The peak contributes 1 to any other row's sum.
-    scale = elementwise(lambda total: 1 / te.maximum(total, 1), reduced(te.sum, powers, axes))
+    totals = reduced(te.sum, powers, axes)
+    if sink is not None:
+        totals = elementwise(lambda t, score, peak: t + te.exp(score - peak), totals, sink, largest)
+    # The peak contributes 1 to the sum of any row that has one.
+    scale = elementwise(lambda total: 1 / te.maximum(total, 1), totals)
     return elementwise(python.mul, powers, scale)
 
 

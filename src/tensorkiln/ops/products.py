@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tensorkiln import te
-from tensorkiln.ops.axes import require_rank
+from tensorkiln.ops.axes import require_below, require_rank, require_shape
 from tensorkiln.ops.broadcasting import broadcast_shapes, elementwise, require_broadcast, source
 from tensorkiln.ops.movement import transpose
 from tensorkiln.ops.registry import operator
@@ -50,6 +50,28 @@ def gemm(
         return elementwise(lambda total: _scaled(total, alpha), product)
     require_broadcast(c, product.shape, "C")
     return elementwise(lambda total, bias: _scaled(total, alpha) + _scaled(bias, beta), product, c)
+
+
+@operator("GroupedMatMul")
+def grouped_matmul(
+    x: Tensor, weights: Tensor, groups: Tensor, bias: Tensor | None = None, *, transB: bool = False
+) -> Tensor:
+    require_rank(weights, 3, "the weights")
+    require_rank(groups, 2, "group_indices")
+    matrices = transpose(weights, perm=(0, 2, 1)) if transB else weights
+    count, depth, width = matrices.shape
+    require_shape(x, (groups.shape[0], depth), "the input")
+    if bias is not None:
+        require_shape(bias, (count, width), "the bias")
+    require_below(groups, count, "group index")
+    k = te.reduce_axis(depth)
+
+    def element(row: Expr, choice: Expr, column: Expr) -> Expr:
+        group = groups[row, choice]
+        total = te.sum(x[row, k] * matrices[group, k, column], k)
+        return total if bias is None else total + bias[group, column]
+
+    return te.compute((*groups.shape, width), element)
 
 
 def _scaled(value: Expr, factor: float) -> Expr:

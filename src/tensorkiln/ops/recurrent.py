@@ -8,49 +8,13 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from tensorkiln import te
-from tensorkiln.loops import Procedure
 from tensorkiln.ops.activations import named
 from tensorkiln.ops.axes import require_rank, require_shape
 from tensorkiln.ops.movement import concat, sliced, transpose
+from tensorkiln.ops.recurrence import State, item, recur
 from tensorkiln.ops.registry import operator
 from tensorkiln.ops.shapes import unsqueezed
 from tensorkiln.te import Dim, Expr, Tensor
-
-State: TypeAlias = Sequence[Tensor]
-
-
-def item(x: Tensor, number: Dim) -> Tensor:
-    return te.compute(x.shape[1:], lambda *i: x[number, *i])
-
-
-def recur(
-    steps: Dim, initial: State, step: Callable[[Dim, State], State]
-) -> tuple[Tensor, list[Tensor]]:
-    """Repeat `step`. Gives the first tensor of each new state, and the last state."""
-    if steps == 1:
-        final = list(step(0, initial))
-        return unsqueezed(final[0], [0]), final
-
-    def slot(number: int, time: Dim) -> Dim:
-        """The other tensors alternate between two places, so no step overwrites what it reads."""
-        return time % 2 if number else time
-
-    def state_at(time: Dim) -> list[Tensor]:
-        return [item(each, slot(number, time)) for number, each in enumerate(kept)]
-
-    def keep(state: State, time: Dim) -> None:
-        for number, value in enumerate(state):
-            code.fill(kept[number], value, at=[slot(number, time)])
-
-    code = Procedure()
-    kept = [
-        code.tensor((2 if number else steps + 1, *each.shape), each.dtype, "state")
-        for number, each in enumerate(initial)
-    ]
-    keep(initial, 0)
-    with code.loop(steps, "step") as time:
-        keep(step(time, state_at(time)), time + 1)
-    return sliced(kept[0], 0, 1, steps), state_at(steps)
 
 
 def _times(x: Tensor, weights: Tensor, added: Callable[..., Expr]) -> Tensor:
@@ -194,7 +158,7 @@ def _run(
     def unless_empty(state: Tensor) -> Tensor:
         return te.compute(state.shape, lambda n, j: te.where(length(n) > 0, state[n, j], 0))
 
-    history, last = recur(steps, initial, step)
+    (history,), last = recur(steps, initial, step)
     y = te.compute(
         history.shape, lambda t, n, j: te.where(t < length(n), history[time_of(t), n, j], 0)
     )
