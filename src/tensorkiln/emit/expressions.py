@@ -100,6 +100,10 @@ class ExpressionPrinter:
         if (direct := expansions.safe_form(node)) is not None:
             return self(direct)
         op, args, lanes = node.op, node.args, node.lanes
+        if op == "where" and args[0].lanes == 1:
+            # One condition for all lanes may guard a load, so only one side may be evaluated.
+            sides = (self.operand(side, lanes) for side in args[1:])
+            return _Compound("{} ? {} : {}".format(self.operand(args[0]), *sides))
         if (body := expansions.expansion(node)) is not None:
             types = [args[0].dtype, node.dtype] if op == "cast" else [node.dtype]
             name = "_".join([op, *(short_name(dtype, lanes) for dtype in types)])
@@ -111,8 +115,6 @@ class ExpressionPrinter:
             return self._binary(node)
         kind = self.helpers.type(node.dtype, lanes)
         match op:
-            case "where":
-                return _Compound("{} ? {} : {}".format(*map(self.operand, args)))
             case "neg":
                 return _Compound(f"-{self.operand(args[0])}")
             case "not" if node.dtype is BOOL and lanes == 1:

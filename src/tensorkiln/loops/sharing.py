@@ -14,6 +14,7 @@ from tensorkiln.loops.statements import (
     Let,
     Statement,
     Store,
+    element_of,
     map_expressions,
     statements,
 )
@@ -59,8 +60,12 @@ def _values_of(statement: Statement) -> list[Expr]:
 
 def _named(root: Expr, names: dict[Expr, Expr]) -> Expr:
     def visit(node: Expr) -> Expr | None:
+        if node in names or not is_op(node, "load"):
+            return names.get(node)
         # The element under a vector load is an address, not a value.
-        return names.get(node, node if is_op(node, "load") else None)
+        first, count = element_of(node), node.args[1]
+        address = Load(first.tensor, [rewrite(offset, visit) for offset in first.args])
+        return Apply("load", (address, count), node.dtype, node.lanes)
 
     return rewrite(root, visit)
 
