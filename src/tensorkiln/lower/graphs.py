@@ -107,7 +107,7 @@ class Lowering:
             for name, value in nodes.attribute_values(node).items()
         }
         start = next(serial_numbers)
-        with tracing(self.max_size) as trace:
+        with tracing(self.max_size, self.region.sizes) as trace:
             results = narrow.call_widened(definition, schema, inputs, attributes, context)
         results = results[: len(node.outputs)]
         if self._worth_folding(node, inputs, results):

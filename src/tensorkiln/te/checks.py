@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from tensorkiln.dtypes import BOOL
+from tensorkiln.dtypes import BOOL, INDEX, INT64
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.te import index, reductions
-from tensorkiln.te.expr import Axis, Const, Dim, Expr, Operand, Size
-from tensorkiln.te.scalar import as_expr, equal
+from tensorkiln.te.expr import Axis, Const, Dim, Expr, Operand, Size, is_op
+from tensorkiln.te.known import unfolded
+from tensorkiln.te.ranges import value_range
+from tensorkiln.te.ratios import without_floats
+from tensorkiln.te.scalar import as_expr, cast, equal
 from tensorkiln.te.tensor import compute
+from tensorkiln.te.traverse import replace
+
+LARGEST_SIZE = (1 << 31) - 1
+_DEEPEST_FORMULA = 16
 
 
 class Status(enum.IntEnum):
@@ -45,9 +53,13 @@ class Requirement:
 
 @dataclass
 class Trace:
-    """What one operator asked for beside its results, in the order in which it asked."""
+    """What one operator asked for beside its results, in the order in which it asked.
+
+    `sizes` are those that earlier operators have defined.
+    """
 
     max_size: int | None = None
+    sizes: Sequence[Size] = ()
     events: list[Requirement | Size] = field(default_factory=list)
 
 
@@ -55,8 +67,8 @@ _current: ContextVar[Trace] = ContextVar("trace")
 
 
 @contextmanager
-def tracing(max_size: int | None = None) -> Iterator[Trace]:
-    token = _current.set(Trace(max_size))
+def tracing(max_size: int | None = None, sizes: Sequence[Size] = ()) -> Iterator[Trace]:
+    token = _current.set(Trace(max_size, sizes))
     try:
         yield _current.get()
     finally:
@@ -94,31 +106,74 @@ def require_all(
 ) -> None:
     """Require `condition(i, j, ...)` at every position of `shape`."""
     axes = [Axis("k", extent) for extent in shape]
-    holds = compute((), lambda: reductions.all(condition(*axes), axes), "valid")
-    require(holds[()], message, status)
+    each = as_expr(condition(*axes), BOOL)
+    if each is not Const(True, BOOL):
+        require(compute((), lambda: reductions.all(each, axes), "valid")[()], message, status)
 
 
 def size(value: Dim, bound: int | None = None, name: str = "size") -> Dim:
     """A size from an integer expression, which may read tensors and so be known only in the run.
 
-    `bound` is the most that it can be. Without one, the user's `max_size` bounds it.
+    `bound` is the most that it can be. The expression may imply another; if there is neither, the
+    user's `max_size` bounds it.
     """
-    count = index.as_index(value)
-    if not count.reads_memory and count.hi < 1 << 31:
+    number = formula = as_expr(value)
+    defined = {} if is_size(number) else _defined_sizes()
+    if not is_size(number):
+        symbols = {key: cast(each, key.dtype) for key, each in defined.items()}
+        formula = without_floats(replace(_formula(number), symbols))
+    if is_size(formula):
+        count = index.as_index(formula)
         require(count >= 0, f"a size cannot be negative, and this one is {count}")
         return index.as_dim(index.maximum(count, 0))
+
     trace = _trace("a size is in range")
-    derived = min(count.hi, count.hi if bound is None else bound)
-    limits = [derived] if derived < (1 << 31) - 1 else []
-    limits += [trace.max_size] if trace.max_size is not None and bound is None else []
-    if not limits:
-        raise UnboundedSizeError(value)
-    limit = max(min(limits), 0)
+    # What a size was taken from is no larger than that size.
+    facts = {
+        argument: (-math.inf, each.hi)
+        for key, each in defined.items()
+        if is_op(key, "max")
+        for argument in key.args
+        if not isinstance(argument, Const)
+    }
+    least, most = value_range(formula, facts)
+    most, remedy = min(most, math.inf if bound is None else bound), ""
+    if most >= LARGEST_SIZE:
+        if trace.max_size is None:
+            raise UnboundedSizeError(value)
+        most, remedy = trace.max_size, "; raise --max-size"
+    limit = int(max(most, 0))
+    floor = 0 if formula.reads_memory else int(max(min(least, limit - 1), 0))
     # Compared in its own type, which may be wider than the target's indices.
-    require(value >= 0, "a size cannot be negative")
-    require(value <= limit, f"a size must be at most {limit}; raise --max-size", Status.CAPACITY)
+    wide = number if number.dtype is INDEX else cast(number, INT64)
+    require(wide >= floor, f"a size must be at least {floor}")
+    require(wide <= limit, f"a size must be at most {limit}{remedy}", Status.CAPACITY)
     if limit == 0:
         return 0
-    symbol = Size(name, min(max(count.lo, 0), limit - 1), limit, definition=count)
+    symbol = Size(name, floor, limit, definition=index.as_index(number))
     trace.events.append(symbol)
     return symbol
+
+
+def is_size(value: Dim) -> bool:
+    """Whether an integer depends on sizes alone, and index algebra can hold it."""
+    count = index.as_index(value)
+    return not count.reads_memory and count.lo >= -LARGEST_SIZE and count.hi <= LARGEST_SIZE
+
+
+def max_size() -> int | None:
+    """The user's bound for a size that only the data decides."""
+    return _current.get(Trace()).max_size
+
+
+def _formula(number: Expr) -> Expr:
+    """One spelling for a number, whichever small tensors it has passed through."""
+    formula = unfolded(number, _DEEPEST_FORMULA)
+    converted = is_op(formula, "cast") and formula.args[0].dtype.is_integer
+    return formula.args[0] if converted and formula.dtype.bits == 64 else formula
+
+
+def _defined_sizes() -> dict[Expr, Size]:
+    trace = _current.get(Trace())
+    sizes = (each for each in (*trace.sizes, *trace.events) if isinstance(each, Size))
+    return {_formula(each.definition): each for each in sizes if each.definition is not None}

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from tensorkiln.errors import UnsupportedError
-from tensorkiln.te.expr import Const, Expr, Load
+from tensorkiln.te.expr import Const, Expr, Load, Reduce
+from tensorkiln.te.ratios import without_floats
 from tensorkiln.te.tensor import Assembly, Compute, Constant, Tensor, positions
-from tensorkiln.te.traverse import replace_loads
+from tensorkiln.te.traverse import find, replace_loads
 
 SMALL = 64
 
@@ -40,20 +42,25 @@ def symbolic_values(tensor: Tensor) -> list[Expr] | None:
         return None
     elements = []
     for position in positions(static_shape(tensor, tensor.name)):
-        elements.append(_unfold(tensor[position], depth=4))
+        elements.append(unfolded(tensor[position]))
         if elements[-1].reads_memory:
             return None
     return elements
 
 
-def _unfold(element: Expr, depth: int) -> Expr:
-    def definition(load: Load) -> Expr | None:
+def unfolded(element: Expr, depth: int = 4) -> Expr:
+    """The element with the formulas of small tensors written out, `depth` tensors deep."""
+
+    @functools.cache
+    def definition(load: Load, depth: int) -> Expr:
         source = load.tensor
         if depth and isinstance(source, Compute | Assembly) and is_small(source):
-            return _unfold(source.at(load.args), depth - 1)
+            formula = source.at(load.args)
+            if not find(Reduce, formula):
+                return replace_loads(formula, lambda inner: definition(inner, depth - 1))
         return load.rebuild(load.args)
 
-    return replace_loads(element, definition)
+    return without_floats(replace_loads(element, lambda load: definition(load, depth)))
 
 
 def values(tensor: Tensor, what: str) -> list[Expr]:
@@ -62,8 +69,8 @@ def values(tensor: Tensor, what: str) -> list[Expr]:
     if known is not None:
         return known
     elements = [tensor[position] for position in positions(static_shape(tensor, what))]
-    unfolded = [_unfold(element, depth=4) for element in elements]
-    return [a if b.reads_memory else b for a, b in zip(elements, unfolded, strict=True)]
+    pairs = zip(elements, map(unfolded, elements), strict=True)
+    return [read if formula.reads_memory else formula for read, formula in pairs]
 
 
 def constants(tensor: Tensor, what: str) -> list[Any]:
