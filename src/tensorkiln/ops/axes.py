@@ -57,3 +57,22 @@ def scalar(tensor: Tensor, what: str) -> te.Expr:
     """The one element of a tensor of any rank."""
     te.require(te.equal(tensor.size, 1), f"{what} must have one element, not {tensor.size}")
     return tensor[(0,) * tensor.rank]
+
+
+def require_choice(value: str, choices: Iterable[str], name: str) -> None:
+    known = list(choices)
+    te.require(value in known, f"{name} must be one of {', '.join(known)}, not {value!r}")
+
+
+def single_axis(axis: Tensor, rank: int) -> int:
+    """The axis that an input names."""
+    chosen = resolve_all(axis, rank)
+    te.require(len(chosen) == 1, "the axis must be one number")
+    return chosen[0]
+
+
+def number(tensor: Tensor, what: str) -> te.Expr:
+    """Like `scalar`, but as a constant or in terms of sizes wherever it can be."""
+    elements = te.values(tensor, what)
+    te.require(len(elements) == 1, f"{what} must have one element, not {len(elements)}")
+    return elements[0]

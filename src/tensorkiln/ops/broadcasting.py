@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 from tensorkiln import te
 from tensorkiln.te import Dim, Expr, Operand, Shape, Tensor
+from tensorkiln.te.expr import is_op
 
 
 def broadcast_shapes(*shapes: Sequence[Dim]) -> Shape:
@@ -18,11 +19,23 @@ def broadcast_shapes(*shapes: Sequence[Dim]) -> Shape:
 
 
 def _join(a: Dim, b: Dim, what: str) -> Dim:
+    for joined, other in ((a, b), (b, a)):
+        if _parts(other) <= _parts(joined):
+            return joined
     fits = te.equal(a, b) | te.equal(a, 1) | te.equal(b, 1)
     te.require(fits, f"the shapes {what} must broadcast together")
     if isinstance(b, int) and b != 1:
         return b
     return a if b == 1 else te.as_dim(te.where(te.equal(a, 1), b, a))
+
+
+def _parts(size: Dim) -> set[Dim]:
+    """The sizes that were joined to give this one."""
+    if isinstance(size, Expr) and is_op(size, "where"):
+        condition, b, a = size.args
+        if condition is te.equal(a, 1):
+            return _parts(a) | _parts(b)
+    return {size}
 
 
 def source(shape: Sequence[Dim], position: Sequence[Expr]) -> list[Expr]:

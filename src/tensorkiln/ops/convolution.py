@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tensorkiln import te
-from tensorkiln.ops.axes import require_rank
+from tensorkiln.ops.axes import require_rank, require_shape
 from tensorkiln.ops.registry import operator
 from tensorkiln.ops.windows import Window
 from tensorkiln.te import Expr, Tensor
@@ -24,7 +24,7 @@ def conv(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Tensor:
-    kernel = _kernel(w, kernel_shape, group)
+    kernel = kernel_of(w, kernel_shape, group)
     window = Window(x, kernel, strides=strides, dilations=dilations, pads=pads, auto_pad=auto_pad)
     filters, depth = w.shape[:2]
     te.require_equal(x.shape[1], depth * group, "the channels of the input and of the weights")
@@ -39,12 +39,12 @@ def conv(
     return with_bias(te.compute((x.shape[0], filters, *window.shape), element), bias)
 
 
-def _kernel(w: Tensor, declared: Sequence[int] | None, group: int) -> te.Shape:
+def kernel_of(w: Tensor, declared: Sequence[int] | None, group: int) -> te.Shape:
     require_rank(w, 3, "the weights", or_more=True)
     te.require(group > 0, "group must be positive")
     te.require(te.equal(w.shape[0] % group, 0), f"group {group} must divide {w.shape[0]}")
-    fits = not declared or tuple(declared) == w.shape[2:]
-    te.require(fits, f"kernel_shape {declared} must match the weights {list(w.shape)}")
+    if declared:
+        require_shape(w, (*w.shape[:2], *declared), "by kernel_shape, the weights")
     return w.shape[2:]
 
 

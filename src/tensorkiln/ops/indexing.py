@@ -2,25 +2,34 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from tensorkiln import te
-from tensorkiln.ops.axes import put, resolve
+from tensorkiln.ops.axes import put, require_rank, require_shape, resolve
 from tensorkiln.ops.registry import operator
 from tensorkiln.te import Dim, Expr, Tensor
-from tensorkiln.te.known import symbolic_values
+from tensorkiln.te.known import NotConstantError, symbolic_values
+from tensorkiln.te.tensor import Constant
+
+
+def require_between(values: Tensor, least: Dim, most: Dim, what: str) -> None:
+    message = f"{what} must lie between {least} and {most}"
+
+    def valid(value: Expr) -> Expr:
+        return (te.cast(value, "int64") >= least) & (te.cast(value, "int64") <= most)
+
+    known = symbolic_values(values)
+    if known is None and isinstance(values, Constant):
+        known = [te.const(end, "int64") for end in (values.array.min(), values.array.max())]
+    if known is None:
+        te.require_all(values.shape, lambda *i: valid(values[i]), message)
+    else:
+        te.require(te.all_of([valid(value) for value in known]), message, te.Status.INDEX)
 
 
 def positions_in(indices: Tensor, size: Dim) -> Tensor:
     """The indices counted from the front, after a check that all of them are in range."""
-    message = f"every index must be at least -{size} and below {size}"
-
-    def valid(value: Expr) -> Expr:
-        return (te.cast(value, "int64") >= -size) & (te.cast(value, "int64") < size)
-
-    known = symbolic_values(indices)
-    if known is None:
-        te.require_all(indices.shape, lambda *i: valid(indices[i]), message)
-    else:
-        te.require(te.all_of([valid(value) for value in known]), message, te.Status.INDEX)
+    require_between(indices, -size, size - 1, "every index")
 
     def element(*i: Expr) -> Expr:
         value = te.cast(indices[i], "int64")
@@ -29,10 +38,73 @@ def positions_in(indices: Tensor, size: Dim) -> Tensor:
     return te.compute(indices.shape, element)
 
 
+def element_positions(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """Indices along one axis, each for its own place on the others."""
+    require_rank(indices, x.rank, "the indices")
+    for mine, size in zip(put(indices.shape, axis), put(x.shape, axis), strict=True):
+        te.require(te.as_index(mine) <= size, "off the axis, the indices must fit in the data")
+    return positions_in(indices, x.shape[axis])
+
+
+def coordinates_in(indices: Tensor, shape: Sequence[Dim]) -> list[Tensor]:
+    """The tuples along the last axis of `indices`, as one tensor for each component."""
+    require_rank(indices, 1, "the indices", or_more=True)
+    *outer, length = indices.shape
+    if not isinstance(length, int):
+        raise NotConstantError(indices, "the last size of the indices")
+    te.require(length <= len(shape), f"an index cannot have {length} components")
+
+    def component(number: int) -> Tensor:
+        return te.compute(outer, lambda *i: indices[*i, number])
+
+    return [positions_in(component(number), shape[number]) for number in range(length)]
+
+
 @operator("Gather")
 def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     axis = resolve(axis, x.rank)
-    chosen = positions_in(indices, x.shape[axis])
-    end = axis + indices.rank
-    shape = put(x.shape, axis, *indices.shape)
-    return te.compute(shape, lambda *i: x[*i[:axis], chosen[i[axis:end]], *i[end:]])
+    return taken(x, positions_in(indices, x.shape[axis]), axis)
+
+
+def taken(x: Tensor, positions: Tensor, axis: int) -> Tensor:
+    """The slices at positions that are known to be in range."""
+    end = axis + positions.rank
+    shape = put(x.shape, axis, *positions.shape)
+    return te.compute(shape, lambda *i: x[*i[:axis], positions[i[axis:end]], *i[end:]])
+
+
+@operator("GatherElements")
+def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    axis = resolve(axis, x.rank)
+    chosen = element_positions(x, indices, axis)
+    return te.compute(indices.shape, lambda *i: x[put(i, axis, chosen[i])])
+
+
+@operator("GatherND")
+def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    te.require(0 <= batch_dims < min(x.rank, indices.rank), "batch_dims must be below both ranks")
+    for a, b in zip(x.shape[:batch_dims], indices.shape, strict=False):
+        te.require_equal(a, b, "the batch sizes of the data and the indices")
+    components = coordinates_in(indices, x.shape[batch_dims:])
+    outer = indices.rank - 1
+
+    def element(*i: Expr) -> Expr:
+        return x[*i[:batch_dims], *(each[i[:outer]] for each in components), *i[outer:]]
+
+    return te.compute((*indices.shape[:-1], *x.shape[batch_dims + len(components) :]), element)
+
+
+@operator("ReverseSequence")
+def reverse_sequence(
+    x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
+) -> Tensor:
+    require_rank(x, 2, "the input", or_more=True)
+    te.require({batch_axis, time_axis} == {0, 1}, "batch_axis and time_axis must be 0 and 1")
+    require_shape(lengths, [x.shape[batch_axis]], "the lengths")
+    require_between(lengths, 0, x.shape[time_axis], "every length")
+
+    def element(*i: Expr) -> Expr:
+        time, end = i[time_axis], te.as_index(lengths[i[batch_axis]])
+        return x[put(i, time_axis, te.where(time < end, end - 1 - time, time))]
+
+    return te.compute(x.shape, element)

@@ -5,9 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tensorkiln import te
-from tensorkiln.ops.axes import put, resolve, resolve_all
+from tensorkiln.ops.axes import (
+    put,
+    require_choice,
+    require_rank,
+    require_shape,
+    resolve,
+    resolve_all,
+)
 from tensorkiln.ops.registry import operator
+from tensorkiln.ops.shapes import reshaped, sizes_in
 from tensorkiln.te import Dim, Expr, Shape, Tensor
+from tensorkiln.te.checks import is_size
+from tensorkiln.te.expr import Const
 from tensorkiln.te.tensor import Assembly
 
 
@@ -47,28 +57,37 @@ def slice_(
 ) -> Tensor:
     firsts, lasts = te.values(starts, "the starts"), te.values(ends, "the ends")
     chosen = resolve_all(range(len(firsts)) if axes is None else axes, x.rank)
-    strides = [1] * len(firsts) if steps is None else te.constants(steps, "the steps")
+    strides = (
+        [te.const(1, "int64")] * len(firsts) if steps is None else te.values(steps, "the steps")
+    )
     lengths = {len(firsts), len(lasts), len(chosen), len(strides)}
     te.require(len(lengths) == 1, "starts, ends, axes and steps must be equally long")
-    for axis, first, last, step in zip(chosen, firsts, lasts, strides, strict=True):
-        te.require(step != 0, "a step must not be 0")
+    for axis, first, last, stride in zip(chosen, firsts, lasts, strides, strict=True):
+        te.require(~te.equal(stride, 0), "a step must not be 0", te.Status.VALUE)
         size = x.shape[axis]
-        step = max(-te.upper(size) - 1, min(step, te.upper(size) + 1))
-        if step > 0:
-            start, end = _clamped(first, size, 0, size), _clamped(last, size, 0, size)
-        else:
-            start, end = _clamped(first, size, 0, size - 1), _clamped(last, size, -1, size - 1)
-        span = te.maximum(end - start if step > 0 else start - end, 0)
-        count = te.size(te.ceildiv(span, abs(step)), -(-te.upper(size) // abs(step)))
+        step = nearby(stride, te.upper(size) + 1)
+        back = te.where(step < 0, 1, 0)
+        start = _clamped(first, size, 0, size - back)
+        end = _clamped(last, size, -back, size - back)
+        span = te.maximum(te.where(step < 0, start - end, end - start), 0)
+        pace = te.maximum(abs(step), 1)
+        count = te.size(te.ceildiv(span, pace), -(-te.upper(size) // pace.lo))
         x = sliced(x, axis, start, count, step)
     return x
 
 
+def nearby(value: Expr, limit: int) -> Expr:
+    """An integer that may be as large as its type allows, as an index from -limit to limit."""
+    if not is_size(value):
+        value = te.clamp(te.cast(value, "int64"), -limit, limit)
+    return te.clamp(te.as_index(value), -limit, limit)
+
+
 def _clamped(position: Expr, size: Dim, lo: Dim, hi: Dim) -> Expr:
-    """A position that may count from the end, clamped. It may be as large as an int64 gets."""
-    limit = te.upper(size) + 1
-    near = te.as_index(te.clamp(te.cast(position, "int64"), -limit, limit))
-    near = te.clamp(near, -limit, limit)
+    """A position that may count from the end, clamped."""
+    near = te.as_index(position)
+    if isinstance(near, Const) or not is_size(near):
+        near = nearby(position, te.upper(size) + 1)
     return te.clamp(te.where(near < 0, near + size, near), lo, hi)
 
 
@@ -83,7 +102,8 @@ def split(
 ) -> list[Tensor]:
     axis = resolve(axis, x.rank)
     total = x.shape[axis]
-    if split is None:
+    te.require(num_outputs in (None, outputs), f"it must have {num_outputs} outputs")
+    if split is None or split.size == 0:
         chunk = te.ceildiv(total, outputs)
         sizes = [chunk] * (outputs - 1) + [te.size(total - chunk * (outputs - 1))]
     else:
@@ -91,3 +111,52 @@ def split(
     te.require(len(sizes) == outputs, f"it must have {len(sizes)} outputs")
     te.require_equal(sum(sizes), total, "the sum of the parts and the size of the axis")
     return [sliced(x, axis, sum(sizes[:number]), size) for number, size in enumerate(sizes)]
+
+
+@operator("Tile")
+def tile(x: Tensor, repeats: Tensor) -> Tensor:
+    require_shape(repeats, [x.rank], "the repeats")
+    counts = sizes_in(repeats, "the repeats")
+    interleaved = [size for pair in zip(counts, x.shape, strict=True) for size in pair]
+    copies = te.compute(interleaved, lambda *i: x[i[1::2]])
+    return reshaped(copies, [te.as_dim(a * b) for a, b in zip(counts, x.shape, strict=True)])
+
+
+def _require_blocks(x: Tensor, blocksize: int, mode: str) -> None:
+    require_rank(x, 4, "the input")
+    require_choice(mode, ("DCR", "CRD"), "mode")
+    te.require(blocksize > 0, "blocksize must be positive")
+
+
+@operator("DepthToSpace")
+def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    _require_blocks(x, blocksize, mode)
+    batch, channels, height, width = x.shape
+    area = blocksize**2
+    te.require(te.equal(channels % area, 0), f"{area} must divide the {channels} channels")
+    depth = channels // area
+
+    def element(n: Expr, c: Expr, row: Expr, column: Expr) -> Expr:
+        cell = row % blocksize * blocksize + column % blocksize
+        channel = cell * depth + c if mode == "DCR" else c * area + cell
+        return x[n, channel, row // blocksize, column // blocksize]
+
+    return te.compute((batch, depth, height * blocksize, width * blocksize), element)
+
+
+@operator("SpaceToDepth")
+def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    _require_blocks(x, blocksize, mode)
+    batch, depth, height, width = x.shape
+    area = blocksize**2
+    for size in (height, width):
+        te.require(te.equal(size % blocksize, 0), f"{blocksize} must divide the size {size}")
+
+    def element(n: Expr, channel: Expr, row: Expr, column: Expr) -> Expr:
+        if mode == "DCR":
+            cell, c = te.unravel(channel, (area, depth))
+        else:
+            c, cell = te.unravel(channel, (depth, area))
+        return x[n, c, row * blocksize + cell // blocksize, column * blocksize + cell % blocksize]
+
+    return te.compute((batch, depth * area, height // blocksize, width // blocksize), element)

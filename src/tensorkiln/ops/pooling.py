@@ -11,7 +11,7 @@ from tensorkiln.ops.axes import require_rank
 from tensorkiln.ops.reductions import mean_over, reduced
 from tensorkiln.ops.registry import operator
 from tensorkiln.ops.windows import Window
-from tensorkiln.te import Expr, Tensor
+from tensorkiln.te import Axis, Expr, Tensor
 
 
 @operator("MaxPool")
@@ -68,6 +68,23 @@ def average_pool(
     return te.compute((*x.shape[:2], *window.shape), element)
 
 
+def _norm(x: Expr, axes: Sequence[Axis], p: float) -> Expr:
+    te.require(p > 0, f"p must be positive, not {p}")
+    powers = te.sum(te.power(abs(x), p), axes)
+    return te.sqrt(powers) if p == 2 else te.power(powers, 1 / p)
+
+
+@operator("LpPool")
+def lp_pool(x: Tensor, *, kernel_shape: Sequence[int], p: float = 2, **geometry: Any) -> Tensor:
+    window = Window(x, kernel_shape, **geometry)
+    source = window.pad(x, 0)
+
+    def element(n: Expr, c: Expr, *position: Expr) -> Expr:
+        return _norm(source[n, c, *window.source(position)], window.taps, p)
+
+    return te.compute((*x.shape[:2], *window.shape), element)
+
+
 def spatial_axes(x: Tensor) -> range:
     require_rank(x, 2, "the input", or_more=True)
     return range(2, x.rank)
@@ -81,3 +98,8 @@ def global_average_pool(x: Tensor) -> Tensor:
 @operator("GlobalMaxPool")
 def global_max_pool(x: Tensor) -> Tensor:
     return reduced(te.max, x, spatial_axes(x))
+
+
+@operator("GlobalLpPool")
+def global_lp_pool(x: Tensor, *, p: float = 2) -> Tensor:
+    return reduced(lambda value, axes: _norm(value, axes, p), x, spatial_axes(x))

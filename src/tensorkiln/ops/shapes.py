@@ -10,7 +10,11 @@ from tensorkiln.ops.axes import resolve_all
 from tensorkiln.ops.broadcasting import broadcast_shapes, read
 from tensorkiln.ops.registry import operator
 from tensorkiln.te import Dim, Expr, Shape, Tensor, index
+from tensorkiln.te.checks import LARGEST_SIZE, UnboundedSizeError, is_size, max_size
 from tensorkiln.te.expr import Const
+
+# Elements. Beyond this, a derived bound is too loose to plan memory with.
+_MOST_PLANNED = 1 << 24
 
 
 def reshaped(x: Tensor, shape: Sequence[Dim]) -> Tensor:
@@ -51,33 +55,73 @@ def size(x: Tensor) -> Tensor:
 def reshape(x: Tensor, shape: Tensor, *, allowzero: bool = False) -> Tensor:
     asked = te.values(shape, "the shape")
     if not allowzero:
-        asked[: x.rank] = [
-            te.where(te.equal(value, 0), te.cast(old, "int64"), value)
-            for value, old in zip(asked, x.shape, strict=False)
-        ]
+        asked = _with_zeros_copied(asked, x)
     inferred = [te.equal(value, -1) for value in asked]
     te.require(sum(te.cast(flag, "int64") for flag in inferred) <= 1, "only one size may be -1")
-    bound = None if allowzero or te.lower(x.size) == 0 else x.capacity
-    sizes = [
-        te.size(te.where(flag, 1, value), bound)
-        for flag, value in zip(inferred, asked, strict=True)
-    ]
-    known = te.product(sizes)
-    if any(not isinstance(flag, Const) or flag.value for flag in inferred):
-        te.require(~te.equal(known, 0) | ~_any(inferred), "a size of -1 beside a 0 is ambiguous")
-        rest = index.exact_quotient(x.size, known)
-        rest = index.floordiv(x.size, known) if rest is None else rest
-        sizes = [
-            te.size(te.where(flag, rest, size), x.capacity)
-            for flag, size in zip(inferred, sizes, strict=True)
-        ]
+    # The size that may be -1 follows from the others, and so does the only one that the data gives.
+    open_axes = [axis for axis in range(len(asked)) if _is_open(asked[axis])]
+    if len(open_axes) > 1:
+        sizes = _several_open_sizes(asked, x)
+    else:
+        sizes = [1 if axis in open_axes else te.size(value) for axis, value in enumerate(asked)]
+        for axis in open_axes:
+            sizes[axis] = _open_size(asked[axis], te.product(sizes), x)
     message = f"the shape {list(x.shape)} must have as many elements as {sizes}"
     te.require(te.equal(te.product(sizes), x.size), message)
     return reshaped(x, sizes)
 
 
-def _any(conditions: Sequence[Expr]) -> Expr:
-    return ~te.all_of([~condition for condition in conditions])
+def _with_zeros_copied(asked: list[Expr], x: Tensor) -> list[Expr]:
+    """A 0 stands for the input's size on that axis."""
+    doubtful = [value for value in asked if not is_size(value) or te.as_index(value).lo < 1]
+    whole = all(map(is_size, asked)) and te.product(map(te.as_index, asked)) == x.size
+    copied = list(asked)
+    for axis, (value, old) in enumerate(zip(asked, x.shape, strict=False)):
+        if whole and len(doubtful) == 1 and not isinstance(value, Const):
+            # The input is empty when this size is 0, so only a copied 0 could be right.
+            te.require(~te.equal(value, 0) | te.equal(old, 0), "an empty input must stay empty")
+        else:
+            copied[axis] = te.where(te.equal(value, 0), te.cast(old, "int64"), value)
+    return copied
+
+
+def _is_open(value: Expr) -> bool:
+    return value.reads_memory or (is_size(value) and te.as_index(value).lo < 0)
+
+
+def _rest(x: Tensor, known: Dim) -> Dim:
+    quotient = index.exact_quotient(x.size, known)
+    return index.floordiv(x.size, te.maximum(known, 1)) if quotient is None else quotient
+
+
+def _open_size(value: Expr, others: Dim, x: Tensor) -> Dim:
+    inferred = te.equal(value, -1)
+    te.require(~inferred | ~te.equal(others, 0), "a size of -1 beside a 0 is ambiguous")
+    rest = te.cast(_rest(x, others), "int64")
+    if te.lower(others) == 0:
+        return te.size(te.where(inferred, rest, value), x.capacity or None)
+    te.require(inferred | te.equal(value, rest), "the shape must keep the number of elements")
+    return te.size(rest)
+
+
+def _several_open_sizes(asked: Sequence[Expr], x: Tensor) -> list[Dim]:
+    """Memory is planned for the product of their bounds, so `max_size` may tighten each."""
+    certain = te.product(te.size(value) for value in asked if not _is_open(value))
+    # An empty tensor says nothing about its other sizes.
+    bound = x.capacity // max(te.lower(certain), 1) or LARGEST_SIZE
+    if max_size() is None and bound ** sum(map(_is_open, asked)) > _MOST_PLANNED:
+        raise UnboundedSizeError(sum(value for value in asked if _is_open(value)))
+    tight = min(bound, max_size() or bound)
+    inferred = [te.equal(value, -1) for value in asked]
+    pairs = list(zip(inferred, asked, strict=True))
+    stated = [te.size(te.where(flag, 1, value), tight) for flag, value in pairs]
+    none_inferred = te.all_of([~flag for flag in inferred])
+    known = te.product(stated)
+    te.require(none_inferred | ~te.equal(known, 0), "a size of -1 beside a 0 is ambiguous")
+    return [
+        te.size(te.where(flag, _rest(x, known), size), tight)
+        for flag, size in zip(inferred, stated, strict=True)
+    ]
 
 
 @operator("Flatten")
@@ -88,7 +132,7 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 
 @operator("Squeeze")
 def squeeze(x: Tensor, axes: Tensor | None = None) -> Tensor:
-    if axes is None:
+    if axes is None or axes.size == 0:
         dropped = [axis for axis, size in enumerate(x.shape) if size == 1]
         for size in (size for size in x.shape if size != 1):
             te.require(~te.equal(size, 1), "without axes, a varying size must not be 1")

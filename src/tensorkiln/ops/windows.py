@@ -6,8 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tensorkiln import te
+from tensorkiln.ops.axes import require_choice
 from tensorkiln.ops.padding import padded
 from tensorkiln.te import Axis, Dim, Expr, Operand, Shape, Tensor
+
+AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 
 @dataclass(frozen=True)
@@ -62,8 +65,7 @@ class Window:
         strides = per_axis(strides, rank, 1, "strides")
         dilations = per_axis(dilations, rank, 1, "dilations")
         pads = per_axis(pads if auto_pad == "NOTSET" else None, 2 * rank, 0, "pads")
-        known = auto_pad in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
-        te.require(known, f"auto_pad={auto_pad!r} is not known")
+        require_choice(auto_pad, AUTO_PADS, "auto_pad")
         self.slides = []
         for axis, (size, taps, stride) in enumerate(zip(x.shape[2:], kernel, strides, strict=True)):
             te.require(te.as_index(taps) > 0, "the kernel must not be empty")
