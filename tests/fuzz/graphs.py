@@ -1,5 +1,6 @@
 """Seeded random graphs, and many of them side by side in one model."""
 
+import copy
 import dataclasses
 import random
 
@@ -7,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from fuzz.draft import Draft, UnfitError, is_float, type_of
+from fuzz.draft import Draft, UnfitError, is_float, need, type_of
 from fuzz.steps import STEPS, TYPES
 from tensorkiln import targets
 
@@ -23,6 +24,8 @@ class Settings:
     # Only exact builds keep infinities and NaN in their places.
     exact: bool
     sanitize: bool
+    # Small caches and any plan, so that small graphs get the schedules of large ones.
+    contrary: bool
 
     @classmethod
     def of(cls, seed):
@@ -35,6 +38,7 @@ class Settings:
             threads=draw.choice([1, 1, 1, 1, 2]),
             exact=draw.random() < 0.25,
             sanitize=draw.random() < 0.1,
+            contrary=draw.random() < 0.4,
         )
 
 
@@ -49,6 +53,7 @@ class Graph:
     outputs: list
     varying: int | None = None
     bounds: tuple = ()
+    in_a_loop: bool = False
 
     @property
     def sources(self):
@@ -95,27 +100,60 @@ def generate(seed, without=()):
         source = d.pick(first, *ends) if d.chance(0.12) else x
         before = len(d.nodes), dict(d.values)
         try:
-            x = d.random.choices(list(STEPS), list(STEPS.values()))[0](d, source)
-            ends.append(x)
+            result = d.random.choices(list(STEPS), list(STEPS.values()))[0](d, source)
+            need(any(result.name in node.output for node in d.nodes))
+            ends.append(x := result)
         except UnfitError:
             del d.nodes[before[0] :]
             d.values = before[1]
             d.constants &= set(d.values)
     read = {name for node in d.nodes for name in node.input}
-    outputs = [y.name for y in ends if y.name not in read or d.chance(0.1)]
+    outputs = [y.name for y in dict.fromkeys(ends) if y.name not in read or d.chance(0.1)]
     arrays = {name: value.array for name, value in d.values.items()}
     graph = Graph(seed, d.nodes, arrays, d.constants, outputs).keeping(d.nodes, outputs)
     if first.ndim and d.chance(0.25):
         size = d.pick(*first.shape)
         bounds = d.pick(0, 1, size // 2, size), size + d.pick(0, 1, 7, size)
         graph = dataclasses.replace(graph, varying=size, bounds=(min(bounds[0], size), bounds[1]))
+    elif d.chance(0.1) and "Loop" not in without and not _is_sized_in_the_run(graph):
+        graph = dataclasses.replace(graph, in_a_loop=True)
     return graph
+
+
+def _is_sized_in_the_run(graph):
+    by_data = any(node.op_type in ("Compress", "NonZero") for node in graph.nodes)
+    return by_data or any(array.dtype == np.int64 for array in graph.inputs.values())
+
+
+def _looped(graph):
+    """The graph as a body that runs twice. What the second pass gives is the result."""
+    trips, last, step, going = (f"g{graph.seed}_{x}" for x in ("trips", "last", "step", "going"))
+    inner = {name: f"{name}_inner" for node in graph.nodes for name in node.output}
+    nodes = copy.deepcopy(graph.nodes)
+    for node in nodes:
+        node.input[:] = [inner.get(name, name) for name in node.input]
+        node.output[:] = [inner[name] for name in node.output]
+    counter = helper.make_value_info(step, type_of(np.array(0)))
+    flag = helper.make_value_info(going, type_of(np.array(True)))
+    results = [helper.make_value_info(inner[x], type_of(graph.arrays[x])) for x in graph.outputs]
+    body = helper.make_graph(nodes, "body", [counter, flag], [flag, *results])
+    return [
+        helper.make_node("Constant", [], [trips], value=numpy_helper.from_array(np.array(2))),
+        helper.make_node("Constant", [], [last], value=numpy_helper.from_array(np.array(1))),
+        helper.make_node("Loop", [trips, ""], [f"{x}_all" for x in graph.outputs], body=body),
+        *(helper.make_node("Gather", [f"{x}_all", last], [x]) for x in graph.outputs),
+    ]
 
 
 def _first_input(d):
     if d.chance(0.3):
         side = d.pick(4, 6, 7, 8, 12, 14, 16, 19)
-        shape = [d.pick(1, 1, 2), d.size(40), side, d.pick(side, d.size(24))]
+        shape = [
+            d.pick(1, 1, 2),
+            d.pick(8, 16, d.size(40), d.size(40)),
+            side,
+            d.pick(side, d.size(24)),
+        ]
     else:
         shape = d.shape(d.pick(0, 1, 2, 2, 2, 3, 3, 3, 4, 4, 5))
     if shape and d.chance(0.04):
@@ -133,7 +171,9 @@ def model_of(graphs, opset):
         inputs += map(graph.declaration, graph.inputs)
         constants = (name for name in graph.sources if name in graph.constants)
         initializers += (numpy_helper.from_array(graph.arrays[name], name) for name in constants)
-    nodes = [node for graph in graphs for node in graph.nodes]
+    nodes = [
+        node for graph in graphs for node in (_looped(graph) if graph.in_a_loop else graph.nodes)
+    ]
     outputs = [onnx.ValueInfoProto(name=name) for graph in graphs for name in graph.outputs]
     body = helper.make_graph(nodes, "random", inputs, outputs, initializers)
     return helper.make_model(body, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
@@ -150,5 +190,7 @@ def smaller(graph):
             candidates.append(graph.keeping(others, outputs))
     size = len(graph.nodes), len(graph.outputs)
     parts = [each for each in candidates if (len(each.nodes), len(each.outputs)) < size]
-    fixed = [dataclasses.replace(graph, varying=None)] if graph.dims else []
-    return fixed + sorted(parts, key=lambda each: len(each.nodes))
+    fixed = dataclasses.replace(graph, varying=None, in_a_loop=False)
+    return [fixed] * bool(graph.dims or graph.in_a_loop) + sorted(
+        parts, key=lambda each: len(each.nodes)
+    )

@@ -5,6 +5,7 @@ Each fault is shrunk, printed and saved. `--first SEED --graphs 1` runs one grap
 
 import argparse
 import collections
+import dataclasses
 import itertools
 import os
 import sys
@@ -31,6 +32,7 @@ def describe(verdict):
     ]
     lines += [onnx.printer.to_text(node).strip() for node in graph.nodes]
     heading = f"seed {graph.seed}: {verdict.kind}, {settings}, dims={graph.dims}"
+    heading += ", in a loop" * graph.in_a_loop
     return "\n".join([heading, *lines, verdict.detail, ""]).replace(f"g{graph.seed}_", "v")
 
 
@@ -46,7 +48,7 @@ def run_pack(seeds, options):
             np.savez(stem, **small.graph.inputs)
         elif verdict.kind == "refused" or verdict.detail.endswith("differs"):
             print(f"seed {verdict.graph.seed}: {verdict.kind}; {verdict.detail}", flush=True)
-    return [(each.kind, each.detail if each.kind == "passed" else "") for each in verdicts]
+    return [dataclasses.replace(verdict, graph=None) for verdict in verdicts]
 
 
 def main():
@@ -60,14 +62,16 @@ def main():
     os.environ.setdefault("CC", "cc -Wall -Wextra -Werror")
     seeds = range(options.first, options.first + options.graphs)
     packs = [list(pack) for _, pack in itertools.groupby(seeds, lambda seed: seed // PACK)]
-    counts = collections.Counter()
+    counts, kernels = collections.Counter(), collections.Counter()
     with ProcessPoolExecutor(options.jobs) as pool:
-        for outcomes in pool.map(run_pack, packs, itertools.repeat(options)):
-            counts.update(outcomes)
+        for verdicts in pool.map(run_pack, packs, itertools.repeat(options)):
+            counts.update((x.kind, x.detail * (x.kind == "passed")) for x in verdicts)
+            kernels.update(name for verdict in verdicts for name in verdict.schedules)
             if counts.total() % (10 * PACK) == 0:
                 print(f"{counts.total()} graphs so far", file=sys.stderr, flush=True)
     for (kind, detail), count in sorted(counts.items()):
         print(f"{count:6} {kind}{detail and ', '}{detail}")
+    print("kernels:", ", ".join(f"{count} {name}" for name, count in kernels.most_common()))
     return any(kind in ("wrong", "crashed") for kind, _ in counts)
 
 

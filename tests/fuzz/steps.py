@@ -290,6 +290,7 @@ def along_axis(d, x):
 
 @step(5)
 def softmax(d, x):
+    need(is_float(x.array) and not np.isposinf(x.array).any())
     axis = d.pick(d.axis(x), -1)
     return d.apply(d.pick("Softmax", "Softmax", "LogSoftmax"), x, axis=axis, error=ROUNDING)
 
@@ -437,3 +438,46 @@ def resize(d, x):
     )
     attributes = {"mode": mode, "coordinate_transformation_mode": mapping}
     return d.apply("Resize", x, scales=scales, error=SUMMING, **attributes)
+
+
+@step(2)
+def quantize(d, x):
+    need(ordered(x).dtype == np.float32)
+    dtype, axis = d.pick(np.int8, np.uint8), d.axis(x)
+    shape = [x.shape[axis]] if d.opset >= 13 and d.chance(0.3) else []
+    scale = d.given(np.asarray(d.arrays.uniform(0.01, 0.1, shape), np.float32), constant=0.9)
+    zero = d.data(shape, dtype, constant=0.9)
+    y = d.apply("QuantizeLinear", x, scale, zero, axis=axis)
+    return (
+        d.apply("DequantizeLinear", y, scale, zero, axis=axis, error=ROUNDING)
+        if d.chance(0.6)
+        else y
+    )
+
+
+@step(8)
+def integer_product(d, x):
+    need(x.dtype in (np.int8, np.uint8) and x.ndim >= 2)
+    dtype = d.pick(np.int8, np.uint8)
+    zeros = d.data([], x.dtype, constant=0.8), d.data([], dtype, constant=0.8)
+    if d.chance(0.5):
+        return d.apply("MatMulInteger", x, d.data([x.shape[-1], d.size()], dtype, 0.8), *zeros)
+    attributes = window(d, x)
+    w = d.data([d.size(33), x.shape[1], *attributes["kernel_shape"]], dtype, constant=0.8)
+    return d.apply("ConvInteger", x, w, *zeros, **attributes)
+
+
+@step(2)
+def recur(d, x):
+    need(x.ndim == 3 and ordered(x).size > 0 and is_float(x.array))
+    op, gates = d.pick(("RNN", 1), ("GRU", 3), ("LSTM", 4))
+    direction, hidden = d.pick("forward", "reverse", "bidirectional"), d.size(17)
+    rows = [1 + (direction == "bidirectional"), gates * hidden]
+    w, r = (weights(d, x, [*rows, size], 4 * size, constant=0.9) for size in (x.shape[2], hidden))
+    bias = d.data([rows[0], 2 * rows[1]], x.dtype, constant=0.9)
+    attributes = {
+        "direction": direction,
+        "hidden_size": hidden,
+        "linear_before_reset": d.pick(0, 1),
+    }
+    return d.pick(*d.apply(op, x, w, r, d.pick(bias, None), outputs=2, error=SUMMING, **attributes))

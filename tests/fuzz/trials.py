@@ -2,8 +2,11 @@
 
 import dataclasses
 import faulthandler
+import functools
 import multiprocessing
 import os
+import random
+import re
 import signal
 import subprocess
 import tempfile
@@ -14,6 +17,8 @@ import tensorkiln as tk
 from fuzz.draft import is_close, tolerance
 from fuzz.graphs import Graph, Settings, model_of, smaller
 from harness import onnx_runtime, run_testbench
+from tensorkiln import builds, te
+from tensorkiln.schedules import parallel
 
 _SECONDS_OF_CPU = 120
 
@@ -25,6 +30,7 @@ class Verdict:
     graph: Graph
     kind: str
     detail: str = ""
+    schedules: tuple = ()
 
     @property
     def is_fault(self):
@@ -38,13 +44,14 @@ def judge(graphs):
         kind, detail = outcome or ("crashed", "the process was killed by a signal")
         if len(graphs) == 1:
             return [Verdict(graphs[0], kind, detail)]
-        named = [graph for graph in graphs if f"g{graph.seed}_" in detail][:1]
+        suspects = re.findall(r"g(\d+)_\d+", detail)
+        named = [graph for graph in graphs if str(graph.seed) in suspects][:1]
         first = named or graphs[: len(graphs) // 2]
         verdicts = judge(first) + judge([x for x in graphs if all(x is not y for y in first)])
         if all(verdict.kind == "passed" for verdict in verdicts):
             verdicts[0] = Verdict(first[0], "crashed", f"only together with others: {detail}")
         return verdicts
-    return [Verdict(graph, *pair) for graph, pair in zip(graphs, outcome, strict=True)]
+    return [Verdict(graph, *found) for graph, found in zip(graphs, outcome, strict=True)]
 
 
 def shrink(verdict):
@@ -78,14 +85,30 @@ def _guarded(graphs):
         except tk.UnsupportedError as error:
             return "refused", str(error)
         except subprocess.CalledProcessError as error:
-            return "crashed", (error.stderr + error.stdout)[:1500]
+            return "crashed", (error.stderr + re.sub(".*: ok\n", "", error.stdout))[:1500]
         except Exception as error:
             return "crashed", "".join(traceback.format_exception(error, limit=-4))
+
+
+def _contrary(machine_for, *arguments, **keywords):
+    def any_plan(nest, plans):
+        # Depends on nothing but the nest, so that a fault survives shrinking.
+        draw = random.Random(str([te.upper(axis.extent) for axis in nest.axes]))
+        kind = draw.choice(sorted({type(plan).__name__ for plan in plans}))
+        return draw.choice([plan for plan in plans if type(plan).__name__ == kind][:4])
+
+    machine = machine_for(*arguments, **keywords)
+    target = dataclasses.replace(machine.target, level1_bytes=512, level2_bytes=16384)
+    return dataclasses.replace(machine, target=target, chooser=any_plan)
 
 
 def _compare(graphs, folder):
     settings = Settings.of(graphs[0].seed)
     inputs = {name: array for graph in graphs for name, array in graph.inputs.items()}
+    # The process is this trial's own, so nothing needs to be put back.
+    parallel._LEAST_WORK = 0
+    if settings.contrary:
+        builds.machine_for = functools.partial(_contrary, builds.machine_for)
     compiled = tk.compile(
         model_of(graphs, settings.opset),
         dims={name: bounds for graph in graphs for name, bounds in graph.dims.items()},
@@ -97,9 +120,14 @@ def _compare(graphs, folder):
         want = {name: graph.arrays[name] for graph in graphs for name in graph.outputs}
         limits = {name: tolerance(array) for name, array in want.items()}
         run_testbench(compiled, inputs, want, folder / "bench", limits)
-        return [("passed", "under sanitizers")] * len(graphs)
+        return [("passed", "under sanitizers", _schedules(compiled, graph)) for graph in graphs]
     got = compiled.run(inputs)
-    return [_against_oracles(graph, got, settings.opset) for graph in graphs]
+    return [(*_against_oracles(x, got, settings.opset), _schedules(compiled, x)) for x in graphs]
+
+
+def _schedules(compiled, graph):
+    kernels = (x for x in compiled._manifest.kernels if f"g{graph.seed}_" in str(x.nodes))
+    return tuple(kernel.schedule.split()[0] for kernel in kernels)
 
 
 def _against_oracles(graph, got, opset):

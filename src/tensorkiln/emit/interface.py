@@ -50,9 +50,11 @@ class Interface:
         self.program, self.name = program, name
         self.context = [field for field in CONTEXT_FIELDS if field in context]
         taken = ("arena", "context", "dims", f"{name}_dims", f"{name}_context", f"{name}_string")
-        words = identifiers((port.name for port in program.ports), "tensor", taken)
+        # A tensor's macros end in _SHAPE, _CAPACITY and _BYTES, as some of the model's own do.
+        macros = ["error", *["weight", "string"] * any(x.dtype.is_packed for x in program.ports)]
+        words = identifiers((x.name for x in program.ports), "tensor", name, [*taken, *macros])
         self.ports = [_describe(*pair) for pair in zip(program.ports, words, strict=True)]
-        fields = identifiers((dim.name for dim in program.dims), "dim")
+        fields = identifiers((dim.name for dim in program.dims), "dim", name)
         self.dims = [
             DimInfo(dim.name, field, dim.lo, dim.hi, dim in program.input_dims)
             for dim, field in zip(program.dims, fields, strict=True)

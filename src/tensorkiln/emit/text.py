@@ -15,7 +15,11 @@ operator or or_eq private protected public register reinterpret_cast requires re
 signed sizeof static static_assert static_cast struct switch template this thread_local throw true
 try typedef typeid typename typeof union unsigned using virtual void volatile while xor xor_eq
 """
-_MACROS = "EOF I INFINITY NAN NULL complex errno i386 linux stderr stdin stdout unix"
+_MACROS = """
+BUFSIZ EOF I INFINITY INLINE KERNEL MAXFLOAT NAN NULL complex errno i386 linux math_errhandling
+stderr stdin stdout unix
+"""
+_STANDARD_FAMILIES = r"\w+_t|[A-Z0-9_]+_(MAX|MIN)|(M|FP|MATH|HUGE|EXIT|SEEK)_[A-Z0-9_]+"
 _RESERVED = frozenset(f"{_KEYWORDS} {_MACROS}".split())
 _LONGEST_NAME = 60
 
@@ -25,16 +29,20 @@ def identifier(name: str, fallback: str = "x") -> str:
     word = re.sub(r"[^A-Za-z0-9]+", "_", plain)[:_LONGEST_NAME].strip("_") or fallback
     if word[0].isdigit():
         word = f"{fallback}_{word}"
-    standard = word in _RESERVED or re.fullmatch(r"\w+_t|[A-Z0-9_]+_(MAX|MIN)", word)
+    standard = word in _RESERVED or re.fullmatch(_STANDARD_FAMILIES, word)
     return f"{word}_" if standard else word
 
 
-def identifiers(names: Iterable[str], fallback: str, taken: Iterable[str] = ()) -> list[str]:
+def identifiers(
+    names: Iterable[str], fallback: str, model: str, taken: Iterable[str] = ()
+) -> list[str]:
     """One for each name. They differ in upper case too, since macros are made from them."""
     used = {word.upper() for word in taken}
     words = []
     for name in names:
-        word = stem = identifier(name, fallback)
+        word = identifier(name, fallback)
+        # None of the model's own macros ends in an underscore.
+        word = stem = word + "_" * (word.isupper() and word.startswith(f"{model.upper()}_"))
         for number in range(2, len(used) + 3):
             if word.upper() in used:
                 word = f"{stem}_{number}"
