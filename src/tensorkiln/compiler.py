@@ -8,7 +8,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from tensorkiln import graph, plan
+from tensorkiln import graph, plan, rewrite
 from tensorkiln.emit import EmitOptions, Manifest, write_folder
 from tensorkiln.files import replacing
 from tensorkiln.loops.show import show
@@ -16,6 +16,9 @@ from tensorkiln.lower import Bindings, lower
 from tensorkiln.program import Program
 from tensorkiln.rewrite import Pattern
 from tensorkiln.schedules import Machine
+
+# The planner gets the same from the parts, with no copy of the weights and in more cases.
+_LEFT_TO_THE_PLANNER = ("attention", "channel_shuffle", "fold_", "matmul_add", "softmax_cross")
 
 
 @dataclass(frozen=True)
@@ -44,11 +47,28 @@ class Observer:
 
 
 def compile_graph(model: ir.Model, options: Options, folder: Path, observer: Observer) -> Manifest:
-    observer.progress("Lowering the graph")
+    observer.progress("Rewriting the graph")
     graph.normalize(model)
+    _forget_overridden_sizes(model.graph, options.bindings)
+    patterns = rewrite.BUILT_IN if options.patterns is None else options.patterns
+    wanted = [
+        each
+        for each in patterns
+        if not each.name.startswith(_LEFT_TO_THE_PLANNER) or each not in rewrite.BUILT_IN
+    ]
+    rewrite.rewrite(model, wanted, exact=options.machine.exact, for_compiler=True)
     observer.show("1-graph.txt", lambda: str(model.graph))
+
+    observer.progress("Lowering the graph")
     program = lower(model, options.bindings, observer.note)
     return compile_program(program, options, folder, observer)
+
+
+def _forget_overridden_sizes(model: ir.Graph, bindings: Bindings) -> None:
+    """Patterns must not rely on a declared size that the user has replaced."""
+    for value in model.inputs:
+        if value.shape is not None and value.name in bindings.shapes:
+            value.shape = ir.Shape([None if isinstance(x, int) else x for x in value.shape])
 
 
 def compile_program(
@@ -70,6 +90,9 @@ def compile_program(
     observer.show("6-arena.txt", lambda: str(arena))
 
     observer.progress("Writing C and packing weights")
+    if machine.choices.recorded:
+        record = machine.choices.record(machine.target.name)
+        (folder / f"{options.name}_tuning.json").write_text(record, newline="\n")
     emit = EmitOptions(
         options.name, machine.target, machine.threads, options.weights, options.profile
     )

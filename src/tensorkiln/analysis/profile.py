@@ -37,8 +37,8 @@ class Profile:
     kernels: list[KernelTime]
 
 
-def profile(model: Model, inputs: Mapping[str, Any], seconds: float) -> Profile:
-    """`model` is a build with `Options.profile`. Rates hold for inputs of the largest sizes."""
+def kernel_seconds(model: Model, inputs: Mapping[str, Any], seconds: float) -> list[float]:
+    """The median time of each kernel of a build with `Options.profile`."""
     manifest = model.manifest
     counters = (ctypes.c_double * len(manifest.kernels)).in_dll(
         model.library, f"{manifest.name}_seconds"
@@ -50,7 +50,12 @@ def profile(model: Model, inputs: Mapping[str, Any], seconds: float) -> Profile:
         model.run(inputs)
         calls.append(list(counters))
     medians: list[float] = np.median(calls, axis=0).tolist()
+    return medians
 
+
+def profile(model: Model, inputs: Mapping[str, Any], seconds: float) -> Profile:
+    """Rates hold for inputs of the largest sizes."""
+    manifest, medians = model.manifest, kernel_seconds(model, inputs, seconds)
     ceilings = Ceilings(targets.resolve(manifest.target))
     peak, total = manifest.threads * ceilings.operations_per_second, sum(medians)
     kernels = []

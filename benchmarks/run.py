@@ -1,0 +1,147 @@
+"""Times Tensorkiln beside its peers, and writes a table, JSON and a chart.
+
+python benchmarks/run.py [--suite main|threads|speech-and-text|unseen|all] [ROW ...]
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import platform
+import statistics
+import tempfile
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from suites import SUITES, Entry
+
+import tensorkiln as tk
+import zoo
+from tensorkiln import builds
+from tensorkiln.analysis import peers
+from tensorkiln.analysis.benchmark import OURS, benchmark
+from tensorkiln.analysis.subject import Subject, built
+from tensorkiln.analysis.verification import verify
+from tensorkiln.compiler import Observer, Options
+from tensorkiln.lower import Bindings
+
+
+@dataclass(frozen=True)
+class Result:
+    suite: str
+    row: str
+    milliseconds: dict[str, float]
+    # The fastest peer's time over ours.
+    ratio: float
+    verified: bool
+    problems: dict[str, str]
+    compile_seconds: float
+    reload_seconds: float
+    arena_bytes: int
+
+
+def measure(suite: str, entry: Entry, seconds: float) -> Result:
+    path, machine = entry.row.locate(), builds.machine_for("native", entry.threads, exact=False)
+    options = Options("net", machine, Bindings(**entry.row.options))
+    waits = []
+    for _ in ("compile", "reload"):
+        start = time.perf_counter()
+        subject = Subject(path, options)
+        built(subject.compiled, Observer())
+        waits.append(time.perf_counter() - start)
+    inputs = entry.inputs() if entry.inputs else None
+    against = [name for name in entry.peers if peers.is_installed(name)]
+    timings = benchmark(subject, inputs, against, seconds=seconds).timings
+    times = {each.runtime: each.seconds * 1e3 for each in timings if each.seconds}
+    return Result(
+        suite,
+        entry.row.name,
+        times,
+        min(taken for name, taken in times.items() if name != OURS) / times[OURS],
+        verify(subject, inputs, "onnxruntime").passed,
+        {each.runtime: each.problem for each in timings if each.problem},
+        *waits,
+        subject.compiled.arena_bytes,
+    )
+
+
+def print_row(result: Result) -> None:
+    times = (result.milliseconds.get(name) for name in (OURS, *peers.NAMES))
+    cells = [result.row, *(f"{taken:.3g}" if taken else "" for taken in times)]
+    cells += [
+        f"{result.ratio:.2f}",
+        f"{result.compile_seconds:.1f}",
+        f"{result.reload_seconds:.2f}",
+    ]
+    cells += [f"{result.arena_bytes / 1e6:.3g}", "yes" if result.verified else "NO"]
+    print(
+        f"| {' | '.join(cells)} |", *(f"{a}: {b}" for a, b in result.problems.items()), flush=True
+    )
+
+
+def run_suite(suite: str, rows: list[str], seconds: float) -> list[Result]:
+    columns = ["ms", *peers.NAMES, "ratio", "compile s", "reload s", "arena MB", "verified"]
+    print(f"\n| {suite} | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
+    results = []
+    for entry in SUITES[suite]:
+        if not rows or entry.row.name in rows:
+            try:
+                results.append(measure(suite, entry, seconds))
+                print_row(results[-1])
+            except zoo.UnavailableError as reason:
+                print(f"| {entry.row.name} | skipped: {reason} |")
+    if results:
+        mean = statistics.geometric_mean(result.ratio for result in results)
+        print(f"\nGeometric mean against the fastest peer: {mean:.2f}")
+    return results
+
+
+def draw(results: list[Result], path: Path) -> None:
+    from matplotlib import rcParams
+    from matplotlib.figure import Figure
+
+    rcParams["svg.fonttype"] = "none"
+    figure = Figure(figsize=(8, 0.42 * len(results) + 1.2), layout="constrained")
+    axes = figure.subplots()
+    for number, peer in enumerate(peers.NAMES):
+        rows = [(y, x.milliseconds) for y, x in enumerate(results) if peer in x.milliseconds]
+        places = [y + (number - 1) * 0.28 for y, _ in rows]
+        bars = axes.barh(places, [x[peer] / x[OURS] for _, x in rows], 0.26, label=peer)
+        axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=7)
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set_yticks(range(len(results)), [result.row for result in results])
+    axes.invert_yaxis()
+    axes.set_xlabel("How many times as fast as the peer Tensorkiln is")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(path, metadata={"Date": None})
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", metavar="ROW")
+    parser.add_argument("--suite", choices=[*SUITES, "all"], default="main")
+    parser.add_argument("--seconds", type=float, default=3.0, help="of timing, for each row")
+    parser.add_argument("--output", type=Path, default=Path("build/bench"))
+    arguments = parser.parse_args()
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    everything = []
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["TENSORKILN_CACHE"] = cache
+        for suite in SUITES if arguments.suite == "all" else [arguments.suite]:
+            results = run_suite(suite, arguments.rows, arguments.seconds)
+            document = {"machine": platform.machine(), "results": list(map(asdict, results))}
+            (arguments.output / f"{suite}.json").write_text(json.dumps(document, indent=2) + "\n")
+            if results:
+                draw(results, arguments.output / f"{suite}.svg")
+            everything += results
+    return not all(result.verified for result in everything)
+
+
+if __name__ == "__main__":
+    try:
+        raise SystemExit(main())
+    except tk.Error as error:
+        raise SystemExit(f"error: {error}") from None

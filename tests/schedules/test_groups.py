@@ -1,0 +1,41 @@
+import pytest
+
+from harness import check, floats, node, schedules_of
+
+
+@pytest.mark.parametrize("length", [16, 23, 200])
+def test_softmax_is_one_pass_over_rows(length):
+    assert schedules_of(check([node("Softmax", "x")], {"x": floats(3, 5, length)})) == ["rows"]
+
+
+def test_layer_normalisation_is_one_pass_over_rows():
+    parameters = {"scale": floats(70), "bias": floats(70, seed=1)}
+    compiled = check([node("LayerNormalization", "x scale bias")], {"x": floats(9, 70)}, parameters)
+    assert schedules_of(compiled) == ["rows"]
+
+
+def test_a_depthwise_layer_joins_its_pointwise_one():
+    nodes = [
+        node("Conv", "x first", "a"),
+        node("Conv", "a depthwise", "b", group=24, pads=[1] * 4),
+        node("Relu", "b", "c"),
+        node("Conv", "c pointwise"),
+    ]
+    weights = {
+        "first": floats(24, 3, 1, 1),
+        "depthwise": floats(24, 1, 3, 3),
+        "pointwise": floats(20, 24, 1, 1),
+    }
+    assert schedules_of(check(nodes, {"x": floats(1, 3, 41, 39)}, weights))[-1] == "bands"
+
+
+def test_a_pool_joins_its_convolution():
+    nodes = [
+        node("Conv", "x w", "a"),
+        node("Relu", "a", "b"),
+        node("MaxPool", "b", "c", kernel_shape=[2, 2], strides=[2, 2]),
+        node("GlobalAveragePool", "c"),
+    ]
+    compiled = check(nodes, {"x": floats(1, 1, 50, 50)}, {"w": floats(16, 1, 3, 3)})
+    assert schedules_of(compiled)[0] == "bands"
+    assert compiled.arena_bytes < 48 * 48 * 16 * 4 / 2
