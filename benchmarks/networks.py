@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import warnings
 from pathlib import Path
 
@@ -81,8 +82,29 @@ def whisper_encoder() -> Example:
     return FirstOutput(network), torch.zeros(1, 80, 3000)
 
 
+class Logits(nn.Module):
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.network(ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
+
+
+def distilgpt2() -> Example:
+    from transformers import GPT2LMHeadModel
+
+    network = GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2", attn_implementation="eager")
+    return Logits(network), torch.arange(8).reshape(1, 8)
+
+
+VARYING_AXES = {"distilgpt2": {"input": {1: "sequence"}, "output": {1: "sequence"}}}
+
+
 def export(name: str, path: Path) -> None:
-    network, example = globals()[name]()
+    """`name` is a function of this module, or "module.function"."""
+    module, _, function = name.rpartition(".")
+    network, example = getattr(importlib.import_module(module or __name__), function)()
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(".partial")
     with warnings.catch_warnings(action="ignore"):
@@ -92,6 +114,7 @@ def export(name: str, path: Path) -> None:
             str(partial),
             input_names=["input"],
             output_names=["output"],
+            dynamic_axes=VARYING_AXES.get(name),
             opset_version=17,
             dynamo=False,
         )

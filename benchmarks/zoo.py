@@ -54,10 +54,12 @@ def exported(network: str) -> Callable[[], Path]:
     def locate() -> Path:
         path = EXPORTS / f"{network}.onnx"
         if not path.exists():
-            import networks
-
             try:
+                import networks
+
                 networks.export(network, path)
+            except ImportError as error:
+                raise UnavailableError(f"exporting {network} needs {error.name}") from error
             except OSError as error:
                 raise UnavailableError(f"the weights of {network} could not be had") from error
         return path
@@ -66,6 +68,7 @@ def exported(network: str) -> Callable[[], Path]:
 
 
 minilm = hub("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+distilgpt2 = exported("distilgpt2")
 
 BENCHMARK_SET = (
     Row("ResNet-18", exported("resnet18")),

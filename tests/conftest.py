@@ -10,3 +10,31 @@ def strict_builds(tmp_path_factory):
         patch.setenv("TENSORKILN_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("CC", f"{os.environ.get('CC', 'cc')} -Wall -Wextra -Werror")
         yield
+
+
+@pytest.fixture
+def own_operators(monkeypatch):
+    """Operators that the test defines are forgotten after it."""
+    from tensorkiln.ops import registry as compiled
+    from tensorkiln.reference import registry as evaluated
+
+    monkeypatch.setattr(compiled, "_table", {key: dict(x) for key, x in compiled._table.items()})
+    monkeypatch.setattr(evaluated, "_OPERATORS", dict(evaluated._OPERATORS))
+
+
+@pytest.fixture
+def tensorkiln(capsys, monkeypatch, tmp_path):
+    """The command, run in this process from the test's own folder. It checks the exit status."""
+    from tensorkiln.cli import main
+
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, status=0):
+        words = [x for each in arguments for x in (each.split() if type(each) is str else [each])]
+        with pytest.raises(SystemExit) as ending:
+            main(list(map(str, words)))
+        printed = capsys.readouterr()
+        assert ending.value.code == status, printed.out + printed.err
+        return printed
+
+    return run

@@ -8,8 +8,9 @@ import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from types import FunctionType
 
 import numpy as np
 import onnx
@@ -27,7 +28,6 @@ from tensorkiln.schedules import Machine
 
 log = logging.getLogger("tensorkiln")
 _NOTES = "notes.txt"
-_MOST_THREADS = 1024
 
 
 def model_name(source: ModelSource | None, name: str | None) -> str:
@@ -40,8 +40,6 @@ def model_name(source: ModelSource | None, name: str | None) -> str:
 
 
 def machine_for(target: str, threads: int, exact: bool) -> Machine:
-    if not isinstance(threads, int) or not 1 <= threads <= _MOST_THREADS:
-        raise ModelError(f"threads must be a whole number in 1..{_MOST_THREADS}, not {threads!r}")
     return Machine(targets.resolve(target), threads, exact)
 
 
@@ -86,15 +84,32 @@ def _key(source: ModelSource, options: Options) -> str | None:
     try:
         return cache.fingerprint(_ingredients(source, options))
     except (OSError, ValueError, TypeError, AttributeError):
-        # Compiling will say what is wrong.
+        # Nothing identifies this build, or else compiling will say what is wrong with it.
         return None
+
+
+def _described(value: object) -> str:
+    """Like `repr`, but the same in every process, whatever order its sets have."""
+    if dataclasses.is_dataclass(value):
+        return _described({x.name: getattr(value, x.name) for x in dataclasses.fields(value)})
+    if isinstance(value, Mapping):
+        return repr([(key, _described(item)) for key, item in value.items()])
+    if isinstance(value, set | frozenset):
+        return repr(sorted(map(_described, value)))
+    if isinstance(value, FunctionType) and value.__closure__ is None:
+        name = f"{value.__module__}.{value.__qualname__}"
+        if name.startswith("tensorkiln."):
+            return name
+    if callable(value):
+        raise TypeError("nothing identifies what this callable does")
+    return repr(value)
 
 
 def _ingredients(source: ModelSource, options: Options) -> Iterator[bytes | str | Path]:
     yield cache.own_fingerprint()
     yield f"onnx {onnx.__version__}, numpy {np.__version__}"
     bindings = dataclasses.replace(options.bindings, consts={})
-    yield repr(dataclasses.replace(options, bindings=bindings, patterns=None))
+    yield _described(dataclasses.replace(options, bindings=bindings, patterns=None))
     for name, value in options.bindings.consts.items():
         array = np.asarray(value)
         yield repr((name, array.dtype, array.shape))

@@ -86,6 +86,11 @@ def is_float(dtype: np.dtype[Any]) -> bool:
     return "float" in dtype.name
 
 
+def limits(dtype: np.dtype[Any]) -> Any:
+    describe: Any = ml_dtypes.finfo if is_float(dtype) else ml_dtypes.iinfo
+    return describe(dtype)
+
+
 def coarser(a: str, b: str) -> str:
     return max(a, b, key=lambda name: TOLERANCES[name])
 
@@ -139,7 +144,7 @@ def _compare_arrays(name: str, got: Array, want: Array, precision: Precision) ->
 
 def _ulp_distances(got: Array, want: Array) -> Array:
     """How many values of the type lie between each pair."""
-    info = ml_dtypes.finfo(want.dtype)
+    info = limits(want.dtype)
     sign = np.uint64(1 << (info.bits - 1) if float(info.min) < 0 else 0)
     a, b = (x.reshape(-1).view(f"u{x.itemsize}").astype(np.uint64) for x in (got, want))
     opposite = (a & sign) != (b & sign)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tensorkiln.dtypes import dtype_of
 from tensorkiln.emit import Manifest
 
 
@@ -18,7 +17,7 @@ class Costs:
 
     @classmethod
     def of(cls, manifest: Manifest) -> Costs:
-        bits = (port.capacity * dtype_of(port.dtype).bits for port in manifest.ports)
+        bits = (port.capacity * port.element_type.bits for port in manifest.ports)
         ram = manifest.arena_bytes + sum(-(-count // 8) for count in bits)
         return cls(ram, manifest.arena_bytes, manifest.weight_bytes, manifest.operations)
 

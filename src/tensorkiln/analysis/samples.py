@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from tensorkiln.analysis.comparison import is_float
+from tensorkiln.analysis.comparison import is_float, limits
 from tensorkiln.analysis.precision import MOVEMENTS
-from tensorkiln.dtypes import Array, dtype_of
+from tensorkiln.dtypes import Array
 from tensorkiln.emit.manifest import Manifest
 
 _RANDOM_SIZES = 3
@@ -53,7 +52,7 @@ def sample_inputs(
     inputs = {}
     for port in manifest.inputs:
         uses = list(_final_uses(values[port.name])) if port.name in values else []
-        dtype = dtype_of(port.dtype).numpy
+        dtype = port.element_type.numpy
         drawn = _draw(port.name, dtype, shapes[port.name], uses, shapes, random)
         inputs[port.name] = np.asarray(drawn).astype(dtype)
     return inputs
@@ -78,16 +77,16 @@ def _draw(
         return random.integers(0, max(min(*counts, _highest(dtype) + 1), 1), shape)
     if is_float(dtype):
         normal = random.standard_normal(shape)
-        return normal if float(ml_dtypes.finfo(dtype).min) < 0 else np.abs(normal)
+        return normal if float(limits(dtype).min) < 0 else np.abs(normal)
     if any(_SEQUENCE_LENGTHS.get(node.op_type) == position for node, position in uses):
         return np.ones(shape)
     if dtype.itemsize <= 2:
-        return random.integers(ml_dtypes.iinfo(dtype).min, _highest(dtype) + 1, shape)
+        return random.integers(limits(dtype).min, _highest(dtype) + 1, shape)
     return random.integers(*_SMALL_INTEGERS, shape)
 
 
 def _highest(dtype: np.dtype[Any]) -> int:
-    return 1 << 11 if is_float(dtype) else int(ml_dtypes.iinfo(dtype).max)
+    return 1 << 11 if is_float(dtype) else int(limits(dtype).max)
 
 
 def _padding_mask(shape: list[int], random: np.random.Generator) -> Array:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 import subprocess
 from collections.abc import Mapping
@@ -53,8 +54,10 @@ class Sanitizer:
         source = f"testbench/{bench.manifest.name}_testbench.c"
         arguments = [*_FLAGS, source, str(self._library), "-lm", "-o", str(program)]
         self._toolchain.run(arguments, folder)
+        # The code owns no memory, and the leak checker cannot run in many containers.
+        environment = os.environ | {"ASAN_OPTIONS": "detect_leaks=0"}
         done = subprocess.run(
-            [program], cwd=folder, capture_output=True, text=True, errors="replace"
+            [program], cwd=folder, env=environment, capture_output=True, text=True, errors="replace"
         )
         report = "\n".join(done.stderr.strip().splitlines()[:_LINES_OF_REPORT])
         return report or (f"killed by signal {-done.returncode}" if done.returncode < 0 else "")

@@ -169,10 +169,9 @@ def _run_folder(
     from tensorkiln import api
     from tensorkiln.analysis.archives import read_inputs
     from tensorkiln.analysis.subject import built
-    from tensorkiln.dtypes import dtype_of
 
     model = api.load(folder)
-    types = {port.name: dtype_of(port.dtype).numpy for port in model.manifest.inputs}
+    types = {port.name: port.element_type.numpy for port in model.manifest.inputs}
     given = {} if inputs is None else read_inputs(inputs, types)
     return built(model, observer).run(given), [model.folder / x for x in model.manifest.files]
 

@@ -54,6 +54,9 @@ class Build:
     max_size: Annotated[
         int | None, _option("--max-size", "N", "Bound the sizes that only the data decides.", min=0)
     ] = None
+    max_string: Annotated[
+        int | None, _option("--max-string", "N", "The most bytes in a string.", min=1)
+    ] = None
     target: Annotated[
         str, _option("--target", "NAME", "The processor; `tensorkiln targets` lists them.")
     ] = "native"
@@ -80,6 +83,7 @@ class Build:
             consts=self.constants(),
             samples={key: x.shape for key, x in (samples or {}).items() if hasattr(x, "shape")},
             max_size=self.max_size,
+            max_string=self.max_string,
         )
         return Options(
             builds.model_name(model, name),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import TypeAlias
 
@@ -26,10 +26,10 @@ _LOOKALIKES = {
 
 def load_model(source: ModelSource) -> ir.Model:
     """Return a checked graph that the caller may change. External data stays on disk."""
-    label, folder = "the model", None
+    label, path = "the model", None
     if isinstance(source, str | os.PathLike):
-        label, folder = os.fspath(source), Path(source).parent
-        source = _read(Path(source))
+        label, path = os.fspath(source), Path(source)
+        source = _read(path)
     if isinstance(source, bytes | bytearray | memoryview):
         source = _parse(bytes(source), label)
     if not isinstance(source, onnx.ModelProto):
@@ -44,9 +44,7 @@ def load_model(source: ModelSource) -> ir.Model:
         model = ir.from_proto(densified(source))
     except (ir.serde.SerdeError, ValueError, TypeError) as error:
         raise ModelError(f"{label} is not valid ONNX: {_root_cause(error)}") from error
-    for tensor in _tensors(model):
-        if isinstance(tensor, ir.ExternalTensor):
-            _attach_external_data(tensor, folder, label)
+    _map_external_tensors(model, lambda tensor: _located(tensor, path, label))
     check_structure(model)
     return model
 
@@ -56,8 +54,8 @@ def external_files(path: Path, content: bytes) -> list[Path]:
     # Each external tensor has this key, so most models need not be parsed to find out.
     if b"\x0a\x08location" not in content:
         return []
-    tensors = _tensors(load_model(path))
-    return sorted({Path(each.path) for each in tensors if isinstance(each, ir.ExternalTensor)})
+    tensors = _map_external_tensors(load_model(path), lambda tensor: tensor)
+    return sorted({Path(tensor.path) for tensor in tensors})
 
 
 def _read(path: Path) -> bytes:
@@ -90,28 +88,52 @@ def _root_cause(error: BaseException) -> BaseException:
     return _root_cause(error.__cause__) if error.__cause__ else error
 
 
-def _tensors(model: ir.Model) -> Iterator[ir.TensorProtocol | None]:
+def _map_external_tensors(
+    model: ir.Model, change: Callable[[ir.ExternalTensor], ir.ExternalTensor]
+) -> list[ir.ExternalTensor]:
+    changed = []
     for graph in model.graphs():
-        yield from (value.const_value for value in graph.initializers.values())
+        for value in graph.initializers.values():
+            if isinstance(value.const_value, ir.ExternalTensor):
+                changed.append(change(value.const_value))
+                value.const_value = changed[-1]
     for body in (model.graph, *(function.graph for function in model.functions.values())):
         for node in body.all_nodes():
-            for attribute in node.attributes.values():
-                if attribute.type == ir.AttributeType.TENSOR:
-                    yield attribute.value
+            for name, attribute in list(node.attributes.items()):
+                if isinstance(attribute.value, ir.ExternalTensor):
+                    changed.append(change(attribute.value))
+                    node.attributes[name] = ir.AttrTensor(name, changed[-1])
+    return changed
 
 
-def _attach_external_data(tensor: ir.ExternalTensor, folder: Path | None, label: str) -> None:
+def _located(tensor: ir.ExternalTensor, path: Path | None, label: str) -> ir.ExternalTensor:
+    """The tensor with the real place of its file, which must be in the model's own folder."""
     location = Path(tensor.location)
-    if folder is None:
+    if path is None:
         raise ModelError(
             f"{label} keeps weights in the file {location}. Give the model's path, "
             "so that the file can be found beside it."
         )
     if location.is_absolute() or ".." in location.parts:
         raise ModelError(f"{label} points outside its own folder for weights: {location}")
-    file = folder / location
+    file = path.parent / location
     if not file.is_file():
         raise ModelError(f"{label} keeps weights in {file}, which is missing. Copy it there.")
     if file.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
         raise ModelError(f"{file} is too short for the weights of {label}. Fetch it again.")
-    tensor.base_dir = folder
+    # A model hub links the model and its data into one folder of blobs.
+    real, homes = file.resolve(), (path.parent.resolve(), path.resolve().parent)
+    home = next((home for home in homes if real.is_relative_to(home)), None)
+    if home is None or real.stat().st_nlink > 1:
+        raise ModelError(f"{file} is a link to a file away from {label}. Put a copy in its place.")
+    return ir.ExternalTensor(
+        real.relative_to(home),
+        tensor.offset,
+        tensor.length,
+        tensor.dtype,
+        shape=tensor.shape,
+        name=tensor.name or "",
+        doc_string=tensor.doc_string,
+        metadata_props=tensor.metadata_props,
+        base_dir=home,
+    )

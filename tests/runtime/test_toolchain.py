@@ -1,0 +1,37 @@
+import shutil
+import sys
+
+import numpy as np
+import pytest
+
+import tensorkiln as tk
+from harness import check, floats, node
+from tensorkiln.runtime.toolchain import find_toolchain
+
+
+@pytest.fixture
+def no_compiler(monkeypatch, tmp_path):
+    monkeypatch.delenv("CC")
+    monkeypatch.setenv("PATH", str(tmp_path))
+
+
+def test_cc_comes_before_the_systems_compiler(monkeypatch):
+    monkeypatch.setenv("CC", "true -m64")
+    assert find_toolchain().command == (shutil.which("true"), "-m64")
+    monkeypatch.delenv("CC")
+    assert find_toolchain().command == (shutil.which("cc"),)
+
+
+@pytest.mark.parametrize("options", [{"weights": "incbin"}, {"threads": 2}])
+def test_ziglang_serves_a_user_who_has_no_compiler(no_compiler, options):
+    pytest.importorskip("ziglang")
+    assert find_toolchain().is_zig
+    nodes = [node("MatMul", "x w", "h"), node("Sin", "h")]
+    for factor in np.float32([1, 2]):
+        check(nodes, {"x": floats(4, 8)}, {"w": factor * floats(8, 5)}, **options)
+
+
+def test_with_no_compiler_at_all_the_message_says_how_to_get_one(no_compiler, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ziglang", None)
+    with pytest.raises(tk.ToolchainError, match="pip install ziglang"):
+        find_toolchain()
