@@ -88,7 +88,7 @@ def tf_idf_vectorizer(
     fits = len(grams) == len(ngram_indexes) and min(ngram_indexes, default=-1) >= 0
     te.require(fits, "ngram_indexes must have a column for each n-gram of the input's kind")
     width = max(ngram_indexes) + 1
-    te.require(not weights or len(weights) >= width, "weights must have one for each column")
+    te.require(len(weights) in (0, len(grams)), "weights must have one for each n-gram")
     known = vocabulary(pool, x.dtype) if x.dtype.is_string else sorted(set(pool))
     numbers = {token: number for number, token in enumerate(known)}
     columns = {
@@ -99,7 +99,8 @@ def tf_idf_vectorizer(
     if not columns:
         return te.full((*x.shape[:-1], width), 0, FLOAT32)
     counts = _counted(_token_numbers(x, known), len(known), columns, width, max_skip_count)
-    factors = te.constant(weights, FLOAT32)
+    by_column = dict(zip(ngram_indexes, weights, strict=False))
+    factors = te.constant([by_column.get(column, 0) for column in range(width)], FLOAT32)
 
     def element(*i: Expr) -> Expr:
         count = te.minimum(counts[i], 1) if mode == "IDF" else counts[i]
