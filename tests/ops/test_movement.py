@@ -35,6 +35,24 @@ def test_movement_over_varying_sizes():
     check_each(table, [0, 1, 4, 9], oracle=tk.evaluate)
 
 
+def test_sizes_that_may_each_be_one_broadcast():
+    def table(sizes):
+        a, b = (np.arange(size) for size in sizes)
+        return [Call("Mul", Call("Add", a, b), b)]
+
+    check_statuses(table, [(1, 5), (5, 1), (4, 4)], [(4, 5)])
+
+
+def test_sizes_stay_symbolic_through_pads_that_may_crop():
+    def table(n):
+        x = floats(n)
+        margin = Call("Sub", Call("Shape", x), fixed(5))
+        return [Call("Pad", Fixed(floats(9)), Call("Concat", margin, margin, axis=0))]
+
+    build = check_each(table, [1, 5, 8], oracle=tk.evaluate)
+    assert max(dim.max for dim in build.manifest.dims) == 15
+
+
 def test_attributes_of_old_opsets():
     x = floats(3, 1, 4)
     check_calls(

@@ -83,7 +83,7 @@ class BodyPrinter:
             case ir.Break():
                 yield "break;"
             case ir.For(axis, body):
-                i, extent = text(axis), text(te.as_index(axis.extent))
+                i, extent = text(axis), text.operand(te.as_index(axis.extent))
                 once = axis.extent == 1 and not _mentions(body, axis)
                 header = "" if once else f"for (ptrdiff_t {i} = 0; {i} < {extent}; {i}++)"
                 yield from self._braces(header, body)

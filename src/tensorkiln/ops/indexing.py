@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tensorkiln import te
 from tensorkiln.ops.axes import put, require_rank, require_shape, resolve
@@ -12,30 +12,31 @@ from tensorkiln.te.known import NotConstantError, symbolic_values
 from tensorkiln.te.tensor import Constant
 
 
+def _between(value: Expr, least: Dim, most: Dim) -> Expr:
+    return (te.cast(value, "int64") >= least) & (te.cast(value, "int64") <= most)
+
+
 def require_between(values: Tensor, least: Dim, most: Dim, what: str) -> None:
     message = f"{what} must lie between {least} and {most}"
-
-    def valid(value: Expr) -> Expr:
-        return (te.cast(value, "int64") >= least) & (te.cast(value, "int64") <= most)
-
     known = symbolic_values(values)
     if known is None and isinstance(values, Constant):
         known = [te.const(end, "int64") for end in (values.array.min(), values.array.max())]
     if known is None:
-        te.require_all(values.shape, lambda *i: valid(values[i]), message)
+        te.require_all(values.shape, lambda *i: _between(values[i], least, most), message)
     else:
-        te.require(te.all_of([valid(value) for value in known]), message, te.Status.INDEX)
+        valid = te.all_of([_between(value, least, most) for value in known])
+        te.require(valid, message, te.Status.INDEX)
+
+
+def _from_front(index: Expr, size: Dim) -> Expr:
+    value = te.cast(index, "int64")
+    return te.where(value < 0, value + size, value)
 
 
 def positions_in(indices: Tensor, size: Dim) -> Tensor:
     """The indices counted from the front, after a check that all of them are in range."""
     require_between(indices, -size, size - 1, "every index")
-
-    def element(*i: Expr) -> Expr:
-        value = te.cast(indices[i], "int64")
-        return te.where(value < 0, value + size, value)
-
-    return te.compute(indices.shape, element)
+    return te.compute(indices.shape, lambda *i: _from_front(indices[i], size))
 
 
 def element_positions(x: Tensor, indices: Tensor, axis: int) -> Tensor:
@@ -46,18 +47,20 @@ def element_positions(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     return positions_in(indices, x.shape[axis])
 
 
-def coordinates_in(indices: Tensor, shape: Sequence[Dim]) -> list[Tensor]:
-    """The tuples along the last axis of `indices`, as one tensor for each component."""
+def coordinates_in(indices: Tensor, shape: Sequence[Dim]) -> Callable[..., list[Expr]]:
+    """Check the tuples along the last axis of `indices`, and give a function that reads one."""
     require_rank(indices, 1, "the indices", or_more=True)
     *outer, length = indices.shape
     if not isinstance(length, int):
         raise NotConstantError(indices, "the last size of the indices")
     te.require(length <= len(shape), f"an index cannot have {length} components")
+    sizes = list(enumerate(shape[:length]))
 
-    def component(number: int) -> Tensor:
-        return te.compute(outer, lambda *i: indices[*i, number])
+    def valid(*i: Expr) -> Expr:
+        return te.all_of([_between(indices[*i, axis], -size, size - 1) for axis, size in sizes])
 
-    return [positions_in(component(number), shape[number]) for number in range(length)]
+    te.require_all(outer, valid, f"every index must lie inside {list(shape[:length])}")
+    return lambda *i: [_from_front(indices[*i, axis], size) for axis, size in sizes]
 
 
 @operator("Gather")
@@ -85,13 +88,14 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     te.require(0 <= batch_dims < min(x.rank, indices.rank), "batch_dims must be below both ranks")
     for a, b in zip(x.shape[:batch_dims], indices.shape, strict=False):
         te.require_equal(a, b, "the batch sizes of the data and the indices")
-    components = coordinates_in(indices, x.shape[batch_dims:])
+    coordinates = coordinates_in(indices, x.shape[batch_dims:])
     outer = indices.rank - 1
 
     def element(*i: Expr) -> Expr:
-        return x[*i[:batch_dims], *(each[i[:outer]] for each in components), *i[outer:]]
+        return x[*i[:batch_dims], *coordinates(*i[:outer]), *i[outer:]]
 
-    return te.compute((*indices.shape[:-1], *x.shape[batch_dims + len(components) :]), element)
+    inner = x.shape[batch_dims + te.upper(indices.shape[-1]) :]
+    return te.compute((*indices.shape[:-1], *inner), element)
 
 
 @operator("ReverseSequence")

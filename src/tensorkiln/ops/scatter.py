@@ -79,14 +79,10 @@ def scatter_elements(
 
 @operator("ScatterND")
 def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
-    components = coordinates_in(indices, x.shape)
-    outer = indices.rank - 1
-    require_shape(updates, (*indices.shape[:outer], *x.shape[len(components) :]), "the updates")
-
-    def place(i: tuple[Expr, ...]) -> list[Expr]:
-        return [*(each[i[:outer]] for each in components), *i[outer:]]
-
-    return scattered(x, updates, place, reduction)
+    coordinates = coordinates_in(indices, x.shape)
+    outer, inner = indices.rank - 1, x.shape[te.upper(indices.shape[-1]) :]
+    require_shape(updates, (*indices.shape[:outer], *inner), "the updates")
+    return scattered(x, updates, lambda i: [*coordinates(*i[:outer]), *i[outer:]], reduction)
 
 
 @operator("TensorScatter")

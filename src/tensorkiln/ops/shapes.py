@@ -77,6 +77,8 @@ def _with_zeros_copied(asked: list[Expr], x: Tensor) -> list[Expr]:
     whole = all(map(is_size, asked)) and te.product(map(te.as_index, asked)) == x.size
     copied = list(asked)
     for axis, (value, old) in enumerate(zip(asked, x.shape, strict=False)):
+        if is_size(value) and te.as_dim(value) == old:
+            continue
         if whole and len(doubtful) == 1 and not isinstance(value, Const):
             # The input is empty when this size is 0, so only a copied 0 could be right.
             te.require(~te.equal(value, 0) | te.equal(old, 0), "an empty input must stay empty")

@@ -201,7 +201,8 @@ def _on_sizes(op: str, args: Sequence[Expr], dtype: DType) -> list[Expr]:
     if op not in _INDEX_RULES:
         return []
     result = _INDEX_RULES[op](a, b)
-    if isinstance(result, Const) or all(_fits(x, args[0].dtype) for x in (a, b)):
+    chosen = op in ("min", "max") and result in (a, b)
+    if isinstance(result, Const) or chosen or all(_fits(x, args[0].dtype) for x in (a, b)):
         return [cast(result, dtype)] if dtype is BOOL or _fits(result, dtype) else []
     return []
 
