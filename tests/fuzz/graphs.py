@@ -24,7 +24,7 @@ class Settings:
     # Only exact builds keep infinities and NaN in their places.
     exact: bool
     sanitize: bool
-    # Small caches and any plan, so that small graphs get the schedules of large ones.
+    # Small caches and the second-best plan, so that small graphs get the schedules of large ones.
     contrary: bool
 
     @classmethod

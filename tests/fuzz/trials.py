@@ -5,7 +5,6 @@ import faulthandler
 import functools
 import multiprocessing
 import os
-import random
 import re
 import signal
 import subprocess
@@ -17,8 +16,9 @@ import tensorkiln as tk
 from fuzz.draft import is_close, tolerance
 from fuzz.graphs import Graph, Settings, model_of, smaller
 from harness import onnx_runtime, run_testbench
-from tensorkiln import builds, te
+from tensorkiln import builds
 from tensorkiln.schedules import parallel
+from tensorkiln.schedules.choices import Choices
 
 _SECONDS_OF_CPU = 120
 
@@ -91,15 +91,9 @@ def _guarded(graphs):
 
 
 def _contrary(machine_for, *arguments, **keywords):
-    def any_plan(nest, plans):
-        # Depends on nothing but the nest, so that a fault survives shrinking.
-        draw = random.Random(str([te.upper(axis.extent) for axis in nest.axes]))
-        kind = draw.choice(sorted({type(plan).__name__ for plan in plans}))
-        return draw.choice([plan for plan in plans if type(plan).__name__ == kind][:4])
-
     machine = machine_for(*arguments, **keywords)
     target = dataclasses.replace(machine.target, level1_bytes=512, level2_bytes=16384)
-    return dataclasses.replace(machine, target=target, chooser=any_plan)
+    return dataclasses.replace(machine, target=target, choices=Choices(rank=1))
 
 
 def _compare(graphs, folder):
