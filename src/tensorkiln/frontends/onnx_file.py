@@ -12,6 +12,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from tensorkiln.errors import ModelError
+from tensorkiln.frontends.maps import without_maps
 from tensorkiln.frontends.sparse import densified
 from tensorkiln.graph import check_structure
 
@@ -41,7 +42,7 @@ def load_model(source: ModelSource) -> ir.Model:
     if not source.opset_import:
         raise ModelError(f"{label} names no operator set; it may be truncated. Fetch it again.")
     try:
-        model = ir.from_proto(densified(source))
+        model = ir.from_proto(densified(without_maps(source)))
     except (ir.serde.SerdeError, ValueError, TypeError) as error:
         raise ModelError(f"{label} is not valid ONNX: {_root_cause(error)}") from error
     _map_external_tensors(model, lambda tensor: _located(tensor, path, label))

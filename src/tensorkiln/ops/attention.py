@@ -89,9 +89,10 @@ def weighted_values(weights: Tensor, v: Tensor) -> Tensor:
     require_shape(v, (*weights.shape[:2], weights.shape[4], v.shape[3]), "the value")
     values = converted(v, weights.dtype)
     j = te.reduce_axis(weights.shape[4])
+    # The values come first, so that what computes them does not interrupt the softmax's stages.
     return te.compute(
         (*weights.shape[:4], v.shape[3]),
-        lambda b, h, g, i, d: te.sum(weights[b, h, g, i, j] * values[b, h, j, d], j),
+        lambda b, h, g, i, d: te.sum(values[b, h, j, d] * weights[b, h, g, i, j], j),
         "attended",
     )
 

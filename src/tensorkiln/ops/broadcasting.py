@@ -62,3 +62,11 @@ def require_broadcast(tensor: Tensor, shape: Sequence[Dim], what: str) -> None:
 def elementwise(function: Callable[..., Operand], *tensors: Tensor) -> Tensor:
     shape = broadcast_shapes(*(tensor.shape for tensor in tensors))
     return te.compute(shape, lambda *i: function(*(read(tensor, i) for tensor in tensors)))
+
+
+def plus(x: Tensor, *terms: Tensor | None) -> Tensor:
+    for term in terms:
+        if term is not None:
+            require_broadcast(term, x.shape, "a bias or a residual")
+            x = elementwise(Expr.__add__, x, term)
+    return x

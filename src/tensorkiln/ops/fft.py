@@ -13,9 +13,8 @@ import numpy as np
 from tensorkiln import te
 from tensorkiln.dtypes import FLOAT64, Array, DType
 from tensorkiln.loops import Procedure
-from tensorkiln.ops.heads import merge_axes, split_axis
+from tensorkiln.ops.heads import merge_axes, resized, split_axis
 from tensorkiln.ops.movement import sliced, transpose
-from tensorkiln.ops.padding import padded
 from tensorkiln.te import Dim, Expr, Tensor
 
 _LARGEST_RADIX = 32
@@ -39,14 +38,6 @@ def fft(x: Tensor, sign: int) -> Tensor:
     turned = _times(_by_matrix(columns, sign), _constant(twiddles, x.dtype))
     y = fft(transpose(turned, perm=(*lead, last + 1, last, last - 1)), sign)
     return merge_axes(transpose(y, perm=(*lead, last, last + 1, last - 1)), last)
-
-
-def resized(x: Tensor, length: Dim) -> Tensor:
-    """The last axis, cut or filled with zeros."""
-    kept = te.as_dim(te.minimum(x.shape[-1], length))
-    after = [0] * (x.rank - 1) + [te.as_dim(te.maximum(length - kept, 0))]
-    filled = padded(sliced(x, x.rank - 1, 0, kept), [0] * x.rank, after, 0)
-    return sliced(filled, x.rank - 1, 0, length)
 
 
 def _radix(n: int) -> int | None:

@@ -1,10 +1,11 @@
-"""Views that part an axis into heads or groups, and join it again."""
+"""Views that part an axis into heads or groups, join it again, or change its length."""
 
 from __future__ import annotations
 
 from tensorkiln import te
 from tensorkiln.ops.axes import put, require_rank
-from tensorkiln.ops.movement import transpose
+from tensorkiln.ops.movement import sliced, transpose
+from tensorkiln.ops.padding import padded
 from tensorkiln.te import Dim, Expr, Tensor
 
 
@@ -29,7 +30,7 @@ def merge_axes(x: Tensor, axis: int) -> Tensor:
     return te.compute(shape, lambda *i: x[put(i, axis, *te.unravel(i[axis], pair))])
 
 
-def split_heads(x: Tensor, heads: int, what: str) -> Tensor:
+def split_heads(x: Tensor, heads: Dim, what: str) -> Tensor:
     """From [batch, length, heads * size] to [batch, heads, length, size]."""
     require_rank(x, 3, what)
     return transpose(split_axis(x, 2, heads, f"the last size of {what}"), perm=(0, 2, 1, 3))
@@ -37,3 +38,11 @@ def split_heads(x: Tensor, heads: int, what: str) -> Tensor:
 
 def merge_heads(x: Tensor) -> Tensor:
     return merge_axes(transpose(x, perm=(0, 2, 1, 3)), 2)
+
+
+def resized(x: Tensor, length: Dim) -> Tensor:
+    """The last axis, cut or filled with zeros."""
+    kept = te.as_dim(te.minimum(x.shape[-1], length))
+    after = [0] * (x.rank - 1) + [te.as_dim(te.maximum(length - kept, 0))]
+    filled = padded(sliced(x, x.rank - 1, 0, kept), [0] * x.rank, after, 0)
+    return sliced(filled, x.rank - 1, 0, length)

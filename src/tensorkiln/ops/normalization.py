@@ -19,6 +19,7 @@ from tensorkiln.ops.reductions import converted, length, mean_over, reduced, squ
 from tensorkiln.ops.registry import operator
 from tensorkiln.ops.shapes import reshaped, unsqueezed
 from tensorkiln.te import Expr, Tensor
+from tensorkiln.te.expr import Reduce
 from tensorkiln.te.reductions import reduce
 
 
@@ -48,8 +49,17 @@ def masked_softmax(x: Tensor, sink: Tensor | None = None) -> Tensor:
     A sink is one more score in each row, whose share is thrown away.
     """
     axes, lowest = [x.rank - 1], float(np.finfo(x.dtype.numpy).min)
-    largest = elementwise(lambda peak: te.maximum(peak, lowest), _largest(x, axes))
-    largest = largest if sink is None else elementwise(te.maximum, largest, sink)
+    floor, k = te.const(lowest, x.dtype), te.reduce_axis(x.shape[-1])
+
+    def peak_of(*i: Expr) -> Expr:
+        peak = reduce("larger", x[*i[:-1], k], k)
+        return (
+            peak.rebuild([peak.body, floor])
+            if isinstance(peak, Reduce)
+            else te.maximum(peak, floor)
+        )
+
+    largest = te.compute((*x.shape[:-1], 1), peak_of)
     powers = elementwise(lambda value, peak: te.exp(value - peak), x, largest)
     totals = reduced(te.sum, powers, axes)
     if sink is not None:

@@ -6,7 +6,8 @@ from tensorkiln import te
 from tensorkiln.dtypes import FLOAT64, from_onnx
 from tensorkiln.ops.axes import require_rank, resolve, scalar
 from tensorkiln.ops.broadcasting import elementwise
-from tensorkiln.ops.fft import fft, resized
+from tensorkiln.ops.fft import fft
+from tensorkiln.ops.heads import resized
 from tensorkiln.ops.movement import sliced, transpose
 from tensorkiln.ops.registry import operator
 from tensorkiln.te import Dim, Expr, Tensor
