@@ -19,14 +19,15 @@ def test_a_depthwise_layer_joins_its_pointwise_one():
         node("Conv", "x first", "a"),
         node("Conv", "a depthwise", "b", group=24, pads=[1] * 4),
         node("Relu", "b", "c"),
-        node("Conv", "c pointwise"),
+        node("Conv", "c pointwise", "d"),
+        node("GlobalMaxPool", "d"),
     ]
     weights = {
         "first": floats(24, 3, 1, 1),
         "depthwise": floats(24, 1, 3, 3),
         "pointwise": floats(20, 24, 1, 1),
     }
-    assert schedules_of(check(nodes, {"x": floats(1, 3, 41, 39)}, weights))[-1] == "bands"
+    assert schedules_of(check(nodes, {"x": floats(1, 3, 41, 39)}, weights))[-2] == "bands"
 
 
 def test_a_pool_joins_its_convolution():

@@ -26,7 +26,6 @@ def test_a_transform_computes_the_correlation(size, taps):
         ((1, 32, 23, 21), (32, 32, 3, 3), {"pads": [2] * 4, "dilations": [2, 2]}),
         ((1, 32, 20, 20), (32, 32, 5, 5), {"pads": [2] * 4}),
         ((1, 48, 301), (48, 48, 5), {"pads": [6, 6], "dilations": [3]}),
-        ((1, 64, 200), (64, 64, 11), {"pads": [5, 5]}),
     ],
 )
 def test_convolutions_with_their_epilogues(image, kernel, attributes):

@@ -67,7 +67,7 @@ def vector_strips(code: Builder, axis: Axis, lanes: int, vectors: int) -> Iterat
     for start, _ in strips(code, extent, [width], "n", parallel=True):
         yield spans(axis, start, width, lanes)
     left = te.as_dim(extent % width)
-    start = te.as_index(extent - left)
+    start = te.as_index(extent // width * width)
     if isinstance(left, int):
         if left:
             with code.over(Axis("n", 1), parallel=True):

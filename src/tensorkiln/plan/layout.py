@@ -41,9 +41,10 @@ def _channels_read_by(nest: Nest) -> tuple[Tensor, int] | None:
     product = contraction.as_contraction(nest)
     for load in activations(product.sum.body) if product else []:
         axes = nest.reductions[0].axes
-        plain = [n for n, i in enumerate(load.args) if i in axes and i.hi >= _MANY_CHANNELS - 1]
-        if len(plain) == 1 and len(load.free.intersection(axes)) > 1:
-            return load.tensor, plain[0]
+        deep = [axis for axis in axes if axis in load.free and upper(axis.extent) >= _MANY_CHANNELS]
+        dimensions = [n for n, i in enumerate(load.args) if not i.free.isdisjoint(deep)]
+        if len(dimensions) == 1 and len(load.free.intersection(axes)) > 1:
+            return load.tensor, dimensions[0]
     return None
 
 
@@ -152,6 +153,8 @@ class _Layout:
         if product := contraction.recognize(nest, self._machine):
             if product.has_constant_panel:
                 return [*product.rows, *product.batch, *product.columns]
+            if len(product.sum.axes) == 1:
+                return list(nest.axes)
             return [*product.batch, *product.rows, *product.columns]
         read = activations(nest.value)
         if not read:

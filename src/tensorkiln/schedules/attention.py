@@ -10,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tensorkiln import te
@@ -198,7 +198,7 @@ class _Writer:
                 with code.over(Axis("lane", left)) as lane:
                     self._finish(number * block + panel * self.width + lane, panel, lane)
 
-    def _across(self, target: Load, value: Expr, *rows: dict[Axis, Dim]) -> None:
+    def _across(self, target: Load, value: Expr, *rows: Mapping[Axis, Dim]) -> None:
         """Compute a value for all the queries of a panel."""
         nest = Nest((), target, packed(value))
         tiles.register_tile(self.code, nest, rows or [{}], self.spans)

@@ -287,7 +287,8 @@ class _Loops:
         position = te.ravel(axes, [axis.extent for axis in axes])
         place = Load(scratch.tensor, [position * self.width + lane])
         with self.code.nested(axes):
-            for span, slot in zip(spans, tiles.spans(lane, 0, self.width, lanes), strict=False):
+            for span in spans:
+                slot = Span(lane, span.start % self.width, lanes, lanes)
                 self.code.store(vectorize(place, slot), vectorize(source, span))
 
     def _prefetches(self, spans: list[Span], number: Dim, rows: int) -> list[Statement]:

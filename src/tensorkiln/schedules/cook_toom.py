@@ -53,7 +53,7 @@ class Transform:
         results = []
         for point in (*self._points, None):
             coefficients = polynomial.polyfromroots(self._others(point)).round(12)
-            terms = list(zip(coefficients, data, strict=False))
+            terms = list(zip(map(float, coefficients), data, strict=False))
             results.append(_combination([_factored(terms[::2]), _factored(terms[1::2])]))
         return results
 

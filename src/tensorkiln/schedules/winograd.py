@@ -95,8 +95,9 @@ def candidates(product: Contraction, machine: Machine) -> Iterator[Plan]:
     *taps, channel = product.sum.axes
     if not product.has_constant_panel or len(taps) not in _LARGEST_TILE or len(source.args) != 1:
         return
-    strides = {axis: index.stride(source.args[0], axis) for axis in (*product.rows, *taps, channel)}
-    if strides[channel] != 1 or not isinstance(channel.extent, int) or None in strides.values():
+    slopes = {axis: index.stride(source.args[0], axis) for axis in (*product.rows, *taps, channel)}
+    strides = {axis: slope for axis, slope in slopes.items() if slope is not None}
+    if strides != slopes or strides[channel] != 1 or not isinstance(channel.extent, int):
         return
     if channel.extent < machine.lanes:
         return
@@ -104,7 +105,7 @@ def candidates(product: Contraction, machine: Machine) -> Iterator[Plan]:
     for tap in taps:
         # The tap belongs to the row axis of the longest step that divides its own.
         ratios = {
-            row: index.exact_quotient(strides[tap] or 0, strides[row] or 0) for row in product.rows
+            row: index.exact_quotient(strides[tap], strides[row]) for row in product.rows
         }
         whole = {
             row: ratio for row, ratio in ratios.items() if isinstance(ratio, int) and ratio > 0
@@ -309,7 +310,7 @@ class _Writer:
         filters = tabulate(
             self.product.panel, [*plan.product.batch, *taps, plan.channel, self.column]
         )
-        matrix = np.ones((1, 1))
+        matrix: Array = np.ones((1, 1))
         for slide in plan.slides:
             matrix = np.kron(matrix, slide.transform.filter_matrix)
         columns = filters.shape[-1]
