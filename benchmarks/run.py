@@ -15,10 +15,9 @@ import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from suites import SUITES, Entry
-
 import tensorkiln as tk
 import zoo
+from suites import SUITES, Entry
 from tensorkiln import builds
 from tensorkiln.analysis import peers
 from tensorkiln.analysis.benchmark import OURS, benchmark

@@ -64,16 +64,12 @@ def recognize(nests: Sequence[Nest], machine: Machine) -> Attention | None:
     if len(nests) < count + 6 or te.upper(queries.extent) < machine.lanes // 2:
         return None
     head, query = Axis("head", te.product(x.extent for x in heads)), Axis("q", queries.extent)
-    row = head * query.extent + query
     weights = nests[count + 4].target.tensor
     leads = [nest.target for nest in nests[: count + 5]]
     leads += [load for load in loads(nests[count + 5].value) if load.tensor is weights]
     if len(leads) != count + 6:
         return None
-    stages = [
-        _one_row(nest, lead, row, head.extent * query.extent)
-        for nest, lead in zip(nests, leads, strict=False)
-    ]
+    stages = [_one_row(nest, lead, head, query) for nest, lead in zip(nests, leads, strict=False)]
     found = [stage for stage in stages if stage is not None]
     if len(found) != len(stages):
         return None
@@ -82,13 +78,14 @@ def recognize(nests: Sequence[Nest], machine: Machine) -> Attention | None:
     return attention if _is_softmax(attention, powers, weighted, keys.extent) else None
 
 
-def _one_row(nest: Nest, lead: Load, row: Expr, rows: Dim) -> Nest | None:
+def _one_row(nest: Nest, lead: Load, head: Axis, query: Axis) -> Nest | None:
     """The nest for one row of the matrix that `lead` accesses."""
     outer = sorted((x for x in nest.axes if x in lead.free), key=lambda axis: -step(lead, axis))
     for axes in (outer[:-1], outer):
         extents = [axis.extent for axis in axes]
-        if te.product(extents) == rows:
-            stage = steps.at(nest, dict(zip(axes, te.unravel(row, extents), strict=True)))
+        if extents[-1:] == [query.extent] and te.product(extents[:-1]) == head.extent:
+            row = (*te.unravel(head, extents[:-1]), query)
+            stage = steps.at(nest, dict(zip(axes, row, strict=True)))
             return stage if len(stage.axes) <= 1 else None
     return None
 

@@ -104,9 +104,7 @@ def candidates(product: Contraction, machine: Machine) -> Iterator[Plan]:
     choices = []
     for tap in taps:
         # The tap belongs to the row axis of the longest step that divides its own.
-        ratios = {
-            row: index.exact_quotient(strides[tap], strides[row]) for row in product.rows
-        }
+        ratios = {row: index.exact_quotient(strides[tap], strides[row]) for row in product.rows}
         whole = {
             row: ratio for row, ratio in ratios.items() if isinstance(ratio, int) and ratio > 0
         }
