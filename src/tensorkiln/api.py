@@ -25,8 +25,10 @@ def compile(
     dims: Mapping[str, Extent] | None = None,
     shapes: Mapping[str, Sequence[Extent]] | None = None,
     consts: Mapping[str, Any] | None = None,
+    states: Mapping[str, str] | None = None,
     max_size: int | None = None,
     max_string: int | None = None,
+    max_sequence: int | None = None,
     target: str = "native",
     threads: int = 1,
     exact: bool = False,
@@ -38,14 +40,21 @@ def compile(
     """Compile a model to C. The result can be called, and saved as a folder.
 
     `dims` fixes named dimensions or gives them ranges, `shapes` does so for whole inputs, and
-    `consts` turns inputs into constants. `max_string` is the most bytes that a string has.
+    `consts` turns inputs into constants. `states` maps an output to the input that it is the next
+    value of. `max_string` is the most bytes in a string, and `max_sequence` tensors in a sequence.
     `patterns` are tried before the built-in ones. `dump` names a folder for every stage's text.
     """
     options = Options(
         name=builds.model_name(model, name),
         machine=builds.machine_for(target, threads, exact),
         bindings=Bindings(
-            dims or {}, shapes or {}, consts or {}, max_size=max_size, max_string=max_string
+            dims or {},
+            shapes or {},
+            consts or {},
+            max_size=max_size,
+            max_string=max_string,
+            max_sequence=max_sequence,
+            states=states or {},
         ),
         weights=weights,
         patterns=tuple(dict.fromkeys((*patterns, *rewrite.BUILT_IN))),

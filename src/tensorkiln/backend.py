@@ -15,6 +15,7 @@ from onnx.backend import base
 
 from tensorkiln import api
 from tensorkiln.errors import InputError, UnsupportedError
+from tensorkiln.flow.region import DEFAULT_MAX_SEQUENCE
 from tensorkiln.frontends import ModelSource, load_model
 from tensorkiln.loops.builder import Result
 from tensorkiln.loops.statements import tensors_read
@@ -36,6 +37,7 @@ class PreparedModel(base.BackendRep):
         graph = load_model(model).graph
         self._source, self._options = model, dict(options)
         self._inputs = [value.name or "" for value in graph.inputs if value.const_value is None]
+        self._ranks = {value.name: len(value.shape or ()) for value in graph.inputs}
         self._outputs = [value.name or "" for value in graph.outputs]
         self._results = base.namedtupledict("Outputs", self._outputs)
         self._builds: dict[object, Model] = {}
@@ -62,11 +64,15 @@ class PreparedModel(base.BackendRep):
         arrays = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
         while True:
             consts = {name: values[name] for name in self.constants}
-            shapes = {name: array.shape for name, array in arrays.items()}
-            key = repr((shapes, [np.asarray(value).tolist() for value in consts.values()]))
+            shapes: dict[str, Any] = {name: array.shape for name, array in arrays.items()}
+            lists = {name: value for name, value in values.items() if name not in arrays}
+            shapes |= {name: _ranges(value, self._ranks[name]) for name, value in lists.items()}
+            longest = max([DEFAULT_MAX_SEQUENCE, *(len(value or ()) for value in lists.values())])
+            key = repr((shapes, longest, [np.asarray(value).tolist() for value in consts.values()]))
             try:
                 if key not in self._builds:
-                    options = {"shapes": shapes, "consts": consts, **self._options}
+                    found = {"shapes": shapes, "consts": consts, "max_sequence": longest}
+                    options: dict[str, Any] = found | self._options
                     self._builds[key] = api.compile(self._source, **options)
                 return self._builds[key]
             except NotConstantError as error:
@@ -90,6 +96,12 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list):
         return [_plain(item) for item in value]
     return np.asarray(value) if isinstance(value, np.generic) else value
+
+
+def _ranges(tensors: Sequence[Any] | None, rank: int) -> list[tuple[int, int]]:
+    """The sizes of a sequence's tensors, along each axis."""
+    columns = zip(*(np.shape(tensor) for tensor in tensors or ()), strict=False)
+    return [(min(sizes), max(sizes)) for sizes in columns] if tensors else [(1, 1)] * rank
 
 
 def _is_shape_like(array: Any) -> bool:

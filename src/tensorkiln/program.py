@@ -2,11 +2,25 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from tensorkiln.dtypes import DType
 from tensorkiln.loops.statements import Block
 from tensorkiln.te import Shape, Size, Tensor
+
+
+@dataclass(frozen=True)
+class Container:
+    """A sequence or an optional. Its port's tensor has a row for the elements of each item."""
+
+    optional: bool
+    sequence: bool
+    max_count: int
+    # The port's own shape is the largest that an item has.
+    min_shape: tuple[int, ...]
+    # The other members of its struct, in order.
+    members: Mapping[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -18,6 +32,9 @@ class Port:
     shape: Shape
     # The type of the elements, if `tensor` is the bytes that they are packed into.
     packed: DType | None = None
+    container: Container | None = None
+    # For a state, the output that is its next value.
+    source: str = ""
 
     @property
     def dtype(self) -> DType:
@@ -29,7 +46,8 @@ class Program:
     """Lowering fills `body` with nests over tensors; planning turns those into kernels on buffers.
 
     Branches and loops of the model are `If` and `For` statements around them, and a size that is
-    defined during the run is a `Let`. The caller sets `input_dims`; `body` assigns `output_dims`.
+    defined during the run is a `Let`. The caller sets `input_dims`; `body` assigns `output_dims`,
+    and the next value of each of `updated_dims`, the sizes of states that a call changes.
     """
 
     inputs: tuple[Port, ...]
@@ -37,10 +55,14 @@ class Program:
     input_dims: tuple[Size, ...]
     output_dims: tuple[Size, ...]
     body: Block
+    states: tuple[Port, ...] = ()
+    updated_dims: Mapping[Size, Size] = field(default_factory=dict)
+    # Fields of the caller's context that `body` reads and writes.
+    context: tuple[Port, ...] = ()
 
     @property
     def ports(self) -> tuple[Port, ...]:
-        return self.inputs + self.outputs
+        return self.states + self.inputs + self.outputs
 
     @property
     def dims(self) -> tuple[Size, ...]:

@@ -1,31 +1,9 @@
 import numpy as np
-import onnx
 import pytest
 
 import tensorkiln as tk
-from harness import assert_same, floats, ints, onnx_runtime
-
-YES, NO = np.array(True), np.array(False)
-
-
-def parsed(text, opset=21):
-    header = f'<ir_version: 10, opset_import: ["": {opset}, "made.up": 1]>'
-    return onnx.parser.parse_model(f"{header} test {text}")
-
-
-def agree(text, *calls, opset=21, oracle=onnx_runtime, **options):
-    """One build answers each call, a tuple of inputs, as the oracle does."""
-    model = parsed(text, opset)
-    compiled = tk.compile(model, **options)
-    names = [value.name for value in model.graph.input]
-    for call in calls:
-        inputs = dict(zip(names, call, strict=True))
-        assert_same(compiled.run(inputs), oracle(model, inputs))
-    return compiled
-
-
-def count(number):
-    return np.array(number, np.int64)
+from harness import floats, ints
+from texts import NO, YES, agree, count, parsed
 
 
 def test_branches_capture_values_and_nest():
@@ -246,3 +224,30 @@ def test_scan_with_a_batch_and_lengths():
     model = agree(text, (ints(4, 1, 3), h, x), opset=8, oracle=tk.evaluate)
     with pytest.raises(tk.InputError, match="each length"):
         model(ints(4, 5, 3), h, x)
+
+
+def test_a_carried_value_that_reads_itself_across_rows():
+    text = """(int64 n, float[32, 32] x) => (float[32, 32] y) {
+        y = Loop(n, "", x) <body = g(int64 i, bool c, float[32, 32] u) => (d, v) {
+            d = Identity(c)
+            top = ReduceMax <axes = [1]> (u)
+            turned = Transpose(u)
+            v = Sub(turned, top)
+        }>
+    }"""
+    agree(text, (count(3), floats(32, 32)), opset=13)
+
+
+@pytest.mark.parametrize("read", ["v", "u"])
+def test_scattering_into_a_carried_value(read):
+    text = f"""(float[50, 4] x) => (y, sums) <int64 n = {{50}}, int64[2] pair = {{1, 1}}> {{
+        y, sums = Loop(n, "", x) <body = g(int64 i, bool c, float[50, 4] u) => (d, v, sum) {{
+            d = Identity(c)
+            place = Reshape(i, pair)
+            row = GatherND(x, place)
+            new = Exp(row)
+            v = ScatterND(u, place, new)
+            sum = ReduceSum <keepdims = 0> ({read})
+        }}>
+    }}"""
+    agree(text, (floats(50, 4),))

@@ -53,3 +53,9 @@ def decode(content: Array, dtype: DType, shape: Sequence[int]) -> Array:
 
 def _string_struct(dtype: DType) -> np.dtype[Any]:
     return np.dtype([("length", "<u4"), ("bytes", f"V{dtype.max_string}")])
+
+
+def corner(buffer: Array, shape: Sequence[int]) -> Array:
+    """The part of a state's buffer that holds a value of this shape."""
+    place: tuple[Any, ...] = (*map(slice, shape), ...)
+    return np.asarray(buffer[place])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from tensorkiln.emit.c_types import c_type
 from tensorkiln.emit.functions import INDENT, BodyPrinter, without_dead_code
 from tensorkiln.emit.interface import Interface
@@ -15,6 +17,17 @@ from tensorkiln.plan import Arena
 from tensorkiln.te import Tensor
 
 _PARAMETER = "io_"
+
+
+def _arguments(interface: Interface) -> Iterator[tuple[Tensor, tuple[str, str]]]:
+    """Each buffer of the caller's, with the parameter that holds it and the C for its address."""
+    for port in interface.program.context:
+        yield port.tensor, ("context", f"(&context->{port.name})")
+    for port, info in zip(interface.program.ports, interface.ports, strict=True):
+        name = _PARAMETER + info.c_name
+        yield port.tensor, (name, f"{name}->data" if port.container else name)
+        for member, buffer in port.container.members.items() if port.container else ():
+            yield buffer, (name, f"(&{name}->count)" if member == "count" else f"{name}->{member}")
 
 
 class EntryPrinter:
@@ -34,13 +47,14 @@ class EntryPrinter:
         self._profile = profile
         self._prefix = f"{interface.name.upper()}_ERROR_"
         self._printer = BodyPrinter(preamble, self._pointer, self._prefix, self._call)
-        pairs = zip(interface.program.ports, interface.ports, strict=True)
-        self._arguments = {port.tensor: _PARAMETER + info.c_name for port, info in pairs}
+        self._arguments = dict(_arguments(interface))
         self._used: set[str] = set()
 
     def definition(self) -> str:
         interface, program = self._interface, self._interface.program
-        block = without_dead_code(program.body, program.output_dims)
+        block = without_dead_code(
+            program.body, [*program.output_dims, *program.updated_dims.values()]
+        )
         needed = ir.free_variables(block)
         head, tail = [], []
         for size, dim in zip(program.dims, interface.dims, strict=True):
@@ -49,7 +63,8 @@ class EntryPrinter:
                 outside = f"{field} < {dim.min} || {field} > {dim.max}"
                 head.append(f"if ({outside}) return {self._prefix}DIMS;")
                 head += [f"const ptrdiff_t {local} = (ptrdiff_t){field};"] * (size in needed)
-            else:
+            if dim.updated or not dim.given:
+                local = self._printer.text(program.updated_dims.get(size, size))
                 head.append(f"ptrdiff_t {local} = 0;")
                 tail.append(f"{field} = {local};")
         body = self._printer.body(block)
@@ -59,7 +74,8 @@ class EntryPrinter:
             external = "weights" in interface.context
             source = "context->weights" if external else f"(const void *){interface.name}_weights"
             head.insert(0, f"const unsigned char *const weights = {source};")
-        idle = [name for name in self._arguments.values() if name not in self._used]
+        names = (_PARAMETER + port.c_name for port in interface.ports)
+        idle = [name for name in names if name not in self._used]
         idle += ["arena"] * ("memory" not in self._used) + ["context"] * bool(interface.context)
         head += [f"(void){name};" for name in idle] + self._mark(-1)
         lines = [INDENT + line for line in head] + body
@@ -72,8 +88,9 @@ class EntryPrinter:
 
     def _argument(self, buffer: Tensor) -> str:
         if buffer in self._arguments:
-            self._used.add(self._arguments[buffer])
-            return self._arguments[buffer]
+            parameter, text = self._arguments[buffer]
+            self._used.add(parameter)
+            return text
         kind = c_type(buffer.dtype)
         if isinstance(buffer, Weights):
             self._used.add("weights")

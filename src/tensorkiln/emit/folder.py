@@ -80,8 +80,9 @@ def write_folder(program: Program, arena: Arena, options: EmitOptions, folder: P
         weight_bytes=weight_bytes,
         weights=mode,
         operations=sum(call.operations for call in entry.calls),
-        inputs=interface.ports[: len(program.inputs)],
-        outputs=interface.ports[len(program.inputs) :],
+        inputs=interface.inputs,
+        outputs=interface.outputs,
+        states=interface.states,
         dims=interface.dims,
         context=interface.context,
         errors=interface.errors,
@@ -93,6 +94,7 @@ def write_folder(program: Program, arena: Arena, options: EmitOptions, folder: P
         name,
         manifest=manifest,
         signature=interface.signature(),
+        c_type=interface.element_type,
         context_fields=CONTEXT_FIELDS,
     )
     write_texts(folder, texts | descriptions(manifest))

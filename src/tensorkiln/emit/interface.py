@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tensorkiln import te
 from tensorkiln.emit.c_types import c_type
-from tensorkiln.emit.manifest import DimInfo, ErrorInfo, PortInfo
+from tensorkiln.emit.manifest import ContainerInfo, DimInfo, ErrorInfo, PortInfo
 from tensorkiln.emit.text import identifiers
 from tensorkiln.loops.statements import Check, statements
 from tensorkiln.program import Port, Program
@@ -42,21 +42,38 @@ CONTEXT_FIELDS = {
     "pool": ContextField(
         "void *pool", "Passed to parallel_for. If that is null, one thread works."
     ),
+    "seed": ContextField("uint64_t seed", "Chooses the random numbers."),
+    "counter": ContextField(
+        "uint64_t counter", "Each call counts it on. The same seed and counter draw the same."
+    ),
 }
 
 
 class Interface:
     def __init__(self, program: Program, name: str, context: Sequence[str]) -> None:
         self.program, self.name = program, name
-        self.context = [field for field in CONTEXT_FIELDS if field in context]
+        wanted = [*context, *(port.name for port in program.context)]
+        self.context = [field for field in CONTEXT_FIELDS if field in wanted]
         taken = ("arena", "context", "dims", f"{name}_dims", f"{name}_context", f"{name}_string")
         # A tensor's macros end in _SHAPE, _CAPACITY and _BYTES, as some of the model's own do.
         macros = ["error", *["weight", "string"] * any(x.dtype.is_packed for x in program.ports)]
         words = identifiers((x.name for x in program.ports), "tensor", name, [*taken, *macros])
         self.ports = [_describe(*pair) for pair in zip(program.ports, words, strict=True)]
+        described = iter(self.ports)
+        self.states, self.inputs, self.outputs = (
+            [next(described) for _ in ports]
+            for ports in (program.states, program.inputs, program.outputs)
+        )
         fields = identifiers((dim.name for dim in program.dims), "dim", name)
         self.dims = [
-            DimInfo(dim.name, field, dim.lo, dim.hi, dim in program.input_dims)
+            DimInfo(
+                dim.name,
+                field,
+                dim.lo,
+                dim.hi,
+                dim in program.input_dims,
+                dim in program.updated_dims,
+            )
             for dim, field in zip(program.dims, fields, strict=True)
         ]
 
@@ -74,16 +91,25 @@ class Interface:
         parameters = ["void *arena"]
         parameters += [f"{self.name}_context *context"] * bool(self.context)
         parameters += [f"{self.name}_dims *dims"] * bool(self.dims)
-        for port, info in zip(self.program.ports, self.ports, strict=True):
-            qualifier = "const " * (port in self.program.inputs)
-            kind = f"{self.name}_string" if port.dtype.is_string else c_type(port.dtype)
-            parameters.append(f"{qualifier}{kind} *{prefix}{info.c_name}")
+        for port in self.ports:
+            qualifier = "const " * (port in self.inputs)
+            struct = f"struct {self.name}_{port.c_name}_value"
+            kind = struct if port.container else self.element_type(port)
+            parameters.append(f"{qualifier}{kind} *{prefix}{port.c_name}")
         return f"int {self.name}_run({', '.join(parameters)})"
+
+    def element_type(self, port: PortInfo) -> str:
+        return f"{self.name}_string" if port.max_string else c_type(port.element_type)
 
 
 def _describe(port: Port, c_name: str) -> PortInfo:
     shape = [size.name if isinstance(size, Size) else int(str(size)) for size in port.shape]
     capacity = math.prod(map(te.upper, port.shape)) if port.packed else port.tensor.capacity
+    container = None
+    if held := port.container:
+        limits = held.max_count, list(held.min_shape)
+        container = ContainerInfo(held.optional, held.sequence, *limits, list(held.members))
+    name, max_string = port.dtype.name, port.dtype.max_string
     return PortInfo(
-        port.name, c_name, port.dtype.name, list(shape), capacity, port.dtype.max_string
+        port.name, c_name, name, list(shape), capacity, max_string, container, port.source
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,22 @@ from tensorkiln import dtypes
 from tensorkiln.errors import ModelError
 
 FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class ContainerInfo:
+    """A sequence or an optional. Its tensors' sizes go from `min_shape` to the port's `shape`."""
+
+    optional: bool
+    sequence: bool
+    max_count: int
+    min_shape: list[int]
+    # The members of its struct that come before `data`.
+    members: list[str]
+
+    @property
+    def kind(self) -> str:
+        return " ".join(["optional"] * self.optional + ["sequence of"] * self.sequence)
 
 
 @dataclass(frozen=True)
@@ -25,6 +42,13 @@ class PortInfo:
     capacity: int
     # The most bytes in each element, if they are strings.
     max_string: int = 0
+    container: ContainerInfo | None = None
+    # For a state, the output that is its next value.
+    source: str = ""
+
+    @classmethod
+    def of(cls, container: dict[str, Any] | None = None, **fields: Any) -> PortInfo:
+        return cls(**fields, container=ContainerInfo(**container) if container else None)
 
     @property
     def element_type(self) -> dtypes.DType:
@@ -43,6 +67,8 @@ class DimInfo:
     max: int
     # Whether the caller sets it; else the call does.
     given: bool
+    # Whether it is the size of a state, which each call changes.
+    updated: bool = False
 
 
 @dataclass(frozen=True)
@@ -77,6 +103,7 @@ class Manifest:
     operations: int
     inputs: list[PortInfo]
     outputs: list[PortInfo]
+    states: list[PortInfo]
     dims: list[DimInfo]
     context: list[str]
     errors: list[ErrorInfo]
@@ -85,7 +112,7 @@ class Manifest:
 
     @property
     def ports(self) -> list[PortInfo]:
-        return self.inputs + self.outputs
+        return self.states + self.inputs + self.outputs
 
     @property
     def max_string(self) -> int:
@@ -130,9 +157,10 @@ class Manifest:
         return cls.read(found[0])
 
 
-_RECORDS: dict[str, type] = {
-    "inputs": PortInfo,
-    "outputs": PortInfo,
+_RECORDS: dict[str, Callable[..., object]] = {
+    "inputs": PortInfo.of,
+    "outputs": PortInfo.of,
+    "states": PortInfo.of,
     "dims": DimInfo,
     "errors": ErrorInfo,
     "kernels": KernelInfo,

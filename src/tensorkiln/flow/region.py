@@ -8,13 +8,13 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from tensorkiln import te
-from tensorkiln.errors import UnsupportedError
+from tensorkiln.errors import Error, ModelError, UnsupportedError
 from tensorkiln.flow.procedures import splice
 from tensorkiln.loops import Builder
 from tensorkiln.loops.builder import Result
 from tensorkiln.loops.statements import Check, Let, Nest, Statement
 from tensorkiln.te import Axis, Dim, Expr, Size, Tensor
-from tensorkiln.te.checks import Trace, current_trace
+from tensorkiln.te.checks import Trace, current_trace, tracing
 from tensorkiln.te.expr import Load, serial_numbers
 from tensorkiln.te.tensor import Assembly, Compute, position_on
 from tensorkiln.te.traverse import loads
@@ -42,6 +42,8 @@ class Region(Builder):
         super().__init__()
         self.label = ""
         self.max_sequence = DEFAULT_MAX_SEQUENCE if max_sequence is None else max_sequence
+        if not isinstance(self.max_sequence, int) or not 1 <= self.max_sequence < 1 << 24:
+            raise ModelError(f"max_sequence must lie in 1..2**24-1, not {max_sequence!r}")
         # What outlives a call in the caller's context, by the name of its field.
         self.context: dict[str, Tensor] = {}
         self._scopes = [Scope(0, self._open[0])]
@@ -61,6 +63,20 @@ class Region(Builder):
             yield
         finally:
             _active.reset(token)
+
+    @contextmanager
+    def on_behalf_of(self, label: str) -> Iterator[None]:
+        """For checks and sizes that belong to no node."""
+        outer, self.label = self.label, label
+        try:
+            with tracing():
+                yield
+                self.flush()
+        except Error as error:
+            error.args = (f"{label}: {error}",)
+            raise
+        finally:
+            self.label = outer
 
     @property
     def scope(self) -> Scope:

@@ -10,7 +10,8 @@ from tensorkiln.dtypes import DType
 from tensorkiln.flow.forms import Form, is_older
 from tensorkiln.flow.region import Region
 from tensorkiln.flow.values import Extent, Span, Value, room_for
-from tensorkiln.loops.statements import Let
+from tensorkiln.loops.builder import Result
+from tensorkiln.loops.statements import Let, Statement, statements, tensors_read
 from tensorkiln.te import Dim, Status, Tensor
 from tensorkiln.te.checks import tracing
 from tensorkiln.te.expr import Var, serial_numbers
@@ -97,24 +98,49 @@ class Mark:
 
 
 def overwrite(region: Region, changes: Iterable[tuple[Slot, Tensor]], mark: Mark) -> None:
-    """Give all the slots their next values at once, or fail before any of them has changed."""
-    staged: list[tuple[Slot, Tensor]] = []
+    """Give all the slots their next values at once.
+
+    A value that appends to the old one, or changes a few of its elements, is made in place.
+    """
+    staged: dict[Slot, Tensor] = {}
+    patched: list[Slot] = []
     for slot, value in changes:
         if value is slot.current:
             continue
-        known_early = all(is_older(size, mark.serial) for size in value.shape)
-        if isinstance(value, Assembly) and known_early and _extends(value, slot.current):
-            # It is assembled in place, so its producers write past the end of the old value.
+        staged[slot] = value
+        if _appends(value, slot, mark):
             value.home = slot.memory
             with region.collecting() as checks:
                 slot.require_room(region, value.shape)
             region.scope.statements[mark.position : mark.position] = checks
-            staged.append((slot, value))
+        elif isinstance(value, Result) and value.origin is slot.current:
+            region.realize([value])
+            patched.append(slot)
         else:
             slot.require_room(region, value.shape)
-            staged.append((slot, region.snapshot(value)))
-    for slot, value in staged:
+            staged[slot] = region.snapshot(value)
+    for slot in patched:
+        if _readers(region.scope.statements, slot) == 1:
+            staged[slot].home = slot.memory
+        else:
+            staged[slot] = region.snapshot(staged[slot])
+    for slot, value in staged.items():
         slot.write(region, value)
+
+
+def _readers(block: Iterable[Statement], slot: Slot) -> int:
+    """How many statements read the slot's old value."""
+    heads = (each.with_blocks(lambda _: ()) for each in statements(block))
+    return sum(slot.current in tensors_read([head]) for head in heads)
+
+
+def _appends(value: Tensor, slot: Slot, mark: Mark) -> bool:
+    # Whether it fits must be known before any of it is computed.
+    checkable = all(
+        is_older(size, mark.serial) if axis in slot.spans else size == slot.extents[axis]
+        for axis, size in enumerate(value.shape)
+    )
+    return checkable and _extends(value, slot.current)
 
 
 def _extends(whole: Tensor, start: Tensor) -> bool:

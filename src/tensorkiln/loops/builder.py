@@ -149,7 +149,8 @@ class Procedure(Builder):
 
     def copy(self, source: Tensor) -> Tensor:
         """A tensor that starts with the elements of `source`."""
-        result = self.tensor(source.shape, source.dtype, source.name)
+        result = Result(source.shape, source.dtype, source.name, self)
+        result.origin = source if len(self._open) == 1 else None
         with self.grid(source.shape) as position:
             self.store(result[position], source[position])
         return result
@@ -169,6 +170,9 @@ class Procedure(Builder):
 
 
 class Result(Placeholder):
+    # The tensor that it starts as a copy of.
+    origin: Tensor | None = None
+
     def __init__(self, shape: Iterable[Dim], dtype: DType, name: str, procedure: Procedure) -> None:
         super().__init__(shape, dtype, name)
         self.procedure = procedure

@@ -13,6 +13,7 @@ import onnx_ir as ir
 from tensorkiln import dtypes, te
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.lower.containers import unwrapped
 from tensorkiln.te import Dim, Size, Tensor
 
 Extent: TypeAlias = int | tuple[int, int]
@@ -30,6 +31,9 @@ class Bindings:
     samples: Mapping[str, Sequence[int]] = field(default_factory=dict)
     max_size: int | None = None
     max_string: int | None = None
+    max_sequence: int | None = None
+    # From an output to the input that it is the next value of.
+    states: Mapping[str, str] = field(default_factory=dict)
 
 
 def dimension_name(dimension: int | ir.SymbolicDim) -> str | None:
@@ -45,8 +49,8 @@ class Binder:
         self._unbound: dict[str, None] = {}
         names = [value.name or "" for value in graph.inputs]
         declared = [dimension_name(d) for value in graph.inputs for d in value.shape or ()]
-        _require_known(bindings.dims, [name for name in declared if name], "dimension")
-        _require_known([*bindings.shapes, *bindings.consts], names, "input")
+        require_known(bindings.dims, [name for name in declared if name], "dimension")
+        require_known([*bindings.shapes, *bindings.consts], names, "input")
         for name, extent in bindings.dims.items():
             self._bind(name, extent)
         # Sizes that a shape states come first, as other inputs may share their names.
@@ -61,11 +65,15 @@ class Binder:
             )
 
     def _tensor(self, value: ir.Value) -> Tensor:
+        """For a sequence or an optional, a tensor like those that it holds."""
         name = value.name or ""
-        if not isinstance(value.type, ir.TensorType):
-            raise UnsupportedError(f"the input {name!r} is not declared as a tensor")
-        dtype = dtypes.from_onnx(value.type.dtype)
+        _, sequence, declared_type = unwrapped(value.type)
+        if not isinstance(declared_type, ir.TensorType):
+            raise UnsupportedError(f"the input {name!r} is not declared to hold tensors")
+        dtype = dtypes.from_onnx(declared_type.dtype)
         if name in self._bindings.consts:
+            if sequence:
+                raise UnsupportedError(f"the input {name!r} is a sequence, so it cannot be fixed")
             return _constant(value, dtype, self._bindings.consts[name])
         stated, sample = self._bindings.shapes.get(name), self._bindings.samples.get(name)
         if value.shape is None and stated is None and sample is None:
@@ -115,7 +123,7 @@ class Binder:
         return size
 
 
-def _require_known(given: Iterable[str], known: Sequence[str], kind: str) -> None:
+def require_known(given: Iterable[str], known: Sequence[str], kind: str) -> None:
     for name in given:
         if name not in known:
             choices = ", ".join(map(repr, dict.fromkeys(known))) or "none with a name"

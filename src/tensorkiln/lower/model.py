@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 
 import onnx_ir as ir
 
 from tensorkiln import dtypes, te
 from tensorkiln.errors import UnsupportedError
-from tensorkiln.flow import Region
+from tensorkiln.flow import Region, Value
+from tensorkiln.flow.values import content_of
 from tensorkiln.loops.statements import Assign
+from tensorkiln.lower import containers
 from tensorkiln.lower.bindings import Binder, Bindings, dimension_name
 from tensorkiln.lower.graphs import Lowering
 from tensorkiln.lower.nodes import opset_of
 from tensorkiln.lower.ports import as_stored, receive
+from tensorkiln.lower.states import States
 from tensorkiln.ops.registry import OLDEST_OPSET
 from tensorkiln.program import Port, Program
 from tensorkiln.te import Dim, Size, Tensor
@@ -27,35 +31,59 @@ def lower(model: ir.Model, bindings: Bindings, note: Callable[[str], None]) -> P
 
 
 def _lower(model: ir.Model, bindings: Bindings, note: Callable[[str], None]) -> Program:
-    binder = Binder(model.graph, bindings, note)
-    lowering = Lowering(model.opset_imports, bindings.max_size)
-    inputs, arguments = [], []
-    for tensor in binder.tensors.values():
-        if not isinstance(tensor, Constant):
-            port, tensor = receive(lowering.region, tensor)
-            inputs.append(port)
-        arguments.append(tensor)
-    results = lowering.main_graph(model.graph, arguments)
-    outputs = [
-        (value.name or "", result, [dimension_name(size) for size in value.shape or ()])
-        for value, result in zip(model.graph.outputs, results, strict=True)
-    ]
-    return finish(lowering.region, inputs, outputs)
+    graph = model.graph
+    lowering = Lowering(model.opset_imports, bindings.max_size, bindings.max_sequence)
+    region = lowering.region
+    states = States(graph, bindings, region)
+    inputs: list[Port] = []
+
+    def argument(value: ir.Value, tensor: Tensor) -> Value:
+        if isinstance(tensor, Constant):
+            return tensor
+        if value.name in states:
+            return states.receive(tensor)
+        optional, sequence, _ = containers.unwrapped(value.type)
+        port, received = (
+            containers.receive(region, tensor, optional=optional, sequence=sequence)
+            if optional or sequence
+            else receive(region, tensor)
+        )
+        inputs.append(port)
+        return received
+
+    arguments = [argument(*pair) for pair in Binder(graph, bindings, note).tensors.items()]
+    results, outputs = {}, []
+    for value, result in zip(graph.outputs, lowering.main_graph(graph, arguments), strict=True):
+        name = value.name or ""
+        if value.type is not None and not isinstance(value.type, ir.OptionalType):
+            with region.on_behalf_of(f"the output {name!r}"):
+                result = content_of(result)
+        results[name] = result
+        if name not in bindings.states:
+            outputs.append((name, result, [dimension_name(size) for size in value.shape or ()]))
+    program = finish(region, inputs, outputs, states.ports, states.next_sizes(results))
+    states.update(results)
+    return dataclasses.replace(program, body=region.block)
 
 
 def finish(
     region: Region,
     inputs: Sequence[Tensor | Port],
-    outputs: Sequence[tuple[str, Tensor, Sequence[str | None]]],
+    outputs: Sequence[tuple[str, Value, Sequence[str | None]]],
+    states: Sequence[Port] = (),
+    next_sizes: Mapping[Size, Dim] | None = None,
 ) -> Program:
     """Close a region into a program. Each output has a name, and maybe names for its sizes."""
     arguments = tuple(x if isinstance(x, Port) else Port(x.name, x, x.shape) for x in inputs)
-    sizes = (size for port in arguments for size in port.shape)
+    sizes = (size for port in (*states, *arguments) for size in port.shape)
     given = tuple(dict.fromkeys(size for size in sizes if isinstance(size, Size)))
     reported: dict[Dim, Size] = {}
+    updated = {size: Size(f"next_{size.name}", size.lo, size.hi) for size in next_sizes or {}}
+    for size, value in (next_sizes or {}).items():
+        region.add(Assign(updated[size], te.as_index(value)))
 
     def dimension(size: Dim, *wishes: str | None) -> Dim:
-        if isinstance(size, int) or size in given:
+        if isinstance(size, int) or (size in given and size not in updated):
             return size
         if size not in reported:
             taken = {each.name for each in (*given, *reported.values())}
@@ -66,6 +94,9 @@ def finish(
 
     ports = []
     for name, result, declared in outputs:
+        if not isinstance(result, Tensor):
+            ports.append(containers.send(region, name, result))
+            continue
         stored = as_stored(result)
         destination = te.placeholder(stored.shape, stored.dtype, name)
         region.write(destination, stored)
@@ -74,7 +105,16 @@ def finish(
             for axis, size in enumerate(result.shape)
         )
         ports.append(Port(name, destination, shape, None if stored is result else result.dtype))
-    return Program(arguments, tuple(ports), given, tuple(reported.values()), region.block)
+    return Program(
+        inputs=arguments,
+        outputs=tuple(ports),
+        input_dims=given,
+        output_dims=tuple(reported.values()),
+        body=region.block,
+        states=tuple(states),
+        updated_dims=updated,
+        context=tuple(Port(field, tensor, ()) for field, tensor in region.context.items()),
+    )
 
 
 def _refuse_old_opsets(model: ir.Model) -> None:

@@ -8,23 +8,19 @@ from tensorkiln.flow import Region
 from tensorkiln.ops.packing import pack_bits, unpack_bits
 from tensorkiln.program import Port
 from tensorkiln.te import Status, Tensor, strings
-from tensorkiln.te.checks import tracing
 
 
 def receive(region: Region, tensor: Tensor) -> tuple[Port, Tensor]:
     """The port for an input, and the tensor that the graph reads."""
     dtype, shape = tensor.dtype, tensor.shape
     if dtype.is_string:
-        with tracing() as trace:
+        with region.on_behalf_of(f"the input {tensor.name!r}"):
             te.require_all(
                 shape,
                 lambda *i: strings.stated_length(tensor[i]) <= dtype.max_string,
                 f"its strings must have at most {dtype.max_string} bytes",
                 Status.CAPACITY,
             )
-        outer, region.label = region.label, f"the input {tensor.name!r}"
-        region.replay(trace)
-        region.label = outer
     if not dtype.is_packed:
         return Port(tensor.name, tensor, shape), tensor
     packed = te.placeholder([te.ceildiv(tensor.size * dtype.bits, 8)], UINT8, tensor.name)

@@ -98,7 +98,10 @@ def split_to_sequence(
     require_rank(split, 1, "the split")
     sizes = te.compute(split.shape, lambda n: te.cast(split[n], INT64))
     fit = "each part must lie within the axis"
-    te.require_all(sizes.shape, lambda n: (sizes[n] >= 0) & (sizes[n] <= total), fit, Status.SHAPE)
+    if symbolic_values(sizes) is None:
+        te.require_all(
+            sizes.shape, lambda n: (sizes[n] >= 0) & (sizes[n] <= total), fit, Status.SHAPE
+        )
     starts = _running_sums(sizes)
     te.require(te.equal(starts[sizes.shape[0]], total), "the parts must add up to the axis")
     return _pieces(x, axis, starts, sizes, te.upper(total))

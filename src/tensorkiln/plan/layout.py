@@ -14,7 +14,16 @@ from collections.abc import Sequence
 from tensorkiln.loops import steps
 from tensorkiln.loops.buffers import Argument, Buffer, Persistent, Storage
 from tensorkiln.loops.builder import Result
-from tensorkiln.loops.statements import Block, Kernel, Nest, Statement, map_expressions, statements
+from tensorkiln.loops.statements import (
+    Block,
+    For,
+    Kernel,
+    Nest,
+    Statement,
+    Store,
+    map_expressions,
+    statements,
+)
 from tensorkiln.program import Port, Program
 from tensorkiln.schedules import Machine, contraction
 from tensorkiln.schedules.access import activations, step
@@ -28,9 +37,14 @@ _MANY_CHANNELS = 16
 
 def lay_out(program: Program, machine: Machine) -> Program:
     layout = _Layout(program, machine)
-    inputs, outputs = layout.bind(program.inputs), layout.bind(program.outputs)
-    body = layout.visit(program.body)
-    return dataclasses.replace(program, inputs=inputs, outputs=outputs, body=body)
+    bound = dataclasses.replace(
+        program,
+        inputs=layout.bind(program.inputs),
+        outputs=layout.bind(program.outputs),
+        states=layout.bind(program.states),
+        context=layout.bind(program.context),
+    )
+    return dataclasses.replace(bound, body=layout.visit(program.body))
 
 
 def _channels_read_by(nest: Nest) -> tuple[Tensor, int] | None:
@@ -48,6 +62,17 @@ def _channels_read_by(nest: Nest) -> tuple[Tensor, int] | None:
     return None
 
 
+def _without_idle_stores(block: Block) -> Block:
+    """Drop the copies of what is already in its place, and their loops."""
+    pruned = (statement.with_blocks(_without_idle_stores) for statement in block)
+    return tuple(
+        each
+        for each in pruned
+        if not (isinstance(each, Store) and each.value is each.target)
+        and not (isinstance(each, For) and not each.body)
+    )
+
+
 class _Layout:
     def __init__(self, program: Program, machine: Machine) -> None:
         self._machine = machine
@@ -62,11 +87,16 @@ class _Layout:
     def bind(self, ports: Sequence[Port]) -> tuple[Port, ...]:
         bound = []
         for port in ports:
-            tensor = port.tensor
-            buffer = Argument(tensor.capacity, tensor.dtype, port.name)
-            self._storage.setdefault(tensor, Storage.dense(buffer, tensor.shape))
-            bound.append(dataclasses.replace(port, tensor=self._storage[tensor].buffer))
+            if container := port.container:
+                members = {name: self._argument(x, name) for name, x in container.members.items()}
+                container = dataclasses.replace(container, members=members)
+            buffer = self._argument(port.tensor, port.name)
+            bound.append(dataclasses.replace(port, tensor=buffer, container=container))
         return tuple(bound)
+
+    def _argument(self, tensor: Tensor, name: str) -> Buffer:
+        buffer = Argument(tensor.capacity, tensor.dtype, name)
+        return self._storage.setdefault(tensor, Storage.dense(buffer, tensor.shape)).buffer
 
     def visit(self, block: Block) -> Block:
         self._find_homes(block)
@@ -76,7 +106,7 @@ class _Layout:
                 nest = self._nest(statement)
                 result += [nest] if nest.value is not nest.target else []
             elif isinstance(statement, Kernel):
-                result += map_expressions([statement], self._flatten)
+                result += _without_idle_stores(map_expressions([statement], self._flatten))
             else:
                 result.append(statement.with_expressions(self._flatten).with_blocks(self.visit))
         return tuple(result)
@@ -125,7 +155,7 @@ class _Layout:
         return replace_loads(expr, flat)
 
     def _place(self, tensor: Tensor, order: Sequence[int]) -> Storage:
-        if isinstance(tensor, Assembly) and tensor.home is not None:
+        if tensor.home is not None:
             self._storage[tensor] = self._place(tensor.home, order)
         if tensor not in self._storage and tensor in self._homes:
             whole, corner = self._homes[tensor]

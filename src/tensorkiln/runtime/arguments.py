@@ -41,6 +41,32 @@ def as_array(value: Any, port: PortInfo) -> Array:
     return np.require(array, wanted, ["C_CONTIGUOUS", "ALIGNED"])
 
 
+def as_tensors(value: Any, port: PortInfo) -> list[Array] | None:
+    """What a sequence or an optional holds, or None if it is absent."""
+    held = port.container
+    assert held is not None
+    if value is None and held.optional:
+        return None
+    if held.sequence and not isinstance(value, list | tuple):
+        raise InputError(f"the input {port.name!r} is a sequence; give it as a list of arrays")
+    tensors = [as_array(item, port) for item in (value if held.sequence else [value])]
+    if len(tensors) > held.max_count:
+        raise InputError(
+            f"the input {port.name!r} has {len(tensors)} tensors, and there is room for "
+            f"{held.max_count}. Compile with --max-sequence {len(tensors)} (max_sequence=)."
+        )
+    ranges = list(zip(held.min_shape, map(int, port.shape), strict=True))
+    for shape in (tensor.shape for tensor in tensors):
+        pairs = zip(shape, ranges, strict=False)
+        if len(shape) != len(ranges) or not all(lo <= size <= hi for size, (lo, hi) in pairs):
+            wanted = ", ".join(str(lo) if lo == hi else f"{lo}..{hi}" for lo, hi in ranges)
+            raise InputError(
+                f"the input {port.name!r} must hold tensors of shape [{wanted}], not "
+                f"{list(shape)}. Compile for that shape with --shape or --dim."
+            )
+    return tensors
+
+
 def _as_strings(value: Any, port: PortInfo) -> Array:
     array = np.asarray(value, object)
     if not all(isinstance(item, str | bytes) for item in array.flat):

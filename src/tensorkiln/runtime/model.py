@@ -6,7 +6,7 @@ import ctypes
 import math
 import os
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,12 @@ import numpy as np
 
 from tensorkiln import targets
 from tensorkiln.dtypes import Array
-from tensorkiln.emit import Manifest, encoding
+from tensorkiln.emit import Manifest, containers, encoding
 from tensorkiln.emit.manifest import PortInfo
 from tensorkiln.errors import InputError, ModelError, ToolchainError
 from tensorkiln.files import staged
 from tensorkiln.runtime import arguments, cache
+from tensorkiln.runtime.memory import Memory
 from tensorkiln.runtime.toolchain import find_toolchain
 from tensorkiln.runtime.workspace import Workspace
 
@@ -34,7 +35,10 @@ def _address(array: Array) -> int:
 
 
 class Model:
-    """A compiled model. Several threads may call it at once."""
+    """A compiled model. Several threads may call it at once.
+
+    Calls take turns if it has states or draws random numbers.
+    """
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self._folder, self._manifest = folder, manifest
@@ -43,7 +47,12 @@ class Model:
         self._output_names = [port.name for port in manifest.outputs]
         self._input_types = [(x.element_type.numpy, tuple(x.shape)) for x in manifest.inputs]
         self._output_types = [_room_for(port, manifest) for port in manifest.outputs]
-        self._encodes = any(encoding.is_encoded(port.element_type) for port in manifest.ports)
+        self._encodes = any(
+            port.container or encoding.is_encoded(port.element_type) for port in manifest.ports
+        )
+        self._memory = Memory(manifest)
+        self._draws = "seed" in manifest.context
+        self._remembers = self._draws or bool(manifest.states)
         self._idle: list[Workspace] = []
         self._library: ctypes.CDLL | None = None
 
@@ -76,7 +85,7 @@ class Model:
     def weight_bytes(self) -> int:
         return self._manifest.weight_bytes
 
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs by name, in the model's order."""
         if not isinstance(inputs, Mapping):
             raise InputError("run takes a dict from name to array; call the model to pass arrays")
@@ -92,6 +101,27 @@ class Model:
         outputs = self._invoke(inputs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
+    @property
+    def state(self) -> dict[str, Array]:
+        """A copy of each state as it is now, by the name of its input."""
+        with self._memory.lock:
+            return self._memory.contents()
+
+    def reset(self, state: Mapping[str, Any] | None = None) -> None:
+        """Start the states again: from these values, or else empty or as zeros."""
+        if not isinstance(state, Mapping | None):
+            raise InputError("reset takes a dict from the name of a state to an array")
+        with self._memory.lock:
+            self._memory.reset(state or {})
+
+    def seed(self, seed: int, counter: int = 0) -> None:
+        """Start the random numbers again. A new model has the seed 0."""
+        for number in (seed, counter):
+            if not isinstance(number, int | np.integer) or not 0 <= number < 1 << 64:
+                raise InputError(f"a seed or a counter must lie in 0..2**64-1, not {number!r}")
+        with self._memory.lock:
+            self._memory.seed, self._memory.counter = int(seed), int(counter)
+
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the C, which `tensorkiln.load` also reads."""
         publish(self._folder, self._manifest, Path(folder))
@@ -102,6 +132,9 @@ class Model:
         arrays = []
         ports = self._manifest.inputs
         for value, port, (dtype, shape) in zip(values, ports, self._input_types, strict=True):
+            if port.container:
+                arrays.append(containers.pack(arguments.as_tensors(value, port), port))
+                continue
             ready = type(value) is np.ndarray and value.dtype == dtype and value.flags.carray
             if not ready or self._encodes:
                 value = arguments.as_array(value, port)
@@ -109,22 +142,46 @@ class Model:
                 arguments.bind_sizes(value.shape, port, self._dims, sizes)
             arrays.append(encoding.encode(value, port.element_type) if self._encodes else value)
         outputs = [np.empty(shape, dtype) for shape, dtype in self._output_types]
-        dims = [self._dims_type(*[sizes.get(name, 0) for name in self._dims])] if self._dims else []
         try:
             workspace = self._idle.pop()
         except IndexError:
             workspace = Workspace(library, self._folder, self._manifest)
-        status = self._run(*workspace.arguments, *dims, *map(_address, arrays + outputs))
-        self._idle.append(workspace)
-        if status:
-            raise InputError(self._explain(status))
-        if not dims and not self._encodes:
-            return outputs
-        return self._trimmed(outputs, dict(zip(self._dims, dims[0] if dims else (), strict=True)))
+        call = self._call_remembering if self._remembers else self._call
+        try:
+            sizes = call(workspace, sizes, map(_address, arrays + outputs))
+        finally:
+            self._idle.append(workspace)
+        return self._trimmed(outputs, sizes) if sizes or self._encodes else outputs
 
-    def _trimmed(self, outputs: list[Array], sizes: dict[str, int]) -> list[Array]:
+    def _call(
+        self, workspace: Workspace, sizes: dict[str, int], addresses: Iterable[int]
+    ) -> dict[str, int]:
+        """Run the C, and give all the sizes as it leaves them."""
+        dims = [self._dims_type(*[sizes.get(name, 0) for name in self._dims])] if self._dims else ()
+        if status := self._run(*workspace.arguments, *dims, *addresses):
+            raise InputError(self._explain(status))
+        return dict(zip(self._dims, dims[0], strict=True)) if dims else sizes
+
+    def _call_remembering(
+        self, workspace: Workspace, sizes: dict[str, int], addresses: Iterable[int]
+    ) -> dict[str, int]:
+        memory = self._memory
+        with memory.lock:
+            memory.add_sizes(sizes)
+            if self._draws:
+                workspace.context.seed, workspace.context.counter = memory.seed, memory.counter
+            sizes = self._call(workspace, sizes, [*memory.addresses, *addresses])
+            memory.keep_sizes(sizes)
+            if self._draws:
+                memory.counter = workspace.context.counter
+        return sizes
+
+    def _trimmed(self, outputs: list[Array], sizes: dict[str, int]) -> list[Any]:
         results = []
         for output, port in zip(outputs, self._manifest.outputs, strict=True):
+            if port.container:
+                results.append(containers.unpack(output, port))
+                continue
             shape = [size if isinstance(size, int) else sizes[size] for size in port.shape]
             if self._encodes and encoding.is_encoded(port.element_type):
                 output = encoding.decode(output, port.element_type, shape)
@@ -161,6 +218,8 @@ class Model:
 def _room_for(port: PortInfo, manifest: Manifest) -> tuple[int | tuple[int, ...], np.dtype[Any]]:
     """The shape and the type of the array that an output is written to."""
     dtype = port.element_type
+    if port.container:
+        return (), containers.struct_of(port)
     if encoding.is_encoded(dtype):
         return encoding.encoded_bytes(port.capacity, dtype), np.dtype(np.uint8)
     return port.capacity if port.varies else tuple(manifest.largest_shape(port)), dtype.numpy

@@ -12,6 +12,8 @@ import numpy as np
 from tensorkiln.dtypes import Array
 from tensorkiln.emit import Manifest
 
+_NUMBERS: dict[str, type] = {"seed": ctypes.c_uint64, "counter": ctypes.c_uint64}
+
 
 def aligned_bytes(size: int, alignment: int) -> Array:
     room = np.empty(size + alignment, np.uint8)
@@ -26,7 +28,7 @@ class Workspace:
         self.arguments = [self._arena.ctypes.data]
         if not manifest.context:
             return
-        fields = [(field, ctypes.c_void_p) for field in manifest.context]
+        fields = [(field, _NUMBERS.get(field, ctypes.c_void_p)) for field in manifest.context]
         self.context = type("Context", (ctypes.Structure,), {"_fields_": fields})()
         self.arguments.append(ctypes.addressof(self.context))
         if "weights" in manifest.context and manifest.weight_bytes:

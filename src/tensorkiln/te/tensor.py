@@ -17,6 +17,9 @@ from tensorkiln.te.traverse import substitute
 
 
 class Tensor:
+    # If set, it is made in the corner of this tensor, which already holds what it starts from.
+    home: Tensor | None = None
+
     def __init__(self, shape: Iterable[Dim], dtype: DType, name: str) -> None:
         self.shape: Shape = tuple(map(index.as_dim, shape))
         self.dtype = dtype
@@ -93,11 +96,8 @@ class Compute(Tensor):
 class Assembly(Tensor):
     """Tensors laid side by side, each at its corner. Together they cover the shape once.
 
-    The planner lets each piece's producer write straight into the whole. With a `home`, the whole
-    lies in the corner of that tensor, which already holds the first piece.
+    The planner lets each piece's producer write straight into the whole.
     """
-
-    home: Tensor | None = None
 
     def __init__(self, shape: Shape, pieces: Sequence[tuple[Shape, Tensor]], name: str) -> None:
         super().__init__(shape, pieces[0][1].dtype, name)
