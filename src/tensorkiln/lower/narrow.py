@@ -67,7 +67,10 @@ def _type_of_output(
         return str(formals[min(number, len(formals) - 1)].type_str)
 
     wanted = variable(schema.outputs, position)
-    return next((types[n] for n in types if variable(schema.inputs, n) == wanted), None)
+    # Where only an input that was left out would decide, the first one does.
+    optional = any(formal.type_str == wanted for formal in schema.inputs)
+    sharing = (types[n] for n in types if variable(schema.inputs, n) == wanted)
+    return next(sharing, types.get(0) if optional else None)
 
 
 def _converted(x: Tensor, dtype: DType) -> Tensor:
