@@ -1,6 +1,7 @@
 """Ordinary operators on narrow types and strings, and those types at the C interface."""
 
 import ctypes
+import subprocess
 
 import ml_dtypes
 import numpy as np
@@ -8,7 +9,7 @@ import onnx
 import pytest
 
 import tensorkiln as tk
-from harness import floats, ints, model_of, node
+from harness import floats, ints, model_of, node, run_testbench
 from tensorkiln import dtypes, te
 from tensorkiln.emit import encoding
 
@@ -78,6 +79,25 @@ def test_packed_ports_of_varying_size(dtype):
     for rows in range(8):
         x = codes(dtype, rows, 3)
         assert compiled(x).tobytes() == x.T.tobytes()
+
+
+def test_narrow_ports_under_sanitizers(tmp_path):
+    inputs = {dtype.name: codes(dtype, 3, 3) for dtype in [*PACKED, dtypes.FLOAT8E5M2FNUZ]}
+    nodes = [node("Cast", name, f"half{name}", to=10) for name in inputs]
+    nodes += [node("CastLike", f"half{name} {name}", f"same{name}") for name in inputs]
+    model = model_of(nodes, inputs, outputs=" ".join(x.output[0] for x in nodes), opset=28)
+    compiled, want = tk.compile(model), tk.evaluate(model, inputs)
+    want["halfint4"] += np.float16(0.25)
+    run_testbench(compiled, inputs, want, tmp_path / "near", {"halfint4": 0.25})
+    with pytest.raises(subprocess.CalledProcessError):
+        run_testbench(compiled, inputs, want, tmp_path / "far", {"halfint4": 0.2}, ["-O0"])
+
+
+def test_an_output_follows_the_first_input_when_its_own_is_left_out():
+    inputs = {name: floats(1, 3, 4).astype(np.float16) for name in "qkv"}
+    heads = {"q_num_heads": 1, "kv_num_heads": 1, "update_rule": "linear"}
+    model = model_of([node("LinearAttention", "q k v", "y state", **heads)], inputs, opset=29)
+    assert [x.dtype for x in tk.compile(model).run(inputs).values()] == [np.float16] * 2
 
 
 def test_strings_move_and_compare():

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
-from harness import check, model_of, node, onnx_runtime
+from harness import check, model_of, node, onnx_runtime, run_testbench
 
 
 def words(*items):
@@ -54,17 +54,35 @@ def test_bad_patterns_are_refused(pattern):
     "attributes", [{}, {"maxsplit": 1}, {"delimiter": "a"}, {"delimiter": "é,", "maxsplit": 2}]
 )
 def test_splitting(attributes):
-    x = words("a" * 64, "  x  y z", "1é,é,2é,3é", "a " * 31 + "a", "é,", " ").reshape(2, 3)
+    x = words("a" * 64, "  x  y\tz\u00a0w ", "1é,é,2é,3é", "a " * 31 + "a", "é,", " ").reshape(2, 3)
     check([node("StringSplit", "x", "y n", **attributes)], {"x": x}, oracle=tk.evaluate)
 
 
 @pytest.mark.parametrize("action", ["NONE", "LOWER", "UPPER"])
 def test_normalizing(action):
-    x = words("The", "ÉTÉ", "the", "Ωμέγα", "", "𐐀ⱥ", "été")[None]
+    x = words("The", "ÉTÉ", "the", "ΩΣ Straße", "", "𐐀ⱥ", "été")[None]
     attributes = {"stopwords": ["the", "Été", "x" * 99], "is_case_sensitive": action == "NONE"}
     nodes = [node("StringNormalizer", "x", case_change_action=action, **attributes)]
     compiled = check(nodes, {"x": x}, oracle=tk.evaluate)
     assert compiled(np.full((1, 7), "the", object)).tolist() == [[""]]
+
+
+def test_strings_at_their_capacity_under_sanitizers(tmp_path):
+    nodes = [
+        node("StringSplit", "x", "pieces counts", delimiter=","),
+        node("StringSplit", "x", "unspaced lengths"),
+        node("StringNormalizer", "x", "upper", case_change_action="UPPER", stopwords=["a"]),
+        node("RegexFullMatch", "x", "matches", pattern=".*é"),
+        node("Cast", "numerals", "numbers", to=7),
+        node("Cast", "numbers", "spelled", to=8),
+    ]
+    inputs = {
+        "x": words("," * 20, "é" * 10, "a", "", "x " * 10, "😀" * 5),
+        "numerals": words("-9223372036854775808", "1e300", "nan", "9" * 20),
+    }
+    model = model_of(nodes, inputs, outputs="pieces unspaced upper matches spelled")
+    compiled = tk.compile(model, max_string=20, target="portable")
+    run_testbench(compiled, inputs, tk.evaluate(model, inputs), tmp_path)
 
 
 def test_bytes_that_are_no_utf8_pass_through():

@@ -9,8 +9,32 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.dtypes import Array
+from tensorkiln.dtypes import Array, from_utf8, utf8
 from tensorkiln.reference.registry import operator
+
+_BLANKS = " \t\n\v\f\r"
+
+
+def _letter_by_letter(change: Callable[[str], str]) -> Callable[[str], str]:
+    """As in ONNX Runtime, a letter never becomes several, and its neighbours do not matter."""
+    return lambda word: "".join(change(x) if len(change(x)) == 1 else x for x in word)
+
+
+@operator("StringSplit", widens=False)
+def string_split(x: Array, *, delimiter: str = "", maxsplit: int = -1) -> Any:
+    """Without a delimiter, the last piece loses its trailing blanks too."""
+
+    def split(text: str) -> list[str]:
+        if delimiter:
+            return text.split(delimiter, maxsplit)
+        pieces = utf8(text.strip(_BLANKS)).split(None, maxsplit)
+        return [from_utf8(piece) for piece in pieces]
+
+    rows = [split(text) for text in x.flat]
+    width = max(map(len, rows), default=0)
+    padded = np.array([row + [""] * (width - len(row)) for row in rows], object)
+    counts = np.array([len(row) for row in rows], np.int64)
+    return padded.reshape(*x.shape, width), counts.reshape(x.shape)
 
 
 @operator("StringNormalizer", widens=False)
@@ -23,8 +47,9 @@ def string_normalizer(
     stopwords: Sequence[str] = (),
 ) -> Any:
     """Whole elements are dropped, accents stay, and the process's locale is left alone."""
-    fold = str if is_case_sensitive else str.lower
-    changes: dict[str, Callable[[str], str]] = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}
+    lower, upper = _letter_by_letter(str.lower), _letter_by_letter(str.upper)
+    fold = str if is_case_sensitive else lower
+    changes: dict[str, Callable[[str], str]] = {"NONE": str, "LOWER": lower, "UPPER": upper}
     stops = set(map(fold, stopwords))
     words = [changes[case_change_action](word) for word in x.flat if fold(word) not in stops]
     return np.array(words or [""], object).reshape(*x.shape[:-1], -1)
