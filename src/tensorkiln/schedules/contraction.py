@@ -29,6 +29,7 @@ from tensorkiln.te.traverse import loads, replace, substitute
 
 # A panel that comes from memory must serve this many tiles to be worth the trip.
 _FEWEST_PASSES = 8
+_FEWEST_STREAMS = 3
 
 
 @dataclass(frozen=True)
@@ -158,7 +159,11 @@ def _prepare(
     width = tile.vectors * machine.lanes
     staged = None
     if product.has_constant_panel:
-        product = product.with_factors(product.broadcast, _packed_panels(product, column, width))
+        # One core draws more from memory through several streams than through one.
+        large = depth * points([column]) * FLOAT32.size > machine.target.level2_bytes
+        streams = large and points(product.rows) <= tile.rows and tile.vectors >= _FEWEST_STREAMS
+        panels = _packed_panels(product, column, machine.lanes if streams else width)
+        product = product.with_factors(product.broadcast, panels)
     elif _needs_staging(product, column, tile):
         staged = product
         scratch = Scratch(depth * width, FLOAT32, "panel")
@@ -295,7 +300,8 @@ class _Loops:
         panel = self.product.panel
         if self.machine.lanes == 1 or not isinstance(panel, Load):
             return []
-        if not isinstance(panel.tensor, Weights):
+        in_one_stream = index.stride(panel.args[0], self.product.sum.axes[-1]) == self.width
+        if not isinstance(panel.tensor, Weights) or not in_one_stream:
             return []
         passes = -(-rows // self.tile.rows)
         here, axes = spans[0].at(panel, 0), self.product.sum.axes
