@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-import math
 from collections.abc import Callable, Sequence
 
 from tensorkiln import te
@@ -11,7 +9,7 @@ from tensorkiln.dtypes import FLOAT64
 from tensorkiln.ops.axes import require_choice, require_rank, require_shape
 from tensorkiln.ops.convolution import kernel_of, with_bias
 from tensorkiln.ops.interpolation import FARTHEST, REACH, filter_weight, whole
-from tensorkiln.ops.padding import mirrored
+from tensorkiln.ops.padding import mirrored, padded
 from tensorkiln.ops.registry import operator
 from tensorkiln.ops.shapes import sizes_in
 from tensorkiln.ops.windows import Window
@@ -25,28 +23,32 @@ def _clamped(position: Expr, length: Dim) -> Expr:
     return te.clamp(position, 0, length - 1)
 
 
+def _in_frame(position: Expr, length: Dim) -> Expr:
+    return te.clamp(position, -1, length) + 1
+
+
+def _framed(x: Tensor) -> Tensor:
+    """Each plane inside a frame of zeros, which stands for all that lies outside."""
+    widths = (0, 0, *[1] * (x.rank - 2))
+    return padded(x, widths, widths, 0)
+
+
 def _mirrored_at_edges(position: Expr, length: Dim) -> Expr:
     folded = position % te.maximum(2 * length, 1)
     return te.minimum(folded, 2 * length - 1 - folded)
 
 
-def _taps(
-    places: Tensor, length: Dim, mode: str, fold: Callable[[Expr, Dim], Expr] | None = None
-) -> list[Tap]:
-    """`fold` brings a position into the axis. Without it, what lies outside weighs nothing."""
+def _taps(places: Tensor, length: Dim, mode: str, fold: Callable[[Expr, Dim], Expr]) -> list[Tap]:
+    """`fold` brings a position into the axis."""
 
     def tap(offset: int) -> Tap:
-        def neighbour(i: Sequence[Expr]) -> Expr:
-            return whole(te.floor(places[i]) if mode in REACH else te.rint(places[i])) + offset
-
         def position(*i: Expr) -> Expr:
-            return te.cast((fold or _clamped)(neighbour(i), length), "int32")
+            near = te.floor(places[i]) if mode in REACH else te.rint(places[i])
+            return te.cast(fold(whole(near) + offset, length), "int32")
 
         def weight(*i: Expr) -> Expr:
-            share: Expr = te.const(1, places.dtype)
-            if mode in REACH:
-                share = filter_weight(mode, places[i] - te.floor(places[i]) - offset)
-            return share if fold else te.where(te.is_inside([neighbour(i)], [length]), share, 0)
+            place = te.clamp(places[i], -FARTHEST, FARTHEST)
+            return filter_weight(mode, place - te.floor(place) - offset)
 
         return te.compute(places.shape, position), te.compute(places.shape, weight)
 
@@ -55,15 +57,17 @@ def _taps(
 
 
 def _sample(
-    x: Tensor, plane: Sequence[Expr], taps: Sequence[Sequence[Tap]], point: Sequence[Expr]
+    x: Tensor, outer: Sequence[Expr], taps: Sequence[Sequence[Tap]], point: Sequence[Expr]
 ) -> Expr:
-    """One plane of `x` at one point. An element without weight is left out, even if infinite."""
-    terms = []
-    for corner in itertools.product(*taps):
-        weight = math.prod((each[point] for _, each in corner[1:]), start=corner[0][1][point])
-        value = te.cast(x[*plane, *(position[point] for position, _ in corner)], weight.dtype)
-        terms.append(te.where(te.equal(weight, 0), 0, value * weight))
-    return sum(terms[1:], terms[0])
+    """The slice of `x` at `outer`, interpolated at one point along each remaining axis."""
+    if not taps:
+        return x[outer]
+    first, *others = (
+        te.cast(_sample(x, (*outer, position[point]), taps[1:], point), weight.dtype)
+        * weight[point]
+        for position, weight in taps[0]
+    )
+    return sum(others, first)
 
 
 def _require_pixels(x: Tensor) -> None:
@@ -86,7 +90,7 @@ def grid_sample(
     mode = mode.removeprefix("bi")
     require_choice(mode, ("nearest", *REACH), "mode")
     reflected = mirrored if align_corners else _mirrored_at_edges
-    folds = {"zeros": None, "border": _clamped, "reflection": reflected}
+    folds = {"zeros": _in_frame, "border": _clamped, "reflection": reflected}
     require_choice(padding_mode, folds, "padding_mode")
     working = FLOAT64 if x.dtype.bits == 64 or x.dtype.name.endswith("int32") else grid.dtype
 
@@ -101,12 +105,12 @@ def grid_sample(
         return _taps(te.compute(grid.shape[:-1], place), x.shape[axis], mode, folds[padding_mode])
 
     taps = [taps_along(axis) for axis in range(2, x.rank)]
+    source = _framed(x) if padding_mode == "zeros" else x
 
     def element(n: Expr, c: Expr, *position: Expr) -> Expr:
         if mode in REACH:
-            return te.cast(_sample(x, (n, c), taps, (n, *position)), x.dtype)
-        inside = te.all_of([weight[n, *position] > 0 for ((_, weight),) in taps])
-        return te.where(inside, x[n, c, *(at[n, *position] for ((at, _),) in taps)], 0)
+            return te.cast(_sample(source, (n, c), taps, (n, *position)), x.dtype)
+        return source[n, c, *(at[n, *position] for ((at, _),) in taps)]
 
     return te.compute((*x.shape[:2], *grid.shape[1:-1]), element)
 
@@ -168,13 +172,14 @@ def deform_conv(
             return offset[n, point * rank + axis, *position] + regular
 
         places = te.compute((batch, offset_group * area, *window.shape), place)
-        return _taps(places, slide.size, "linear")
+        return _taps(places, slide.size, "linear", _in_frame)
 
     taps = [taps_along(axis) for axis in range(rank)]
+    source = _framed(x)
 
     def patch(n: Expr, c: Expr, tap: Expr, *position: Expr) -> Expr:
         point = (n, c // te.maximum(channels // offset_group, 1) * area + tap, *position)
-        value = _sample(x, (n, c), taps, point)
+        value = _sample(source, (n, c), taps, point)
         return value if mask is None else value * mask[point]
 
     patches = te.compute((batch, channels, area, *window.shape), patch, "patches")

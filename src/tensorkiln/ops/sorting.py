@@ -37,10 +37,17 @@ class Queue:
         with self._code.loop(parents) as k:
             self._sink(parents - 1 - k, self._item(parents - 1 - k))
 
+    @property
+    def first(self) -> Expr:
+        return self._item(0)
+
+    def replace_first(self, item: Expr) -> None:
+        self._sink(0, item)
+
     def pop(self) -> Expr:
-        first = self._code.let("first", self._item(0))
+        first = self._code.let("first", self.first)
         self._code.assign(self.count, self.count - 1)
-        self._sink(0, self._item(self.count))
+        self.replace_first(self._item(self.count))
         return first
 
     def _item(self, slot: Dim) -> Expr:
@@ -61,7 +68,7 @@ class Queue:
 
 
 def below(a: Expr, b: Expr) -> Expr:
-    return (a < b) | (te.isnan(b) & ~te.isnan(a)) if a.dtype.is_float else a < b
+    return ~(b <= a) & ~te.isnan(a) if a.dtype.is_float else a < b
 
 
 def by_value(key: Callable[[Expr], Expr], largest: bool) -> Callable[[Expr, Expr], Expr]:
@@ -84,13 +91,25 @@ def top_k(
     count = te.size(wanted, te.upper(length), "k")
     code = Procedure()
     places = code.tensor(put(x.shape, axis, count), "int64", "places")
-    with code.grid(put(x.shape, axis, 1)) as i:
-        queue = Queue(code, length, by_value(lambda j: x[put(i, axis, j)], largest))
-        with code.loop(length) as j:
-            queue.add(j)
-        queue.arrange()
-        with code.loop(count) as rank:
-            code.store(places[put(i, axis, rank)], queue.pop())
+    with code.if_(te.as_index(count) > 0), code.grid(put(x.shape, axis, 1)) as i:
+
+        def key(j: Expr) -> Expr:
+            return x[put(i, axis, j)]
+
+        # The best so far wait with the worst of them first, which few later ones can beat.
+        precedes = by_value(key, largest)
+        best = Queue(code, count, lambda a, b: precedes(b, a))
+        with code.loop(count) as j:
+            best.add(j)
+        best.arrange()
+        bar = code.variable("bar", key(best.first))
+        with code.loop(length - count) as j:
+            value = key(count + j)
+            with code.if_(below(bar, value) if largest else below(value, bar)):
+                best.replace_first(count + j)
+                code.assign(bar, key(best.first))
+        with code.loop(count) as j:
+            code.store(places[put(i, axis, count - 1 - j)], best.pop())
     return te.compute(places.shape, lambda *i: x[put(i, axis, places[i])]), places
 
 
