@@ -11,14 +11,15 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 from onnx.backend import base
 
 from tensorkiln import api
-from tensorkiln.errors import InputError, UnsupportedError
-from tensorkiln.flow.region import DEFAULT_MAX_SEQUENCE
+from tensorkiln.errors import Error, InputError, UnsupportedError
 from tensorkiln.frontends import ModelSource, load_model
 from tensorkiln.loops.builder import Result
 from tensorkiln.loops.statements import tensors_read
+from tensorkiln.lower.bindings import Extent
 from tensorkiln.runtime import Model
 from tensorkiln.te import Dim, Expr, Size, Tensor
 from tensorkiln.te.checks import UnboundedSizeError
@@ -26,8 +27,10 @@ from tensorkiln.te.known import SMALL, NotConstantError
 from tensorkiln.te.tensor import Assembly, Compute, Placeholder
 from tensorkiln.te.traverse import loads
 
-# For a size that is neither bounded nor decided by a few numbers. `prepare` takes another.
-_MAX_SIZE = 1024
+# A bound that the caller does not give grows until the run fits.
+_FIRST_BOUNDS = {"max_size": 16, "max_sequence": 64, "max_string": 256}
+_GROWTH = 4
+_LARGEST_BOUND = 1 << 24
 
 
 class PreparedModel(base.BackendRep):
@@ -37,18 +40,26 @@ class PreparedModel(base.BackendRep):
         graph = load_model(model).graph
         self._source, self._options = model, dict(options)
         self._inputs = [value.name or "" for value in graph.inputs if value.const_value is None]
+        self._tensors = {x.name for x in graph.inputs if isinstance(x.type, ir.TensorType)}
         self._ranks = {value.name: len(value.shape or ()) for value in graph.inputs}
         self._outputs = [value.name or "" for value in graph.outputs]
         self._results = base.namedtupledict("Outputs", self._outputs)
         self._builds: dict[object, Model] = {}
+        self._bounds: dict[str, int] = {}
         self.constants: list[str] = []
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """The outputs, for inputs in the model's order or by name."""
-        values = self._by_name(inputs)
-        model = self._build(values)
-        outputs = model.run({name: values[name] for name in values if name not in self.constants})
-        return self._results(*(outputs[name] for name in self._outputs))
+        values, bounds = self._by_name(inputs), dict(self._bounds)
+        while True:
+            try:
+                data = {name: values[name] for name in values if name not in self.constants}
+                outputs = self._build(values).run(data)
+                return self._results(*(outputs[name] for name in self._outputs))
+            except Error as error:
+                if not self._mend(error, values):
+                    self._bounds = bounds
+                    raise
 
     def _by_name(self, inputs: Any) -> dict[str, Any]:
         if not isinstance(inputs, Mapping):
@@ -58,50 +69,52 @@ class PreparedModel(base.BackendRep):
             inputs = dict(zip(self._inputs, given, strict=True))
         if set(inputs) != set(self._inputs):
             raise InputError(f"the model takes the inputs {self._inputs}, not {list(inputs)}")
-        return {name: _plain(inputs[name]) for name in self._inputs}
+        return {name: _plain(inputs[name], name in self._tensors) for name in self._inputs}
 
     def _build(self, values: Mapping[str, Any]) -> Model:
+        shapes = {name: _shape(value, self._ranks[name]) for name, value in values.items()}
+        consts = {name: values[name] for name in self.constants}
+        key = repr((shapes, self._bounds, [value.tolist() for value in consts.values()]))
+        if key not in self._builds:
+            options = {"shapes": shapes, "consts": consts, **self._bounds, **self._options}
+            self._builds[key] = api.compile(self._source, **options)
+        return self._builds[key]
+
+    def _mend(self, error: Error, values: Mapping[str, Any]) -> bool:
+        """Do what the error asks for, if that can be done: bind inputs, or raise a bound."""
         arrays = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
-        while True:
-            consts = {name: values[name] for name in self.constants}
-            shapes: dict[str, Any] = {name: array.shape for name, array in arrays.items()}
-            lists = {name: value for name, value in values.items() if name not in arrays}
-            shapes |= {name: _ranges(value, self._ranks[name]) for name, value in lists.items()}
-            longest = max([DEFAULT_MAX_SEQUENCE, *(len(value or ()) for value in lists.values())])
-            key = repr((shapes, longest, [np.asarray(value).tolist() for value in consts.values()]))
-            try:
-                if key not in self._builds:
-                    found = {"shapes": shapes, "consts": consts, "max_sequence": longest}
-                    options: dict[str, Any] = found | self._options
-                    self._builds[key] = api.compile(self._source, **options)
-                return self._builds[key]
-            except NotConstantError as error:
-                needed = _deciders(error.tensor.shape, arrays) or _deciders([error.tensor], arrays)
-                if not needed:
-                    raise
+        if isinstance(error, NotConstantError):
+            needed = _deciders(error.tensor.shape, arrays) or _deciders([error.tensor], arrays)
+            self.constants += needed
+            return bool(needed)
+        if isinstance(error, UnboundedSizeError):
+            needed = _deciders([error.size], arrays)
+            # With no input left, the compiler would work out the result itself.
+            leaves_data = len(self.constants) + len(needed) < len(values)
+            if needed and leaves_data and all(_is_shape_like(arrays[name]) for name in needed):
                 self.constants += needed
-            except UnboundedSizeError as error:
-                needed = _deciders([error.size], arrays)
-                if needed and all(_is_shape_like(arrays[name]) for name in needed):
-                    self.constants += needed
-                elif self._options.get("max_size") is None:
-                    self._options["max_size"] = _MAX_SIZE
-                else:
-                    raise
+                return True
+        for option, first in _FIRST_BOUNDS.items():
+            if f"--{option.replace('_', '-')}" in str(error) and option not in self._options:
+                self._bounds[option] = self._bounds.get(option, first // _GROWTH) * _GROWTH
+                return self._bounds[option] <= _LARGEST_BOUND
+        return False
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, is_tensor: bool) -> Any:
     if isinstance(value, onnx.TensorProto):
         return onnx.numpy_helper.to_array(value)
-    if isinstance(value, list):
-        return [_plain(item) for item in value]
-    return np.asarray(value) if isinstance(value, np.generic) else value
+    if isinstance(value, list | tuple) and not is_tensor:
+        return [_plain(item, True) for item in value]
+    return None if value is None else np.asarray(value)
 
 
-def _ranges(tensors: Sequence[Any] | None, rank: int) -> list[tuple[int, int]]:
-    """The sizes of a sequence's tensors, along each axis."""
-    columns = zip(*(np.shape(tensor) for tensor in tensors or ()), strict=False)
-    return [(min(sizes), max(sizes)) for sizes in columns] if tensors else [(1, 1)] * rank
+def _shape(value: Any, rank: int) -> Sequence[Extent]:
+    """For a sequence, the range of its tensors' sizes along each axis."""
+    if not isinstance(value, list | tuple | None):
+        return np.shape(value)
+    columns = zip(*map(np.shape, value or ()), strict=False)
+    return [(min(sizes), max(sizes)) for sizes in columns] if value else [1] * rank
 
 
 def _is_shape_like(array: Any) -> bool:
