@@ -17,6 +17,7 @@ from tensorkiln.frontends import ModelSource, load_model
 from tensorkiln.lower.bindings import Bindings, Extent
 from tensorkiln.runtime import Model
 from tensorkiln.te import Tensor
+from tensorkiln.tuning import tuned
 
 
 def compile(
@@ -32,6 +33,8 @@ def compile(
     target: str = "native",
     threads: int = 1,
     exact: bool = False,
+    tune: bool = False,
+    tuning: str | os.PathLike[str] | None = None,
     name: str | None = None,
     weights: str | None = None,
     patterns: Iterable[rewrite.Pattern] = (),
@@ -43,6 +46,7 @@ def compile(
     `consts` turns inputs into constants. `states` maps an output to the input that it is the next
     value of. `max_string` is the most bytes in a string, and `max_sequence` tensors in a sequence.
     `patterns` are tried before the built-in ones. `dump` names a folder for every stage's text.
+    `tune` chooses each kernel's plan by measuring it, and `tuning` names a record of such choices.
     """
     options = Options(
         name=builds.model_name(model, name),
@@ -59,7 +63,10 @@ def compile(
         weights=weights,
         patterns=tuple(dict.fromkeys((*patterns, *rewrite.BUILT_IN))),
     )
-    return builds.generate(model, options, _observer(dump))
+    observer = _observer(dump)
+    if tune or tuning:
+        options = tuned(model, options, observer, tune=tune, record=tuning)
+    return builds.generate(model, options, observer)
 
 
 def build(

@@ -10,7 +10,6 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from types import FunctionType
 
 import numpy as np
 import onnx
@@ -28,6 +27,7 @@ from tensorkiln.schedules import Machine
 
 log = logging.getLogger("tensorkiln")
 _NOTES = "notes.txt"
+_MOST_THREADS = 256
 
 
 def model_name(source: ModelSource | None, name: str | None) -> str:
@@ -40,6 +40,8 @@ def model_name(source: ModelSource | None, name: str | None) -> str:
 
 
 def machine_for(target: str, threads: int, exact: bool) -> Machine:
+    if not isinstance(threads, int) or not 1 <= threads <= _MOST_THREADS:
+        raise ModelError(f"threads must be a whole number from 1 to {_MOST_THREADS}")
     return Machine(targets.resolve(target), threads, exact)
 
 
@@ -91,17 +93,12 @@ def _key(source: ModelSource, options: Options) -> str | None:
 def _described(value: object) -> str:
     """Like `repr`, but the same in every process, whatever order its sets have."""
     if dataclasses.is_dataclass(value):
-        return _described({x.name: getattr(value, x.name) for x in dataclasses.fields(value)})
+        shown = [field.name for field in dataclasses.fields(value) if field.repr]
+        return _described({name: getattr(value, name) for name in shown})
     if isinstance(value, Mapping):
         return repr([(key, _described(item)) for key, item in value.items()])
     if isinstance(value, set | frozenset):
         return repr(sorted(map(_described, value)))
-    if isinstance(value, FunctionType) and value.__closure__ is None:
-        name = f"{value.__module__}.{value.__qualname__}"
-        if name.startswith("tensorkiln."):
-            return name
-    if callable(value):
-        raise TypeError("nothing identifies what this callable does")
     return repr(value)
 
 

@@ -66,12 +66,11 @@ def _typed(array: Array, wanted: np.dtype[Any] | None) -> Array:
 
 
 def flattened(values: Mapping[str, Any]) -> dict[str, Array]:
-    """Arrays alone: sequences and maps are spread out, and absent optionals left out."""
+    """Arrays alone: sequences are spread out, and absent optionals left out."""
     arrays = {}
     for name, value in values.items():
-        if isinstance(value, list | dict):
-            items = value.items() if isinstance(value, dict) else enumerate(value)
-            arrays.update(flattened({f"{name}[{key}]": item for key, item in items}))
+        if isinstance(value, list):
+            arrays.update(flattened({f"{name}[{n}]": item for n, item in enumerate(value)}))
         elif value is not None:
             arrays[name] = np.asarray(value)
     return arrays

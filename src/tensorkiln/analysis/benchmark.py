@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorkiln import builds
-from tensorkiln.analysis import peers
+from tensorkiln.analysis import calls, peers
 from tensorkiln.analysis.comparison import compare_all
 from tensorkiln.analysis.precision import precisions
 from tensorkiln.analysis.profile import Profile, profile
@@ -61,9 +61,12 @@ def benchmark(
     observer, threads = subject.observer, subject.options.machine.threads
     model = built(subject.compiled, observer)
     given = sample_inputs(model.manifest, subject.graph) if inputs is None else inputs
-    got = model.run(given)
+    given, _ = calls.completed(model.manifest, given)
+    got = calls.call(model, given)
+    if calls.grows(model.manifest):
+        observer.note("our time includes putting the state back before each call")
 
-    callables: dict[str, peers.Peer] = {OURS: lambda: model.run(given)}
+    callables: dict[str, peers.Peer] = {OURS: calls.repeatable(model, given)}
     timings = {OURS: Timing(OURS)}
     for name in against:
         observer.progress(f"Preparing {name}")

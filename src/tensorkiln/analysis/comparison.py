@@ -61,11 +61,6 @@ def compare_all(
 
 def compare(name: str, got: Any, want: Any, precision: Precision) -> list[Difference]:
     """One difference for a tensor, and one for each element of a sequence."""
-    if isinstance(want, dict) and isinstance(got, dict):
-        if got.keys() != want.keys():
-            return [Difference(name, False, "exact", "the keys differ")]
-        got, want = ([each[key] for key in want] for each in (got, want))
-        return [_compare_arrays(name, np.array(got, "f"), np.array(want, "f"), precision)]
     if _structure(got) != _structure(want):
         return [Difference(name, False, "exact", f"is {_structure(got)}, not {_structure(want)}")]
     if isinstance(want, np.ndarray):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import dataclasses
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ from tensorkiln import builds, graph
 from tensorkiln.analysis.comparison import Difference, compare_all
 from tensorkiln.analysis.oracles import make_oracle
 from tensorkiln.analysis.precision import precisions
-from tensorkiln.analysis.subject import Subject, built
+from tensorkiln.analysis.subject import Subject
 from tensorkiln.compiler import Observer
 from tensorkiln.rewrite import to_proto
 
@@ -64,7 +65,9 @@ class _Probe:
     """Compiles the model with inner values as its outputs."""
 
     def __init__(self, subject: Subject, oracle: str, inputs: Mapping[str, Any]) -> None:
-        self._options, self._inputs = subject.options, inputs
+        bindings = dataclasses.replace(subject.options.bindings, states={})
+        self._options = dataclasses.replace(subject.options, bindings=bindings)
+        self._inputs = inputs
         self._precisions = precisions(subject.graph)
         self._model = to_proto(subject.load())
         owners = {
@@ -80,7 +83,7 @@ class _Probe:
         if not names:
             return []
         model = builds.generate(self._exposing(names), self._options, Observer())
-        return compare_all(built(model, Observer()).run(self._inputs), self._want, self._precisions)
+        return compare_all(model.run(self._inputs), self._want, self._precisions)
 
     def _is_numeric(self, name: str) -> bool:
         value = self._want[name]

@@ -71,6 +71,9 @@ def onnxruntime_session(model: Path | bytes, threads: int, optimized: bool) -> A
     if not optimized:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     source = model if isinstance(model, bytes) else str(model)
+    # The loader makes a tensor of a classifier's maps, and the results must be comparable.
+    if isinstance(model, Path) and b"ZipMap" in model.read_bytes():
+        source = to_proto(load_model(model)).SerializeToString()
     return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln import targets
+from tensorkiln.analysis.calls import repeatable
 from tensorkiln.analysis.peak import Ceilings
 from tensorkiln.runtime import Model
 
@@ -43,11 +44,12 @@ def kernel_seconds(model: Model, inputs: Mapping[str, Any], seconds: float) -> l
     counters = (ctypes.c_double * len(manifest.kernels)).in_dll(
         model.library, f"{manifest.name}_seconds"
     )
+    run = repeatable(model, inputs)
     calls: list[list[float]] = []
     end = time.perf_counter() + seconds
     while len(calls) < _FEWEST_CALLS or time.perf_counter() < end:
         ctypes.memset(counters, 0, ctypes.sizeof(counters))
-        model.run(inputs)
+        run()
         calls.append(list(counters))
     medians: list[float] = np.median(calls, axis=0).tolist()
     return medians

@@ -11,14 +11,15 @@ import onnx_ir as ir
 from tensorkiln.analysis.comparison import is_float, limits
 from tensorkiln.analysis.precision import MOVEMENTS
 from tensorkiln.dtypes import Array
-from tensorkiln.emit.manifest import Manifest
+from tensorkiln.emit.manifest import DimInfo, Manifest, PortInfo
 
 _RANDOM_SIZES = 3
 # Networks that halve an image several times accept only multiples of this.
 _ROUND_SIZE = 32
+_SEQUENCE_LENGTH = 3
 _SMALL_INTEGERS = (1, 4)
 _INDEXING = frozenset({"Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"})
-_SEQUENCE_LENGTHS = {"GRU": 4, "LSTM": 4, "RNN": 4, "ReverseSequence": 1}
+_LENGTH_INPUTS = {"GRU": 4, "LSTM": 4, "RNN": 4, "ReverseSequence": 1}
 _WORDS = ("a", "the", "kiln", "Tensor", "")
 
 
@@ -26,13 +27,18 @@ def trial_sizes(manifest: Manifest, seed: int = 0) -> list[dict[str, int]]:
     """Values for the varying dimensions: all largest, all smallest, round ones, and random ones."""
     dims = [dim for dim in manifest.dims if dim.given]
     random = np.random.default_rng(seed)
-    choices = [[dim.max for dim in dims], [dim.min for dim in dims]]
-    middles = [(dim.min + dim.max) // 2 for dim in dims]
+    choices = [[_largest(dim) for dim in dims], [dim.min for dim in dims]]
+    middles = [(dim.min + _largest(dim)) // 2 for dim in dims]
     choices.append([max(n - n % _ROUND_SIZE, d.min) for n, d in zip(middles, dims, strict=True)])
     for _ in range(_RANDOM_SIZES):
-        choices.append([int(random.integers(dim.min, dim.max + 1)) for dim in dims])
+        choices.append([int(random.integers(dim.min, _largest(dim) + 1)) for dim in dims])
     names = [dim.name for dim in dims]
     return [dict(zip(names, each, strict=True)) for each in dict.fromkeys(map(tuple, choices))]
+
+
+def _largest(dim: DimInfo) -> int:
+    """A state needs room to grow."""
+    return (dim.min + dim.max) // 2 if dim.updated else dim.max
 
 
 def sample_inputs(
@@ -41,21 +47,28 @@ def sample_inputs(
     sizes: Mapping[str, int] | None = None,
     seed: int = 0,
 ) -> dict[str, Any]:
-    """A value for each input, at `sizes` or else the largest. The graph tells what suits it."""
+    """A value for each input and state, at `sizes` or the largest. The graph says what suits."""
     random = np.random.default_rng(seed)
-    sizes = {dim.name: dim.max for dim in manifest.dims} | dict(sizes or {})
+    sizes = {dim.name: _largest(dim) for dim in manifest.dims} | dict(sizes or {})
+    ports = manifest.inputs + manifest.states
     shapes = {
         port.name: [size if isinstance(size, int) else sizes[size] for size in port.shape]
-        for port in manifest.inputs
+        for port in ports
     }
     values = {value.name: value for value in graph.inputs} if graph is not None else {}
-    inputs = {}
-    for port in manifest.inputs:
+
+    def tensor(port: PortInfo) -> Array:
         uses = list(_final_uses(values[port.name])) if port.name in values else []
         dtype = port.element_type.numpy
         drawn = _draw(port.name, dtype, shapes[port.name], uses, shapes, random)
-        inputs[port.name] = np.asarray(drawn).astype(dtype)
-    return inputs
+        return np.asarray(drawn).astype(dtype)
+
+    def value(port: PortInfo) -> Any:
+        if port.container and port.container.sequence:
+            return [tensor(port) for _ in range(min(port.container.max_count, _SEQUENCE_LENGTH))]
+        return tensor(port)
+
+    return {port.name: value(port) for port in ports}
 
 
 def _draw(
@@ -78,7 +91,7 @@ def _draw(
     if is_float(dtype):
         normal = random.standard_normal(shape)
         return normal if float(limits(dtype).min) < 0 else np.abs(normal)
-    if any(_SEQUENCE_LENGTHS.get(node.op_type) == position for node, position in uses):
+    if any(_LENGTH_INPUTS.get(node.op_type) == position for node, position in uses):
         return np.ones(shape)
     if dtype.itemsize <= 2:
         return random.integers(limits(dtype).min, _highest(dtype) + 1, shape)

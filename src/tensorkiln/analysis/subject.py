@@ -12,6 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tensorkiln import builds, graph, reference
+from tensorkiln.analysis import calls
 from tensorkiln.compiler import Observer, Options
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import ModelError
@@ -45,7 +46,7 @@ class Subject:
         return {x.name or "": x.dtype.numpy() if x.dtype else None for x in self.graph.inputs}
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        return built(self.compiled, self.observer).run(inputs)
+        return calls.call(built(self.compiled, self.observer), inputs)
 
     def evaluate(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         self.observer.progress("Evaluating")

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorkiln.analysis import calls
 from tensorkiln.analysis.comparison import Difference, compare_all, is_float
 from tensorkiln.analysis.divergence import NodeReport, compare_nodes
 from tensorkiln.analysis.oracles import Oracle, choose_oracle
@@ -18,7 +19,7 @@ from tensorkiln.analysis.samples import sample_inputs, trial_sizes
 from tensorkiln.analysis.subject import Subject, built
 from tensorkiln.analysis.testbenches import Sanitizer, with_testbench
 from tensorkiln.errors import InputError
-from tensorkiln.runtime import Model, arguments
+from tensorkiln.runtime import Model
 
 
 @dataclass(frozen=True)
@@ -93,35 +94,25 @@ def _cases(
     manifest, observer = subject.compiled.manifest, subject.observer
     observer.progress(f"Comparing with {oracle.name}")
     if inputs is not None:
-        yield Case(
-            _checked_sizes(subject.compiled, inputs), inputs, oracle.run(subject.feeds(inputs))
-        )
+        values, sizes = calls.completed(manifest, inputs)
+        yield Case(sizes, values, oracle.run(subject.feeds(values)))
         return
-    choices = trial_sizes(manifest, seed)
-    refusals: list[InputError] = []
+    choices, refusals = trial_sizes(manifest, seed), 0
     for sizes in choices:
-        seeded = sample_inputs(manifest, subject.graph, sizes, seed)
+        values = sample_inputs(manifest, subject.graph, sizes, seed)
         try:
-            wanted = oracle.run(subject.feeds(seeded))
+            wanted = oracle.run(subject.feeds(values))
+            if not calls.states_fit(manifest, wanted):
+                raise InputError("a state outgrows its range")
         except InputError as error:
-            refusals.append(error)
-            if len(refusals) == len(choices):
+            refusals += 1
+            if refusals == len(choices):
                 raise InputError(
-                    f"seeded inputs do not suit this model; give real ones with --inputs. {error}"
+                    f"seeded inputs do not suit this model ({error}). Give real ones with --inputs."
                 ) from error
-            observer.note(f"{oracle.name} refuses seeded inputs at {spelled(sizes)}; skipped")
+            observer.note(f"the model does not take seeded inputs at {spelled(sizes)}; skipped")
         else:
-            yield Case(sizes, seeded, wanted)
-
-
-def _checked_sizes(model: Model, inputs: Mapping[str, Any]) -> dict[str, int]:
-    """The varying sizes of a caller's inputs, which are refused if they do not fit."""
-    manifest, sizes = model.manifest, dict[str, int]()
-    arguments.check_names(inputs, manifest.inputs)
-    dims = {dim.name: dim for dim in manifest.dims}
-    for port in manifest.inputs:
-        arguments.bind_sizes(arguments.as_array(inputs[port.name], port).shape, port, dims, sizes)
-    return sizes
+            yield Case(sizes, values, wanted)
 
 
 def _try(subject: Subject, case: Case, sanitizer: Sanitizer | None) -> Trial:
@@ -129,7 +120,7 @@ def _try(subject: Subject, case: Case, sanitizer: Sanitizer | None) -> Trial:
     if sanitizer and (findings := sanitizer.findings(case.inputs, case.wanted)):
         return Trial(case.sizes, False, [], findings)
     try:
-        got = subject.compiled.run(case.inputs)
+        got = calls.call(subject.compiled, case.inputs)
     except InputError as error:
         return Trial(case.sizes, False, [], f"the compiled model refuses the inputs: {error}")
     outputs = compare_all(got, case.wanted, precisions(subject.graph))

@@ -1,6 +1,5 @@
 """The commands `compile` and `run`."""
 
-import dataclasses
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -31,15 +30,19 @@ def prepare(
     """The model under its options, and the user's inputs without those that became constants."""
     from tensorkiln.analysis.archives import read_inputs
     from tensorkiln.analysis.subject import Subject
+    from tensorkiln.tuning import tuned
 
     subject = Subject(model, build.options(model, None, **settings), observer)
-    if inputs is None:
-        return subject, None
-    given = read_inputs(inputs, subject.input_types)
-    for name in given.keys() & subject.options.bindings.consts.keys():
-        observer.note(f"{name!r} in {inputs} is ignored, since --const fixes it")
-        del given[name]
-    return dataclasses.replace(subject, options=build.options(model, given, **settings)), given
+    given = None if inputs is None else read_inputs(inputs, subject.input_types)
+    for name in subject.options.bindings.consts:
+        if given and given.pop(name, None) is not None:
+            observer.note(f"{name!r} in {inputs} is ignored, since --const fixes it")
+    options = build.options(model, given, **settings)
+    if build.tune or build.tuning:
+        options = tuned(
+            model, options, observer, tune=build.tune, record=build.tuning, inputs=given
+        )
+    return Subject(model, options, observer), given
 
 
 @with_build_options
@@ -109,12 +112,12 @@ def compile(
 def _print_costs(manifest: "Manifest", costs: "Costs") -> None:
     rows = [("model", f"{manifest.name}, for {manifest.target}")]
     for port in manifest.ports:
-        kind = "input" if port in manifest.inputs else "output"
-        kind = kind if port in manifest.inputs + manifest.outputs else "state"
-        rows.append((kind, f"{port.name}: {port.dtype}[{', '.join(map(str, port.shape))}]"))
+        role = "state" if port.source else "input" if port in manifest.inputs else "output"
+        kind = f"{port.container.kind} {port.dtype}" if port.container else port.dtype
+        rows.append((role, f"{port.name}: {kind}[{', '.join(map(str, port.shape))}]"))
     rows += [("dimension", f"{dim.name}: {dim.min}..{dim.max}") for dim in manifest.dims]
     beside = costs.ram_bytes - costs.arena_bytes
-    parts = f"arena {costs.arena_bytes:,}, inputs and outputs {beside:,}"
+    parts = f"arena {costs.arena_bytes:,}, arguments {beside:,}"
     rows += [
         ("RAM", f"{costs.ram_bytes:,} bytes ({parts})"),
         ("weights", f"{costs.weight_bytes:,} bytes ({manifest.weights})"),
@@ -168,12 +171,15 @@ def _run_folder(
 ) -> tuple[dict[str, Any], list[Path]]:
     from tensorkiln import api
     from tensorkiln.analysis.archives import read_inputs
+    from tensorkiln.analysis.calls import call
     from tensorkiln.analysis.subject import built
 
     model = api.load(folder)
-    types = {port.name: port.element_type.numpy for port in model.manifest.inputs}
+    ports = model.manifest.inputs + model.manifest.states
+    types = {port.name: port.element_type.numpy for port in ports}
     given = {} if inputs is None else read_inputs(inputs, types)
-    return built(model, observer).run(given), [model.folder / x for x in model.manifest.files]
+    outputs = call(built(model, observer), given)
+    return outputs, [model.folder / x for x in model.manifest.files]
 
 
 def _print_outputs(arrays: dict[str, Any], file: Path | None, as_json: bool) -> None:

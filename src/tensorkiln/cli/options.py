@@ -51,8 +51,15 @@ class Build:
         list[str] | None,
         _option("--const", "INPUT=VALUE", "Make an input a constant: a number, list or FILE.npy."),
     ] = None
+    states: Annotated[
+        list[str] | None,
+        _option("--state", "OUTPUT=INPUT", "Keep an output as the next call's input."),
+    ] = None
     max_size: Annotated[
         int | None, _option("--max-size", "N", "Bound the sizes that only the data decides.", min=0)
+    ] = None
+    max_sequence: Annotated[
+        int | None, _option("--max-sequence", "N", "The most tensors in a sequence.", min=1)
     ] = None
     max_string: Annotated[
         int | None, _option("--max-string", "N", "The most bytes in a string.", min=1)
@@ -64,6 +71,12 @@ class Build:
     exact: Annotated[
         bool, typer.Option("--exact", help="Change no arithmetic but the order of sums.")
     ] = False
+    tune: Annotated[
+        bool, typer.Option("--tune", help="Choose each kernel's plan by measuring it here.")
+    ] = False
+    tuning: Annotated[
+        Path | None, _option("--tuning", "RECORD.json", "Reuse the plans that --tune chose.")
+    ] = None
     plugins: Plugins = None
 
     def options(
@@ -77,12 +90,16 @@ class Build:
         from tensorkiln.compiler import Options
         from tensorkiln.lower import Bindings
 
+        # A sequence is sampled by its first tensor.
+        tensors = {key: x[0] if isinstance(x, list) else x for key, x in (samples or {}).items()}
         bindings = Bindings(
             dims={key: _extent(text, f"--dim {key}") for key, text in _pairs(self.dims, "--dim")},
             shapes={key: _shape(text, key) for key, text in _pairs(self.shapes, "--shape")},
-            consts=self.constants(),
-            samples={key: x.shape for key, x in (samples or {}).items() if hasattr(x, "shape")},
+            consts={key: _value(text) for key, text in _pairs(self.consts, "--const")},
+            states=dict(_pairs(self.states, "--state")),
+            samples={key: x.shape for key, x in tensors.items()},
             max_size=self.max_size,
+            max_sequence=self.max_sequence,
             max_string=self.max_string,
         )
         return Options(
@@ -92,9 +109,6 @@ class Build:
             weights,
             patterns=tuple(patterns_with(self.plugins)) if self.plugins else None,
         )
-
-    def constants(self) -> dict[str, Any]:
-        return {key: _value(text) for key, text in _pairs(self.consts, "--const")}
 
 
 def with_build_options(command: Callable[..., None]) -> Callable[..., None]:
