@@ -36,9 +36,9 @@ def test_the_wheel_holds_every_file_of_the_package(wheel):
 def test_an_installed_package_verifies_a_model(source, wheel, tmp_path):
     if source == "git" and not (ROOT / ".git").exists():
         pytest.skip("this is not a git checkout")
-    package = wheel if source == "wheel" else f"tensorkiln[onnxruntime] @ git+{ROOT.as_uri()}"
+    packages = [wheel] if source == "wheel" else [f"git+{ROOT.as_uri()}", "onnxruntime"]
     run(sys.executable, "-m", "venv", "venv", folder=tmp_path)
-    run("venv/bin/pip", "install", "--no-compile", package, folder=tmp_path)
+    run("venv/bin/pip", "install", "--no-compile", *packages, folder=tmp_path)
     model = ROOT / "examples" / "digits" / "digits.onnx"
     printed = run("venv/bin/tensorkiln", "verify", model, folder=tmp_path)
     assert f"PASS against {'reference' if source == 'wheel' else 'onnxruntime'}" in printed
