@@ -32,9 +32,9 @@ from tensorkiln.te.scalar import binary
 from tensorkiln.te.traverse import loads, replace, replace_loads, substitute
 
 _KEYS_IN_A_CHUNK = 96
-_MOST_PANELS = 4
+_MOST_PANELS = 12
 _VECTORS = 2
-_KEYS_AT_ONCE = 3
+_KEYS_AT_ONCE = 4
 
 
 @dataclass(frozen=True)
