@@ -125,3 +125,16 @@ def test_a_sliding_window_and_a_failed_call():
 def test_states_that_make_no_sense_are_refused(options, message):
     with pytest.raises(tk.ModelError, match=message):
         tk.compile(parsed(CACHED, opset=12), **CACHE | options)
+
+
+def test_the_next_value_may_read_all_of_the_old_one():
+    text = """(float[32, 32] x, float[32, 32] s) => (next) {
+        top = ReduceMax <axes = [1]> (x)
+        turned = Transpose(s)
+        centred = Sub(x, top)
+        scaled = Div(centred, top)
+        next = Add(scaled, turned)
+    }"""
+    source, states = parsed(text, opset=13), {"next": "s"}
+    calls = [{"x": floats(32, 32, seed=seed)} for seed in range(3)]
+    stream(source, tk.compile(source, states=states), (states, {}), calls)

@@ -12,7 +12,7 @@ from tensorkiln.flow.region import Region
 from tensorkiln.flow.values import Extent, Span, Value, room_for
 from tensorkiln.loops.builder import Result
 from tensorkiln.loops.statements import Let, Statement, statements, tensors_read
-from tensorkiln.te import Dim, Status, Tensor
+from tensorkiln.te import Axis, Dim, Status, Tensor
 from tensorkiln.te.checks import tracing
 from tensorkiln.te.expr import Var, serial_numbers
 from tensorkiln.te.tensor import Assembly, Mutable
@@ -124,8 +124,11 @@ def overwrite(region: Region, changes: Iterable[tuple[Slot, Tensor]], mark: Mark
             staged[slot].home = slot.memory
         else:
             staged[slot] = region.snapshot(staged[slot])
-    for slot, value in staged.items():
-        slot.write(region, value)
+    region.realize(staged.values())
+    # A block of their own, so that no kernel mixes these writes with reads of the old values.
+    with region.over(Axis("once", 1)):
+        for slot, value in staged.items():
+            slot.write(region, value)
 
 
 def _readers(block: Iterable[Statement], slot: Slot) -> int:
