@@ -7,8 +7,8 @@ import math
 import numpy as np
 
 from tensorkiln.dtypes import BOOL, FLOAT32, FLOAT64, INDEX, INT32, DType, utf8
-from tensorkiln.emit.narrow import bit_pattern
 from tensorkiln.te.expr import Const
+from tensorkiln.te.narrow import bit_pattern
 
 _SCALARS = {BOOL: "bool", FLOAT32: "float", FLOAT64: "double", INDEX: "ptrdiff_t"}
 

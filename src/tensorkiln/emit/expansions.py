@@ -9,10 +9,9 @@ from collections.abc import Callable
 
 from tensorkiln import dtypes, te
 from tensorkiln.dtypes import BOOL, FLOAT32, INDEX, DType
-from tensorkiln.emit import narrow
 from tensorkiln.emit.approximations import APPROXIMATIONS
 from tensorkiln.loops.vectorize import lane
-from tensorkiln.te import Expr, semantics
+from tensorkiln.te import Expr, narrow, semantics
 from tensorkiln.te.expr import Apply, Const
 from tensorkiln.te.scalar import binary
 

@@ -15,8 +15,8 @@ from tensorkiln.emit.c_types import c_type
 from tensorkiln.emit.encoding import corner, encode, encoded_bytes
 from tensorkiln.emit.folder import descriptions, write_texts
 from tensorkiln.emit.manifest import Manifest, PortInfo
-from tensorkiln.emit.narrow import FloatFormat
 from tensorkiln.emit.rendering import render
+from tensorkiln.te.narrow import FloatFormat
 
 
 def add_testbench(

@@ -12,10 +12,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tensorkiln import te
-from tensorkiln.dtypes import BOOL, FLOAT32, INDEX, INT32, UINT32, DType
+from tensorkiln.dtypes import BOOL, FLOAT32, INDEX, INT32, UINT8, UINT16, UINT32, DType
 from tensorkiln.loops.buffers import Scratch, Weights
 from tensorkiln.loops.statements import If, Statement, Store
-from tensorkiln.te import Axis, Dim, Expr, index
+from tensorkiln.te import Axis, Dim, Expr, index, narrow
 from tensorkiln.te.expr import Apply, Const, Load, Reduce, is_op
 from tensorkiln.te.reductions import neutral
 from tensorkiln.te.scalar import apply, binary
@@ -23,6 +23,7 @@ from tensorkiln.te.traverse import loads, substitute, walk
 
 VECTOR_TYPES = (FLOAT32, INT32, UINT32)
 
+_VECTOR_CASTS = ({INT32, FLOAT32}, {UINT8, UINT32}, {UINT16, UINT32})
 _COMMON = {"add", "sub", "mul", "min", "max", "lt", "le", "eq", "bitcast"}
 _BITWISE = {"and", "or", "xor", "not"}
 _FLOAT = {"div", "neg", "abs", "smaller", "larger", "sqrt", "exp", "log", "erf", "tanh"}
@@ -49,7 +50,7 @@ class Span:
 
     def contiguous(self, load: Load, overread: bool = False) -> Expr | None:
         """The vector load that `load` becomes, if its elements are neighbours in memory."""
-        if self.lanes == 1 or load.dtype not in VECTOR_TYPES or len(load.args) != 1:
+        if self.lanes == 1 or not _moves_as_vector(load.dtype) or len(load.args) != 1:
             return None
         step = Axis("lane", self.count)
         offset = substitute(load.args[0], {self.axis: self.start + step})
@@ -98,7 +99,7 @@ def vectorize(root: Expr, span: Span) -> Expr:
             return apply(node.op, args, node.dtype, max(arg.lanes for arg in args))
         return pack([node.rebuild([lane(arg, number) for arg in args]) for number in numbers])
 
-    return visit(root)
+    return visit(narrow.spelled_out(root))
 
 
 def store(target: Load, value: Expr, span: Span) -> list[Statement]:
@@ -152,12 +153,18 @@ def _in_step(reduction: Reduce, axis: Axis) -> bool:
     return all(axis not in te.as_index(each.extent).free for each in reduction.axes)
 
 
+def _moves_as_vector(dtype: DType) -> bool:
+    return (dtype.is_float and dtype.is_narrow) or dtype in VECTOR_TYPES
+
+
 def _has_vector_form(node: Apply) -> bool:
     source = node.args[0].dtype
     if node.op == "where":
         return node.dtype in VECTOR_TYPES
     if node.op == "cast":
-        return source in (INT32, FLOAT32) and node.dtype in (INT32, FLOAT32)
+        return {source, node.dtype} in _VECTOR_CASTS
+    if node.op == "bitcast" and (source.is_narrow or node.dtype.is_narrow):
+        return source.is_float or node.dtype.is_float
     if node.op in ("shl", "shr"):
         return source in VECTOR_TYPES and isinstance(node.args[1], Const)
     return node.op in _VECTOR_OPERATIONS.get(source, ())

@@ -1,4 +1,4 @@
-"""Conversions of the narrow types, which C holds as their bit patterns."""
+"""Conversions of the narrow types, as integer arithmetic on their bit patterns."""
 
 from __future__ import annotations
 
@@ -10,11 +10,13 @@ import numpy as np
 from tensorkiln import te
 from tensorkiln.dtypes import FLOAT8E8M0, FLOAT32, INT32, UINT32, DType
 from tensorkiln.te import Expr
+from tensorkiln.te.expr import is_op
+from tensorkiln.te.traverse import rewrite
 
 
 @dataclass(frozen=True)
 class FloatFormat:
-    """A sign, an exponent and a mantissa. The last four fields are bit patterns."""
+    """A sign, an exponent and a mantissa. The fields from `sign` on are bit patterns."""
 
     mantissa: int
     bias: int
@@ -39,8 +41,28 @@ def bit_pattern(value: float, dtype: DType) -> int:
     return int(np.asarray(value).astype(dtype.numpy).view(dtype.carrier.numpy))
 
 
+def spelled_out(root: Expr) -> Expr:
+    """With each conversion between float32 and a narrow float replaced by its arithmetic."""
+
+    def visit(node: Expr) -> Expr | None:
+        if not is_op(node, "cast"):
+            return None
+        source, dtype = node.args[0].dtype, node.dtype
+        if source.is_narrow and dtype is FLOAT32:
+            return widen(spelled_out(node.args[0]))
+        if source is FLOAT32 and dtype.is_narrow:
+            return narrow(spelled_out(node.args[0]), dtype)
+        return None
+
+    return rewrite(root, visit)
+
+
 def widen(x: Expr) -> Expr:
-    bits = te.cast(te.bitcast(x, x.dtype.carrier), UINT32)
+    stored = te.bitcast(x, x.dtype.carrier)
+    bits = te.cast(stored, UINT32)
+    if is_op(stored, "cast") and stored.args[0].dtype is UINT32:
+        # A value that was just narrowed need not leave its 32-bit lane.
+        bits = stored.args[0] & int(stored.dtype.highest)
     if x.dtype.is_integer:
         sign = -int(x.dtype.lowest)
         low = te.cast(bits & ((1 << x.dtype.bits) - 1), INT32)
@@ -53,7 +75,7 @@ def widen(x: Expr) -> Expr:
     if small.bias == single.bias:
         return te.bitcast(bits << shift, FLOAT32)
     magnitude = bits & (small.sign - 1)
-    subnormal = te.cast(te.cast(magnitude, INT32), FLOAT32) * 2.0 ** (
+    subnormal = te.cast(te.bitcast(magnitude, INT32), FLOAT32) * 2.0 ** (
         1 - small.bias - small.mantissa
     )
     result = (magnitude << shift) + ((single.bias - small.bias) << single.mantissa)
