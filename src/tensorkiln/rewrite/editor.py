@@ -75,7 +75,7 @@ class Editor:
         for user, index in old.uses():
             user.replace_input_with(index, new)
         if old.is_graph_output() and not can_become_output(new, graph):
-            identity = ir.Node("", "Identity", [new])
+            identity = _copy_of(new, self.facts[old].dtype)
             self.insert([identity], before=producer)
             self.facts.visit(identity)
             new = identity.outputs[0]
@@ -151,6 +151,13 @@ def can_become_output(value: ir.Value, graph: ir.Graph | None) -> bool:
     """An output needs a name of its own, and a node of its own graph to compute it."""
     producer = value.producer()
     return producer is not None and producer.graph is graph and not value.is_graph_output()
+
+
+def _copy_of(value: ir.Value, dtype: ir.DataType | None) -> ir.Node:
+    """Identity does not take the 6-bit floats."""
+    if dtype is not None and dtype.name.startswith("FLOAT6"):
+        return ir.Node("", "Cast", [value], [ir.AttrInt64("to", dtype)])
+    return ir.Node("", "Identity", [value])
 
 
 def _renameable(tensor: ir.TensorProtocol) -> ir.TensorProtocol:

@@ -164,6 +164,7 @@ def unchanged_type(op: Builder, x: Operand, to: int) -> Any:
     """Removes a Cast to the type that a value has already."""
     # A saturating cast between equal 8-bit types still clamps infinities.
     require(x.facts.dtype == to and not _TYPES(to).name.startswith("FLOAT8"), "the type changes")
+    require(not _TYPES(to).name.startswith("FLOAT6"), "no Identity could stand in for it")
     return x
 
 
