@@ -92,9 +92,12 @@ class _Kernels:
 
 
 def _nests_from(block: Block, position: int) -> list[Nest]:
-    nests = []
+    """The nests from here on that may be interleaved: none overwrites what an earlier one reads."""
+    nests: list[Nest] = []
+    read: set[Tensor] = set()
     for statement in block[position : position + LONGEST_GROUP]:
-        if not isinstance(statement, Nest):
+        if not isinstance(statement, Nest) or statement.target.tensor in read:
             break
         nests.append(statement)
+        read.update(load.tensor for load in loads(statement.value))
     return nests

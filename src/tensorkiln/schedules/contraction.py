@@ -27,8 +27,8 @@ from tensorkiln.te import Axis, Dim, Expr, index
 from tensorkiln.te.expr import Load, Reduce, is_op
 from tensorkiln.te.traverse import loads, replace, substitute
 
-# A panel that comes from memory must serve this many tiles to be worth the trip.
-_FEWEST_PASSES = 8
+# A panel that comes from memory must serve this many tiles to be worth the trip or the copy.
+_FEWEST_PASSES, _FEWEST_PASSES_STAGED = 8, 48
 _FEWEST_STREAMS = 3
 
 
@@ -238,7 +238,8 @@ class _Loops:
         sources = [load.tensor.capacity for load in activations(self.product.broadcast)]
         footprint = min([self._rows * points(self.product.sum.axes), *sources]) * FLOAT32.size
         wanted = -(-footprint // (self.machine.target.level2_bytes // 2))
-        return max(min(wanted, self._rows // (_FEWEST_PASSES * self.tile.rows)), 1)
+        passes = _FEWEST_PASSES if self.staged is None else _FEWEST_PASSES_STAGED
+        return max(min(wanted, self._rows // (passes * self.tile.rows)), 1)
 
     def write_by_rows(self) -> None:
         for places, _ in self._row_tiles(0, 1):

@@ -15,6 +15,7 @@ from tensorkiln.loops.vectorize import VECTOR_TYPES, across_lanes
 from tensorkiln.schedules.access import activations, points, step
 from tensorkiln.schedules.constants import pack_constants
 from tensorkiln.schedules.machine import Machine
+from tensorkiln.schedules.prefetch import LINE
 from tensorkiln.te import Axis, Expr, index
 from tensorkiln.te.expr import Apply, Load, Reduce
 from tensorkiln.te.traverse import rewrite, walk
@@ -38,6 +39,10 @@ def emit(code: Builder, nest: Nest, machine: Machine) -> str:
         with code.nested(nest.axes, parallel=True):
             tiles.register_tile(code, nest)
         return "scalar" if axis is None else "reduction"
+    crossing = None if nest.reductions else _crossing_axis(nest, axis)
+    if crossing is not None:
+        _transposing(code, pack_constants(nest, axis), axis, crossing, machine.lanes)
+        return "transpose"
     _along(code, pack_constants(nest, axis), axis, machine.lanes)
     return "stencil" if nest.reductions else "elementwise"
 
@@ -89,6 +94,24 @@ def _spread_over_lanes(nest: Nest, lanes: int) -> Nest:
         return across_lanes(node, lanes, _PARTIAL_VECTORS if long else 1)
 
     return dataclasses.replace(nest, value=rewrite(nest.value, spread))
+
+
+def _crossing_axis(nest: Nest, axis: Axis) -> Axis | None:
+    """The axis that runs along memory in an access whose lanes each touch another cache line."""
+    for access in (nest.target, *activations(nest.value)):
+        if axis in access.free and step(access, axis) >= LINE:
+            along = [x for x in nest.axes if x in access.free and step(access, x) == 1]
+            if along and te.upper(along[0].extent) >= LINE:
+                return along[0]
+    return None
+
+
+def _transposing(code: Builder, nest: Nest, axis: Axis, crossing: Axis, lanes: int) -> None:
+    """Use up the cache lines that a strip of lanes touches before moving on to the next strip."""
+    with code.nested([x for x in nest.axes if x not in (axis, crossing)], parallel=True):
+        for spans in tiles.vector_strips(code, axis, lanes, 1):
+            with code.over(crossing):
+                tiles.register_tile(code, nest, vectors=spans)
 
 
 def _along(code: Builder, nest: Nest, axis: Axis, lanes: int) -> None:
