@@ -15,6 +15,8 @@ import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+import numpy as np
+
 import tensorkiln as tk
 import zoo
 from suites import SUITES, Entry
@@ -41,6 +43,13 @@ class Result:
     arena_bytes: int
 
 
+def is_right(subject: Subject, inputs: dict[str, np.ndarray] | None, limit: float | None) -> bool:
+    if limit is None:
+        return verify(subject, inputs, "onnxruntime").passed
+    got, want = subject.run(inputs), peers.make_peer("onnxruntime", subject.path, inputs)()
+    return all(np.abs(got[name] - x).max() <= limit * np.abs(x).max() for name, x in want.items())
+
+
 def measure(suite: str, entry: Entry, seconds: float) -> Result:
     path, machine = entry.row.locate(), builds.machine_for("native", entry.threads, exact=False)
     options = Options("net", machine, Bindings(**entry.row.options))
@@ -59,7 +68,7 @@ def measure(suite: str, entry: Entry, seconds: float) -> Result:
         entry.row.name,
         times,
         min(taken for name, taken in times.items() if name != OURS) / times[OURS],
-        verify(subject, inputs, "onnxruntime").passed,
+        is_right(subject, inputs, entry.tolerance),
         {each.runtime: each.problem for each in timings if each.problem},
         *waits,
         subject.compiled.arena_bytes,

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import onnx
+import onnx.parser
 
 import zoo
 from zoo import Row
@@ -25,6 +27,8 @@ class Entry:
     threads: int = 1
     # None means seeded ones.
     inputs: Callable[[], dict[str, np.ndarray]] | None = None
+    # As a share of the peak, for a model that magnifies rounding beyond the rule of `verify`.
+    tolerance: float | None = None
 
 
 def silero_vad() -> Path:
@@ -40,6 +44,25 @@ def sentence() -> dict[str, np.ndarray]:
         "input_lengths": np.array([50]),
         "scales": np.float32([0, 1, 0]),
     }
+
+
+def upsampler(groups: int) -> Callable[[], Path]:
+    """A vocoder's transposed convolution: 256 to 128 channels, kernel 16, stride 8, length 200."""
+
+    def write() -> Path:
+        model = onnx.parser.parse_model(f"""
+            <ir_version: 10, opset_import: ["": 21]>
+            upsample (float[1, 256, 200] x) => (float[1, 128, 1600] y) {{
+                y = ConvTranspose <strides = [8], pads = [4, 4], group = {groups}> (x, w)
+            }}""")
+        weights = np.random.default_rng(0).standard_normal((256, 128 // groups, 16), np.float32)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
+        path = zoo.EXPORTS / f"upsampler-{groups}.onnx"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        onnx.save(model, path)
+        return path
+
+    return write
 
 
 def _against_all(row: Row, threads: int) -> Entry:
@@ -61,7 +84,8 @@ SUITES = {
     "main": [_against_all(row, 1) for row in (*zoo.BENCHMARK_SET, SILERO)],
     "threads": [_against_all(row, 2) for row in zoo.BENCHMARK_SET if row.name.startswith(LARGE)],
     "speech-and-text": [
-        Entry(PIPER, ONNX_RUNTIME, inputs=sentence),
+        Entry(PIPER, ONNX_RUNTIME, inputs=sentence, tolerance=1e-3),
+        *(Entry(Row(f"ConvTranspose-{n}", upsampler(n)), ONNX_RUNTIME) for n in (1, 4)),
         *(
             Entry(Row(f"distilgpt2-{n}", zoo.distilgpt2, {"dims": {"sequence": n}}), ONNX_RUNTIME)
             for n in (1, 64)
