@@ -80,6 +80,14 @@ def test_values_pass_through_files(tensorkiln, make, inputs, outputs):
     assert {name: array.tolist() for name, array in np.load("out.npz").items()} == outputs
 
 
+@pytest.mark.parametrize(("steps", "status"), [(1, 0), (2, 1)])
+def test_a_testbench_allows_a_quantized_output_one_step(tensorkiln, steps, status):
+    onnx.save(quantized()[0], "m.onnx")
+    tensorkiln("compile m.onnx -o . --target portable --testbench")
+    (np.fromfile("testbench/m_q.bin", np.uint8) + steps).tofile("testbench/m_q.bin")
+    assert subprocess.run("$CC *.c testbench/*.c -lm && ./a.out", shell=True).returncode == status
+
+
 def test_a_type_that_numpy_lacks_passes_as_raw_bytes(tensorkiln):
     onnx.save(bfloat16()[0], "m.onnx")
     np.savez("in.npz", x=np.arange(5).astype(ml_dtypes.bfloat16))

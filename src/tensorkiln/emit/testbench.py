@@ -51,6 +51,7 @@ def add_testbench(
         path = f"testbench/{name}_{port.c_name}{suffix}.bin"
         (folder / path).write_bytes(content)
         rounded = dtype.is_narrow and not dtype.is_packed and dtype is not FLOAT8E8M0
+        limit = limits.get(port.source or port.name, 0.0)
         return {
             "path": path,
             "label": port.c_name,
@@ -60,7 +61,8 @@ def add_testbench(
             "bytes": len(content),
             "room": room,
             "format": FloatFormat.of(dtype) if rounded else None,
-            "limit": limits.get(port.source or port.name, 0.0),
+            "limit": limit,
+            "inexact": not dtype.is_narrow and (dtype.is_float or (dtype.is_integer and limit > 0)),
         }
 
     given = [store(port, inputs[port.name]) for port in manifest.inputs]
@@ -88,7 +90,7 @@ def add_testbench(
         inputs=given,
         outputs=wanted,
         arguments=arguments,
-        float_types=sorted({file["kind"] for file in wanted} & {"float", "double"}),
+        inexact_types=sorted({file["kind"] for file in wanted if file["inexact"]}),
         given_dims=[sizes[dim.name] if dim.given else 0 for dim in manifest.dims],
         wanted_dims=[(x.c_name, ends[x.name]) for x in manifest.dims if x.updated or not x.given],
     )
