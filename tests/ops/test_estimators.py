@@ -5,7 +5,7 @@ import pytest
 from onnx import numpy_helper
 
 import tensorkiln as tk
-from harness import assert_same, floats, onnx_runtime
+from harness import assert_same, floats, onnx_runtime, run_testbench
 from reference.single_node import node_model
 from reference.test_classical_operators import CLASSIFIERS, OTHERS, WORDS
 
@@ -139,3 +139,10 @@ def test_an_encoder(op_type, opset, inputs, attributes):
 def test_an_unknown_category_stops_the_run():
     with pytest.raises(tk.InputError):
         agrees("OneHotEncoder", 1, [WORDS], cats_strings=["a", "c"], zeros=0)
+
+
+def test_trees_stay_in_bounds_under_the_sanitizers(tmp_path):
+    tree = stumps(["LEQ", "GT", "NEQ"] * 3, floats(9), missing=1)
+    x = np.float32([[0.5], [np.nan], [-np.inf]])
+    model, feeds = node_model("TreeEnsembleRegressor", 3, [x], domain="ai.onnx.ml", **tree)
+    run_testbench(tk.compile(model), feeds, tk.evaluate(model, feeds), tmp_path)

@@ -2,7 +2,16 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
-from harness import assert_same, check, floats, model_of, node, onnx_runtime, schedules_of
+from harness import (
+    assert_same,
+    check,
+    floats,
+    model_of,
+    node,
+    onnx_runtime,
+    run_testbench,
+    schedules_of,
+)
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 
@@ -100,3 +109,10 @@ def test_length_past_the_sequence_stops_the_run():
 def test_bad_attributes(options, message):
     with pytest.raises(tk.Error, match=message):
         tk.compile(model_of(*layer("RNN", **options)))
+
+
+def test_under_the_sanitizers_with_threads(tmp_path):
+    nodes, inputs, constants = layer("LSTM", lengths=[5, 0, 2], direction="reverse", hidden=70)
+    compiled = check(nodes, inputs, constants, threads=2)
+    want = compiled.run(inputs)
+    run_testbench(compiled, inputs, want, tmp_path, limits=dict.fromkeys(want, 1e-5))

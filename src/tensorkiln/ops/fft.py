@@ -18,6 +18,8 @@ from tensorkiln.ops.movement import sliced, transpose
 from tensorkiln.te import Dim, Expr, Tensor
 
 _LARGEST_RADIX = 32
+# Past this, one more pass over the data costs less than the larger matrices.
+_USUAL_RADIX = 20
 
 
 def fft(x: Tensor, sign: int) -> Tensor:
@@ -48,7 +50,7 @@ def _radix(n: int) -> int | None:
             rest //= factor
     if rest > 1:
         return None
-    ideal = n ** (1 / math.ceil(math.log(n, _LARGEST_RADIX) - 1e-9))
+    ideal = n ** (1 / math.ceil(math.log(n, _USUAL_RADIX) - 1e-9))
     divisors = (each for each in range(2, _LARGEST_RADIX + 1) if n % each == 0)
     return min(divisors, key=lambda each: abs(math.log(each / ideal)))
 
@@ -97,10 +99,15 @@ def _by_convolution(x: Tensor, sign: int) -> Tensor:
     That can have any length that is large enough, so it also serves a length that varies.
     """
     n = x.shape[-1]
-    size = 1 << max(2 * te.upper(n) - 2, 0).bit_length()
+    size = _smooth_length(2 * te.upper(n) - 1)
     chirp, response = _chirp(n, size, sign, x.dtype)
     spectrum = _times(fft(resized(_times(x, chirp), size), -1), response)
     return _times(sliced(fft(spectrum, 1), x.rank - 1, 0, n), chirp)
+
+
+def _smooth_length(least: int) -> int:
+    """The shortest that is a power of two times a small odd number."""
+    return min(odd << ((least - 1) // odd).bit_length() for odd in (1, 3, 5, 9))
 
 
 def _chirp(n: Dim, size: int, sign: int, dtype: DType) -> tuple[Tensor, Tensor]:
