@@ -16,9 +16,8 @@ def varying_sizes() -> None:
     ones = np.ones((1, 128), np.int64)
     calls = {"fixed": lambda: fixed(ones, ones, ones), "varying": lambda: varying(ones, ones, ones)}
     times = time_interleaved(calls, seconds=3)
-    print(
-        f"MiniLM at 128 tokens: varying sizes take {times['varying'] / times['fixed']:.2f} times as long"
-    )
+    ratio = times["varying"] / times["fixed"]
+    print(f"MiniLM at 128 tokens: varying sizes take {ratio:.2f} times as long")
 
 
 def python_call() -> None:

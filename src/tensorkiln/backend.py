@@ -112,7 +112,7 @@ def _plain(value: Any, is_tensor: bool) -> Any:
 def _shape(value: Any, rank: int) -> Sequence[Extent]:
     """For a sequence, the range of its tensors' sizes along each axis."""
     if not isinstance(value, list | tuple | None):
-        return np.shape(value)
+        return list(np.shape(value))
     columns = zip(*map(np.shape, value or ()), strict=False)
     return [(min(sizes), max(sizes)) for sizes in columns] if value else [1] * rank
 
