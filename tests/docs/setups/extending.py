@@ -1,0 +1,3 @@
+from docs.fragments import save_classifier
+
+save_classifier("m.onnx")
