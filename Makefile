@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --dist worksteal
 
-.PHONY: demo test test-slow lint bench fuzz clean
+.PHONY: demo test conformance test-slow lint bench fuzz clean
 
 demo: .venv/has-package
 	$(BIN)/tensorkiln verify examples/digits/digits.onnx
@@ -12,7 +12,10 @@ demo: .venv/has-package
 	build/demo/classify
 
 test: .venv/has-dev
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not conformance"
+
+conformance: .venv/has-dev
+	$(PYTEST) -m conformance tests/test_conformance.py
 
 test-slow: .venv/has-bench
 	$(PYTEST) -m slow

@@ -3,6 +3,15 @@ import os
 import pytest
 
 
+def pytest_terminal_summary(terminalreporter):
+    """The figures of docs/conformance.md."""
+    found = [dict(report.user_properties) for report in terminalreporter.stats.get("passed", ())]
+    needs = [each["constants"] for each in found if "constants" in each]
+    if needs:
+        bound = sum(map(bool, needs))
+        terminalreporter.line(f"{len(needs)} official cases pass, {bound} with compile-time values")
+
+
 @pytest.fixture(autouse=True, scope="session")
 def strict_builds(tmp_path_factory):
     """Every test builds afresh, and any warning in generated C fails it."""

@@ -75,6 +75,12 @@ def test_a_constant_leaves_the_signature(tensorkiln, value, how):
     assert np.load("out.npz")["file"].tolist() == [2.5, 3]
 
 
+def test_the_page_of_operators_is_current(tensorkiln):
+    page = Path(__file__).parents[2] / "docs" / "operators.md"
+    remedy = "run `tensorkiln ops --markdown > docs/operators.md`"
+    assert page.read_text(encoding="utf-8") == tensorkiln("ops --markdown").out, remedy
+
+
 def test_ops_and_targets_come_from_the_registries(tensorkiln):
     listed = json.loads(tensorkiln("ops --json").out)
     names = {entry["name"] for entry in listed["operators"] if not entry["domain"]}

@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 
 import onnx
 
 from tensorkiln import lower, ops
 from tensorkiln.ops.registry import OLDEST_OPSET
+
+_INTRODUCTION = """\
+# Operators
+
+`tensorkiln ops --markdown` writes this page from the compiler's registry. Each operator compiles
+from the opset shown to the newest. One marked *inlined* is compiled from its function body in the
+specification. [Conformance](conformance.md) gives the results on the official test cases, and
+[the notes on layers](layers.md) the attributes that are refused.
+"""
 
 
 @dataclass(frozen=True, order=True)
@@ -40,6 +50,22 @@ def missing_operators() -> list[tuple[str, str]]:
     """The domain and name of each operator in the ONNX standard that does not compile."""
     supported = {(entry.domain, entry.name) for entry in supported_operators()}
     return sorted(_first_opsets().keys() - supported)
+
+
+def markdown() -> str:
+    lines = [_INTRODUCTION]
+    absent = missing_operators()
+    for domain, group in itertools.groupby(supported_operators(), lambda entry: entry.domain):
+        left = [f"`{name}`" for owner, name in absent if owner == domain]
+        lines += [f"## {domain or 'ai.onnx'}", ""]
+        if left:
+            lines += [f"Not supported: {', '.join(left)}.", ""]
+        lines += ["| Operator | From opset |", "|---|--:|"]
+        for entry in group:
+            remark = " (inlined)" * (entry.source == "function")
+            lines.append(f"| `{entry.name}`{remark} | {entry.since} |")
+        lines.append("")
+    return "\n".join(lines)
 
 
 def _first_opsets() -> dict[tuple[str, str], int]:

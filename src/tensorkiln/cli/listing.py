@@ -12,6 +12,9 @@ def ops(
     missing: Annotated[
         bool, typer.Option("--missing", help="List the standard operators that do not compile.")
     ] = False,
+    markdown: Annotated[
+        bool, typer.Option("--markdown", help="Print the page of operators in the docs.")
+    ] = False,
     plugins: Plugins = None,
     as_json: AsJson = False,
 ) -> None:
@@ -27,6 +30,8 @@ def ops(
                 "missing": [{"domain": domain, "name": name} for domain, name in absent],
             }
         )
+    elif markdown:
+        print(support.markdown(), end="")
     elif missing:
         terminal.print_table(("operator", "domain"), [(name, domain) for domain, name in absent])
     else:

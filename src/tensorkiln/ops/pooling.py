@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorkiln import te
+from tensorkiln.errors import UnsupportedError
 from tensorkiln.ops.axes import require_rank
 from tensorkiln.ops.reductions import mean_over, reduced
 from tensorkiln.ops.registry import operator
-from tensorkiln.ops.windows import Window
+from tensorkiln.ops.windows import Slide, Window
 from tensorkiln.te import Axis, Expr, Tensor
 
 
@@ -53,6 +54,11 @@ def average_pool(
     x: Tensor, *, kernel_shape: Sequence[int], count_include_pad: bool = False, **geometry: Any
 ) -> Tensor:
     window = Window(x, kernel_shape, **geometry)
+    if count_include_pad and geometry.get("ceil_mode") and any(map(_is_disputed, window.slides)):
+        raise UnsupportedError(
+            "its last dilated window reaches past the padding, and ONNX's own test and ONNX "
+            "Runtime divide such a sum differently. State the padding in pads, without ceil_mode."
+        )
     source = window.pad(x, 0)
 
     def element(n: Expr, c: Expr, *position: Expr) -> Expr:
@@ -66,6 +72,15 @@ def average_pool(
         return total / te.cast(math.prod(counts), x.dtype)
 
     return te.compute((*x.shape[:2], *window.shape), element)
+
+
+def _is_disputed(slide: Slide) -> bool:
+    """PyTorch settles that an overhang is not padding, but it has no dilated average."""
+    return (
+        slide.dilation > 1
+        and te.upper(slide.tap.extent) > 1
+        and te.upper(slide.overhang - slide.after) > 0
+    )
 
 
 def _norm(x: Expr, axes: Sequence[Axis], p: float) -> Expr:
