@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from tensorkiln import graph, plan, rewrite
 from tensorkiln.emit import EmitOptions, Manifest, write_folder
+from tensorkiln.emit.kernels import Call
 from tensorkiln.files import replacing
 from tensorkiln.loops.show import show
 from tensorkiln.lower import Bindings, lower
@@ -33,12 +34,23 @@ class Options:
 
 
 @dataclass(frozen=True)
+class Plan:
+    """The decisions behind a folder of C."""
+
+    program: Program
+    arena: plan.Arena
+    calls: list[Call]
+
+
+@dataclass(frozen=True)
 class Observer:
     """Hears of each stage as it starts, and of each assumption. `dump` receives every stage."""
 
     progress: Callable[[str], None] = lambda stage: None
     note: Callable[[str], None] = lambda message: None
     dump: Path | None = None
+    rewritten: Callable[[rewrite.Report], None] = lambda report: None
+    planned: Callable[[Plan], None] = lambda plan: None
 
     def show(self, file: str, text: Callable[[], str]) -> None:
         if self.dump is not None:
@@ -56,7 +68,8 @@ def compile_graph(model: ir.Model, options: Options, folder: Path, observer: Obs
         for each in patterns
         if not each.name.startswith(_LEFT_TO_THE_PLANNER) or each not in rewrite.BUILT_IN
     ]
-    rewrite.rewrite(model, wanted, exact=options.machine.exact, for_compiler=True)
+    report = rewrite.rewrite(model, wanted, exact=options.machine.exact, for_compiler=True)
+    observer.rewritten(report)
     observer.show("1-graph.txt", lambda: str(model.graph))
 
     observer.progress("Lowering the graph")
@@ -96,4 +109,6 @@ def compile_program(
     emit = EmitOptions(
         options.name, machine.target, machine.threads, options.weights, options.profile
     )
-    return write_folder(scheduled, arena, emit, folder)
+    manifest, calls = write_folder(scheduled, arena, emit, folder)
+    observer.planned(Plan(scheduled, arena, calls))
+    return manifest

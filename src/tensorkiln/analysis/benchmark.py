@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tensorkiln import builds
 from tensorkiln.analysis import calls, peers
 from tensorkiln.analysis.comparison import compare_all
 from tensorkiln.analysis.precision import precisions
@@ -15,7 +14,6 @@ from tensorkiln.analysis.profile import Profile, profile
 from tensorkiln.analysis.samples import sample_inputs
 from tensorkiln.analysis.subject import Subject, built
 from tensorkiln.analysis.timing import time_interleaved
-from tensorkiln.compiler import Observer
 
 OURS = "tensorkiln"
 
@@ -82,7 +80,7 @@ def benchmark(
         timings[name] = dataclasses.replace(timings[name], seconds=median, ratio=ratio)
 
     shapes = {name: list(x.shape) for name, x in given.items() if hasattr(x, "shape")}
-    kernels = _profile(subject, given, seconds) if per_kernel else None
+    kernels = profile(subject, given, seconds / 2) if per_kernel else None
     return Benchmark(model.manifest.target, threads, shapes, list(timings.values()), kernels)
 
 
@@ -98,13 +96,3 @@ def _checked(
     first = wrong[0]
     detail = first.problem or f"differs by {first.max_error:.2g}"
     return Timing(name, agrees=False, problem=f"{first.name}: {detail}")
-
-
-def _profile(subject: Subject, inputs: Mapping[str, Any], seconds: float) -> Profile:
-    observer = subject.observer
-    options = dataclasses.replace(subject.options, profile=True)
-    model = built(builds.generate(subject.path, options, Observer(observer.progress)), observer)
-    if model.manifest.dims:
-        observer.note("each kernel's rates count its work at the largest sizes")
-    observer.progress("Timing each kernel")
-    return profile(model, inputs, seconds / 2)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import dataclasses
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,9 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln import targets
+from tensorkiln import builds, targets
 from tensorkiln.analysis.calls import repeatable
 from tensorkiln.analysis.peak import Ceilings
+from tensorkiln.analysis.subject import Subject, built
+from tensorkiln.compiler import Observer
 from tensorkiln.runtime import Model
 
 _FEWEST_CALLS = 5
@@ -20,6 +23,8 @@ _FEWEST_CALLS = 5
 
 @dataclass(frozen=True)
 class KernelTime:
+    # Its place among the manifest's kernels.
+    position: int
     function: str
     schedule: str
     nodes: list[str]
@@ -30,6 +35,10 @@ class KernelTime:
     # The ceiling that it is nearer to, "compute" or "memory", and the fraction that it reaches.
     bound: str
     fraction: float
+    # The rate of reading as many bytes as it touches.
+    peak_gigabytes_per_second: float
+    # How often it ran in one call of the model. `seconds` is for all of those runs.
+    runs: int
 
 
 @dataclass(frozen=True)
@@ -38,37 +47,46 @@ class Profile:
     kernels: list[KernelTime]
 
 
+def _counters(model: Model, kind: str) -> ctypes.Array[ctypes.c_double]:
+    array = ctypes.c_double * len(model.manifest.kernels)
+    return array.in_dll(model.library, f"{model.manifest.name}_{kind}")
+
+
 def kernel_seconds(model: Model, inputs: Mapping[str, Any], seconds: float) -> list[float]:
     """The median time of each kernel of a build with `Options.profile`."""
-    manifest = model.manifest
-    counters = (ctypes.c_double * len(manifest.kernels)).in_dll(
-        model.library, f"{manifest.name}_seconds"
-    )
+    counters, runs = _counters(model, "seconds"), _counters(model, "runs")
     run = repeatable(model, inputs)
     calls: list[list[float]] = []
     end = time.perf_counter() + seconds
     while len(calls) < _FEWEST_CALLS or time.perf_counter() < end:
-        ctypes.memset(counters, 0, ctypes.sizeof(counters))
+        for each in (counters, runs):
+            ctypes.memset(each, 0, ctypes.sizeof(each))
         run()
         calls.append(list(counters))
     medians: list[float] = np.median(calls, axis=0).tolist()
     return medians
 
 
-def profile(model: Model, inputs: Mapping[str, Any], seconds: float) -> Profile:
+def profile(subject: Subject, inputs: Mapping[str, Any], seconds: float) -> Profile:
     """Rates hold for inputs of the largest sizes."""
+    observer = subject.observer
+    options = dataclasses.replace(subject.options, profile=True)
+    model = built(builds.generate(subject.path, options, Observer(observer.progress)), observer)
+    if model.manifest.dims:
+        observer.note("each kernel's rates count its work at the largest sizes")
+    observer.progress("Timing each kernel")
     manifest, medians = model.manifest, kernel_seconds(model, inputs, seconds)
     ceilings = Ceilings(targets.resolve(manifest.target))
     peak, total = manifest.threads * ceilings.operations_per_second, sum(medians)
     kernels = []
-    for kernel, taken in zip(manifest.kernels, medians, strict=True):
+    for position, kernel in enumerate(manifest.kernels):
+        taken, runs = medians[position], int(_counters(model, "runs")[position])
         if taken == 0:
             continue  # In a branch that was not taken.
         bandwidth = manifest.threads * ceilings.bytes_per_second(kernel.bytes // manifest.threads)
-        operations, moved = kernel.operations / taken, kernel.bytes / taken
+        operations, moved = runs * kernel.operations / taken, runs * kernel.bytes / taken
         fraction, bound = max((operations / peak, "compute"), (moved / bandwidth, "memory"))
         rates = taken, taken / total, operations / 1e9, moved / 1e9
-        kernels.append(
-            KernelTime(kernel.function, kernel.schedule, kernel.nodes, *rates, bound, fraction)
-        )
+        names = kernel.function, kernel.schedule, kernel.nodes
+        kernels.append(KernelTime(position, *names, *rates, bound, fraction, bandwidth / 1e9, runs))
     return Profile(peak / 1e9, kernels)

@@ -10,7 +10,7 @@ from pathlib import Path
 from tensorkiln.emit import weights
 from tensorkiln.emit.entry import EntryPrinter
 from tensorkiln.emit.interface import CONTEXT_FIELDS, Interface
-from tensorkiln.emit.kernels import Function
+from tensorkiln.emit.kernels import Call, Function
 from tensorkiln.emit.manifest import FORMAT_VERSION, Manifest
 from tensorkiln.emit.preamble import Preamble, support_text
 from tensorkiln.emit.rendering import render
@@ -33,8 +33,10 @@ class EmitOptions:
     profile: bool = False
 
 
-def write_folder(program: Program, arena: Arena, options: EmitOptions, folder: Path) -> Manifest:
-    """Fill an empty folder."""
+def write_folder(
+    program: Program, arena: Arena, options: EmitOptions, folder: Path
+) -> tuple[Manifest, list[Call]]:
+    """Fill an empty folder. There is a call for each of the manifest's kernels."""
     if options.weights not in (None, *weights.MODES):
         raise ModelError(f"weights must be one of {', '.join(weights.MODES)}")
     name, target = options.name, options.target
@@ -98,7 +100,7 @@ def write_folder(program: Program, arena: Arena, options: EmitOptions, folder: P
         context_fields=CONTEXT_FIELDS,
     )
     write_texts(folder, texts | descriptions(manifest))
-    return manifest
+    return manifest, entry.kernels.calls
 
 
 def descriptions(manifest: Manifest) -> dict[str, str]:

@@ -49,6 +49,7 @@ class Function:
 
 @dataclass(frozen=True)
 class Call:
+    kernel: ir.Kernel
     function: Function
     buffers: list[Tensor]
     sizes: list[Var]
@@ -65,6 +66,7 @@ class KernelTable:
     def __init__(self, name: str, preamble: Preamble) -> None:
         self._name, self._preamble = name, preamble
         self._functions: dict[tuple[str, ...], Function] = {}
+        self.calls: list[Call] = []
 
     @property
     def functions(self) -> list[Function]:
@@ -108,4 +110,5 @@ class KernelTable:
         fresh = Function(name, parameters, body, can_fail, forwarded, self._name)
         function = self._functions.setdefault((*parameters, *body, *forwarded), fresh)
         function.uses.append(kernel)
-        return Call(function, buffers, sizes)
+        self.calls.append(Call(kernel, function, buffers, sizes))
+        return self.calls[-1]

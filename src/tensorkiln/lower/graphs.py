@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tensorkiln import ops, reference, te
-from tensorkiln.errors import Error, ModelError
+from tensorkiln.errors import Error, ModelError, UnsupportedError
 from tensorkiln.flow import Optional, Region, Value
 from tensorkiln.flow.values import content_of
 from tensorkiln.graph import constant_array, describe
@@ -31,7 +31,7 @@ class Lowering:
         self.opsets, self.max_size = opsets, max_size
         self.region = Region(max_sequence)
         self.values: dict[ir.Value, Any] = {}
-        self._missing: dict[ir.Node, None] = {}
+        self._refused: dict[ir.Node, str | None] = {}
         # Nodes that need no definition: they were folded, or lie in a branch that is never taken.
         self._settled: set[ir.Node] = set()
         self._inlining = False
@@ -39,12 +39,15 @@ class Lowering:
     def main_graph(self, graph: ir.Graph, inputs: Sequence[Any]) -> list[Any]:
         try:
             with self.region.activated():
-                return self.graph(graph, inputs)
+                outputs = self.graph(graph, inputs)
+            # A node that was refused for a reason may have left half of its work behind.
+            if not any(self._refused.values()):
+                return outputs
         except (Error, NotComputedError):
-            if not self._missing:
+            if not self._refused:
                 raise
-            self._missing.update(dict.fromkeys(filter(self._is_missing, graph.all_nodes())))
-            raise refusal(self._missing) from None
+        self._refused.update(dict.fromkeys(filter(self._is_missing, graph.all_nodes())))
+        raise refusal(self._refused)
 
     def graph(self, graph: ir.Graph, inputs: Sequence[Any]) -> list[Any]:
         self.values.update(zip(graph.inputs, inputs, strict=True))
@@ -81,6 +84,9 @@ class Lowering:
         try:
             yield
         except Error as error:
+            if isinstance(error, UnsupportedError) and not self._inlining:
+                self._refused[node] = str(error)
+                raise NotComputedError(describe(node)) from None
             error.args = (f"{describe(node)}: {error}",)
             raise
         finally:
@@ -125,7 +131,7 @@ class Lowering:
             return self._fold(node, opset, inputs)
         schema = nodes.schema_of(node.domain, node.op_type, opset)
         if schema is None or not functions.has_body(schema):
-            self._missing[node] = None
+            self._refused[node] = None
             raise NotComputedError(describe(node))
         body = functions.body_of(schema, node, opset, inputs)
         absent = [None] * (len(body.inputs) - len(inputs))

@@ -1,9 +1,9 @@
-"""Gathering the operators that cannot be compiled, so that one error names them all."""
+"""Gathering the nodes that cannot be compiled, so that one error names them all."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Mapping
 
 import onnx_ir as ir
 
@@ -12,18 +12,32 @@ from tensorkiln.graph import describe
 
 
 class NotComputedError(Exception):
-    """A value follows from an operator that is missing. Lowering goes on without it."""
+    """A value follows from a node that is refused. Lowering goes on without it."""
 
 
-def refusal(nodes: Iterable[ir.Node]) -> UnsupportedError:
-    by_name: dict[str, list[ir.Node]] = defaultdict(list)
-    for node in nodes:
-        by_name[f"{node.domain}.{node.op_type}".lstrip(".")].append(node)
-    lines = [
-        f"  {name}: {describe(found[0])}" + (f" and {len(found) - 1} more" * (len(found) > 1))
-        for name, found in sorted(by_name.items())
-    ]
-    return UnsupportedError(
-        "\n".join(["these operators are not supported:", *lines])
-        + "\n`tensorkiln ops` lists those that are."
-    )
+class RefusedNodesError(UnsupportedError):
+    # Why each node is refused. There is no reason if its operator has no definition at all.
+    reasons: Mapping[ir.Node, str | None]
+
+    def __reduce__(self) -> tuple[type[UnsupportedError], tuple[object, ...]]:
+        """Another process gets the message without the graph."""
+        return UnsupportedError, self.args
+
+
+def refusal(reasons: Mapping[ir.Node, str | None]) -> UnsupportedError:
+    alike: dict[tuple[str, str | None], list[ir.Node]] = defaultdict(list)
+    for node, reason in reasons.items():
+        alike[f"{node.domain}.{node.op_type}".lstrip("."), reason].append(node)
+    lines, missing = [], []
+    for (operator, reason), nodes in alike.items():
+        named = describe(nodes[0]) + f" and {len(nodes) - 1} more" * (len(nodes) > 1)
+        if reason is None:
+            missing.append(f"  {operator}: {named}")
+        else:
+            lines.append(f"{named}: {reason}")
+    if missing:
+        lines += ["these operators are not supported:", *sorted(missing)]
+        lines.append("`tensorkiln inspect` gives a remedy for each.")
+    error = RefusedNodesError("\n".join(lines))
+    error.reasons = reasons
+    return error

@@ -19,6 +19,8 @@ class Arena:
     offsets: dict[Buffer, int]
     # The first and the last step at which each buffer is alive.
     lifetimes: dict[Buffer, tuple[int, int]]
+    # The step at which each kernel runs, in the order that they are written.
+    kernel_steps: list[int]
 
     def __str__(self) -> str:
         rows = [
@@ -40,7 +42,7 @@ def footprint(buffer: Buffer) -> int:
 
 def allocate(program: Program, threads: int = 1) -> Arena:
     """The largest buffers go first, each into the lowest gap that it fits."""
-    lifetimes = _lifetimes(program.body)
+    lifetimes, steps = _lifetimes(program.body)
     sizes = {x: footprint(x) * (threads if isinstance(x, Scratch) else 1) for x in lifetimes}
     offsets: dict[Buffer, int] = {}
     alive_at: dict[int, list[Buffer]] = defaultdict(list)
@@ -55,25 +57,28 @@ def allocate(program: Program, threads: int = 1) -> Arena:
         offsets[buffer] = offset
         for moment in range(first, last + 1):
             alive_at[moment].append(buffer)
-    return Arena(max((offsets[x] + sizes[x] for x in offsets), default=0), offsets, lifetimes)
+    size = max((offsets[x] + sizes[x] for x in offsets), default=0)
+    return Arena(size, offsets, lifetimes, steps)
 
 
-def _lifetimes(body: Block) -> dict[Buffer, tuple[int, int]]:
+def _lifetimes(body: Block) -> tuple[dict[Buffer, tuple[int, int]], list[int]]:
     lifetimes: dict[Buffer, tuple[int, int]] = {}
+    kernel_steps: list[int] = []
     clock = itertools.count()
 
-    def touch(tensors: list[Tensor], before: int | None = None) -> None:
+    def touch(tensors: list[Tensor], before: int | None = None) -> int:
         now = next(clock)
         for tensor in tensors:
             if isinstance(tensor, Buffer) and type(tensor) in (Buffer, Persistent, Scratch):
                 first = lifetimes.get(tensor, (now, now))[0]
                 if before is None or first < before:
                     lifetimes[tensor] = (first, now)
+        return now
 
     def visit(block: Block) -> None:
         for statement in block:
             if isinstance(statement, Kernel):
-                touch(tensors_used([statement]))
+                kernel_steps.append(touch(tensors_used([statement])))
                 continue
             touch([load.tensor for load in loads(*statement.expressions)])
             start = next(clock)
@@ -87,4 +92,4 @@ def _lifetimes(body: Block) -> dict[Buffer, tuple[int, int]]:
                 touch(tensors_used([statement]), before=start)
 
     visit(body)
-    return lifetimes
+    return lifetimes, kernel_steps
