@@ -17,7 +17,8 @@ def strict_builds(tmp_path_factory):
     """Every test builds afresh, and any warning in generated C fails it."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TENSORKILN_CACHE", str(tmp_path_factory.mktemp("cache")))
-        patch.setenv("CC", f"{os.environ.get('CC', 'cc')} -Wall -Wextra -Werror")
+        patch.setenv("CC", os.environ.get("CC", "cc"))
+        patch.setenv("TENSORKILN_CFLAGS", "-Wall -Wextra -Werror")
         yield
 
 

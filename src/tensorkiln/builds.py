@@ -42,7 +42,10 @@ def model_name(source: ModelSource | None, name: str | None) -> str:
 def machine_for(target: str, threads: int, exact: bool) -> Machine:
     if not isinstance(threads, int) or not 1 <= threads <= _MOST_THREADS:
         raise ModelError(f"threads must be a whole number from 1 to {_MOST_THREADS}")
-    return Machine(targets.resolve(target), threads, exact)
+    chosen = targets.resolve(target)
+    if threads > 1 and chosen.is_bare:
+        raise ModelError(f"{chosen.name} has no threads. Compile for one.")
+    return Machine(chosen, threads, exact)
 
 
 def generate(source: ModelSource, options: Options, observer: Observer) -> Model:

@@ -16,6 +16,7 @@ def no_compiler(monkeypatch, tmp_path):
 
 
 def test_cc_comes_before_the_systems_compiler(monkeypatch):
+    monkeypatch.delenv("TENSORKILN_CFLAGS")
     monkeypatch.setenv("CC", "true -m64")
     assert find_toolchain().command == (shutil.which("true"), "-m64")
     monkeypatch.delenv("CC")

@@ -9,11 +9,13 @@ from typing import Any
 
 from tensorkiln.analysis import calls, peers
 from tensorkiln.analysis.comparison import compare_all
+from tensorkiln.analysis.emulation import Emulation, emulate
 from tensorkiln.analysis.precision import precisions
-from tensorkiln.analysis.profile import Profile, profile
+from tensorkiln.analysis.profile import Profile, profile, profiled
 from tensorkiln.analysis.samples import sample_inputs
 from tensorkiln.analysis.subject import Subject, built
 from tensorkiln.analysis.timing import time_interleaved
+from tensorkiln.runtime.guest import Image
 
 OURS = "tensorkiln"
 
@@ -35,6 +37,8 @@ class Benchmark:
     shapes: dict[str, list[int]]
     timings: list[Timing]
     profile: Profile | None
+    # In place of our time and the profile, for a target that this processor does not run.
+    emulation: Emulation | None = None
 
     @property
     def passed(self) -> bool:
@@ -73,13 +77,18 @@ def benchmark(
             timings[name] = _checked(name, got, callables[name](), subject)
         except peers.PeerError as error:
             timings[name] = Timing(name, problem=str(error))
+    shapes = {name: list(x.shape) for name, x in given.items() if hasattr(x, "shape")}
     observer.progress("Timing")
+    if isinstance(model.code, Image):
+        # The peers run on another machine than ours does, so only their results compare.
+        found = emulate(model, profiled(subject) if per_kernel else None, given, seconds)
+        timings[OURS] = Timing(OURS, found.seconds)
+        return Benchmark(model.manifest.target, threads, shapes, [*timings.values()], None, found)
     medians = time_interleaved(callables, seconds)
     for name, median in medians.items():
         ratio = median / medians[OURS]
         timings[name] = dataclasses.replace(timings[name], seconds=median, ratio=ratio)
 
-    shapes = {name: list(x.shape) for name, x in given.items() if hasattr(x, "shape")}
     kernels = profile(subject, given, seconds / 2) if per_kernel else None
     return Benchmark(model.manifest.target, threads, shapes, list(timings.values()), kernels)
 

@@ -16,7 +16,9 @@ from tensorkiln.analysis.calls import repeatable
 from tensorkiln.analysis.peak import Ceilings
 from tensorkiln.analysis.subject import Subject, built
 from tensorkiln.compiler import Observer
+from tensorkiln.errors import ModelError
 from tensorkiln.runtime import Model
+from tensorkiln.runtime.workspace import Library
 
 _FEWEST_CALLS = 5
 
@@ -49,7 +51,9 @@ class Profile:
 
 def _counters(model: Model, kind: str) -> ctypes.Array[ctypes.c_double]:
     array = ctypes.c_double * len(model.manifest.kernels)
-    return array.in_dll(model.library, f"{model.manifest.name}_{kind}")
+    if not isinstance(model.code, Library):
+        raise ModelError(f"timing kernels takes a processor that runs {model.manifest.target}")
+    return array.in_dll(model.code.symbols, f"{model.manifest.name}_{kind}")
 
 
 def kernel_seconds(model: Model, inputs: Mapping[str, Any], seconds: float) -> list[float]:
@@ -67,14 +71,20 @@ def kernel_seconds(model: Model, inputs: Mapping[str, Any], seconds: float) -> l
     return medians
 
 
-def profile(subject: Subject, inputs: Mapping[str, Any], seconds: float) -> Profile:
-    """Rates hold for inputs of the largest sizes."""
+def profiled(subject: Subject) -> Model:
+    """The model, built to measure each of its kernels."""
     observer = subject.observer
     options = dataclasses.replace(subject.options, profile=True)
     model = built(builds.generate(subject.path, options, Observer(observer.progress)), observer)
     if model.manifest.dims:
         observer.note("each kernel's rates count its work at the largest sizes")
     observer.progress("Timing each kernel")
+    return model
+
+
+def profile(subject: Subject, inputs: Mapping[str, Any], seconds: float) -> Profile:
+    """Rates hold for inputs of the largest sizes."""
+    model = profiled(subject)
     manifest, medians = model.manifest, kernel_seconds(model, inputs, seconds)
     ceilings = Ceilings(targets.resolve(manifest.target))
     peak, total = manifest.threads * ceilings.operations_per_second, sum(medians)

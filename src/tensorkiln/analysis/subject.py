@@ -78,5 +78,5 @@ def _typed(constant: Any, value: ir.Value | None) -> Array:
 def built(model: Model, observer: Observer) -> Model:
     """Run the C compiler now, rather than in the first call."""
     observer.progress("Building the C")
-    _ = model.library
+    _ = model.code
     return model

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from tensorkiln.analysis.benchmark import Benchmark
     from tensorkiln.analysis.comparison import Difference
     from tensorkiln.analysis.divergence import NodeReport
+    from tensorkiln.analysis.emulation import Emulation, KernelCost
     from tensorkiln.analysis.profile import Profile
     from tensorkiln.analysis.verification import Verdict
 
@@ -128,7 +129,10 @@ def bench(
     else:
         if result.profile is not None:
             _print_profile(result.profile)
-        _print_timings(result)
+        if result.emulation is None:
+            _print_timings(result)
+        else:
+            _print_emulation(result, result.emulation)
     if not result.passed:
         terminal.say("error", "no peer gets the same results. `tensorkiln verify` says more.")
         raise typer.Exit(terminal.Status.FAILED)
@@ -150,6 +154,36 @@ def _print_timings(result: "Benchmark") -> None:
     print(terminal.printable(f"\n{result.target}, {threads}{shapes}"))
 
 
+def _print_emulation(result: "Benchmark", found: "Emulation") -> None:
+    def cost(each: "Emulation | KernelCost") -> str:
+        counted = each.instructions is not None
+        return f"{each.instructions:,}" if counted else terminal.duration(each.seconds or 0)
+
+    unit = "time" if found.instructions is None else "instructions"
+    if found.kernels:
+        rows = [
+            (
+                kernel.function,
+                kernel.schedule,
+                cost(kernel),
+                f"{kernel.share:.1%}",
+                f"{kernel.operations:,}",
+                _listed_nodes(kernel.nodes),
+            )
+            for kernel in found.kernels
+        ]
+        headings = ("kernel", "schedule", f">{unit}", ">share", ">operations", "nodes")
+        terminal.print_table(headings, rows)
+        print()
+    facts = [("target", f"{result.target}, under {found.runner}"), (unit, cost(found))]
+    facts += [("stack", f"{found.stack_bytes:,} bytes")] if found.stack_bytes is not None else []
+    facts += [(x.runtime, "agrees" if x.agrees else x.problem) for x in result.timings[1:]]
+    for label, text in facts:
+        print(f"{label:13} {terminal.printable(text)}")
+    if found.caveat:
+        print(f"\n{found.caveat}")
+
+
 def _print_profile(profile: "Profile") -> None:
     rows = [
         (
@@ -160,7 +194,7 @@ def _print_profile(profile: "Profile") -> None:
             f"{kernel.gflops:.1f}",
             f"{kernel.gigabytes_per_second:.1f}",
             f"{kernel.fraction:4.0%} of {'peak' if kernel.bound == 'compute' else 'bandwidth'}",
-            _shortened(", ".join(kernel.nodes).replace(" node ", " ")),
+            _listed_nodes(kernel.nodes),
         )
         for kernel in profile.kernels
     ]
@@ -169,5 +203,6 @@ def _print_profile(profile: "Profile") -> None:
     print(f"\nThe measured peak is {profile.peak_gflops:.1f} GFLOP/s.\n")
 
 
-def _shortened(text: str) -> str:
+def _listed_nodes(nodes: Sequence[str]) -> str:
+    text = ", ".join(nodes).replace(" node ", " ")
     return text if len(text) <= _WIDEST_NODES else text[: _WIDEST_NODES - 3] + "..."

@@ -66,7 +66,7 @@ def write_folder(
     if options.profile:
         declarations.append(f"void {name}_mark(int call)")
         texts[f"{name}_profile.c"] = render("profile.c", name, calls=len(entry.calls))
-    prelude = support_text("vector_prelude.h" if target.lanes > 1 else "plain_prelude.h")
+    prelude = support_text("plain_prelude.h" if target.is_iso_c else "vector_prelude.h")
     texts[f"{name}_kernels.h"] = render(
         "kernels.h", name, prelude=prelude, preamble=preamble.text, declarations=declarations
     )

@@ -16,9 +16,10 @@ from pathlib import Path
 import platformdirs
 from filelock import FileLock
 
-from tensorkiln.errors import ToolchainError
+from tensorkiln.errors import ModelError, ToolchainError
 
 _SECONDS_KEPT_UNUSED = 14 * 24 * 3600
+_OWN_SUFFIXES = (".py", ".jinja", ".c", ".h", ".ld", ".mjs")
 _OURS = re.compile(r"[0-9a-f]{32}(\.lock|\.partial-\w+)?")
 
 
@@ -44,7 +45,7 @@ def fingerprint(parts: Iterable[bytes | str | Path]) -> str:
 def own_fingerprint() -> str:
     """Changes with any of Tensorkiln's own files, so that no entry outlives its compiler."""
     files = sorted(Path(__file__).parents[1].rglob("*"))
-    return fingerprint(file for file in files if file.suffix in (".py", ".jinja", ".c", ".h"))
+    return fingerprint(file for file in files if file.suffix in _OWN_SUFFIXES)
 
 
 def entry(key: str, fill: Callable[[Path], object]) -> Path:
@@ -66,6 +67,19 @@ def entry(key: str, fill: Callable[[Path], object]) -> Path:
     with contextlib.suppress(OSError):
         os.utime(folder)
     return folder
+
+
+def made_from(
+    folder: Path, files: Iterable[str], purpose: str, fill: Callable[[Path], object]
+) -> Path:
+    """The entry for something that is built from the files of a compiled folder."""
+    paths = [folder / file for file in files]
+    if missing := [path for path in paths if not path.is_file()]:
+        raise ModelError(f"{missing[0]} is missing. Compile the model again.")
+    ours = folder.parent == cache_folder()
+    return entry(
+        fingerprint([own_fingerprint(), purpose, *([folder.name] if ours else paths)]), fill
+    )
 
 
 def _forget_unused(root: Path) -> None:

@@ -41,7 +41,6 @@ class Memory:
                 arguments.bind_sizes(array.shape, port, self._dims, sizes)
                 self._corner(buffer, port, sizes)[...] = array
         self.buffers, self._sizes = buffers, sizes
-        self.addresses = [buffer.ctypes.data for buffer in buffers]
 
     def contents(self) -> dict[str, Array]:
         pairs = zip(self._manifest.states, self.buffers, strict=True)

@@ -1,4 +1,4 @@
-"""A compiled model in this process."""
+"""A compiled model that Python can call, whether it runs in this process or in an emulator."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import ctypes
 import math
 import os
 import shutil
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,22 +16,14 @@ from tensorkiln import targets
 from tensorkiln.dtypes import Array
 from tensorkiln.emit import Manifest, containers, encoding
 from tensorkiln.emit.manifest import PortInfo
-from tensorkiln.errors import InputError, ModelError, ToolchainError
+from tensorkiln.errors import InputError
 from tensorkiln.files import staged
-from tensorkiln.runtime import arguments, cache
+from tensorkiln.runtime import arguments
+from tensorkiln.runtime.guest import Guest, Image
 from tensorkiln.runtime.memory import Memory
-from tensorkiln.runtime.toolchain import find_toolchain
-from tensorkiln.runtime.workspace import Workspace
+from tensorkiln.runtime.workspace import Library, Workspace
 
 _MOST_CHECKS_SHOWN = 3
-
-
-def _address(array: Array) -> int:
-    try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
-    except (TypeError, ValueError):
-        # Slower, but takes read-only and empty arrays, and every element type.
-        return int(array.ctypes.data)
 
 
 class Model:
@@ -43,6 +35,7 @@ class Model:
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self._folder, self._manifest = folder, manifest
         self._dims = {dim.name: dim for dim in manifest.dims}
+        self._dims_type = ctypes.c_int64 * len(manifest.dims)
         self._input_names = [port.name for port in manifest.inputs]
         self._output_names = [port.name for port in manifest.outputs]
         self._input_types = [(x.element_type.numpy, tuple(x.shape)) for x in manifest.inputs]
@@ -53,8 +46,8 @@ class Model:
         self._memory = Memory(manifest)
         self._draws = "seed" in manifest.context
         self._remembers = self._draws or bool(manifest.states)
-        self._idle: list[Workspace] = []
-        self._library: ctypes.CDLL | None = None
+        self._idle: list[Workspace | Guest] = []
+        self._code: Library | Image | None = None
 
     def __repr__(self) -> str:
         inputs, outputs = (
@@ -73,9 +66,12 @@ class Model:
         return self._folder
 
     @property
-    def library(self) -> ctypes.CDLL:
+    def code(self) -> Library | Image:
         """The built code. The C compiler runs when this is first needed."""
-        return self._library or self._load()
+        if self._code is None:
+            here = targets.host_can_run(targets.resolve(self._manifest.target))
+            self._code = (Library if here else Image)(self._folder, self._manifest)
+        return self._code
 
     @property
     def arena_bytes(self) -> int:
@@ -127,7 +123,6 @@ class Model:
         publish(self._folder, self._manifest, Path(folder))
 
     def _invoke(self, values: Sequence[Any]) -> list[Array]:
-        library = self._library or self._load()
         sizes: dict[str, int] = {}
         arrays = []
         ports = self._manifest.inputs
@@ -145,32 +140,32 @@ class Model:
         try:
             workspace = self._idle.pop()
         except IndexError:
-            workspace = Workspace(library, self._folder, self._manifest)
+            workspace = self.code.workspace()
         call = self._call_remembering if self._remembers else self._call
         try:
-            sizes = call(workspace, sizes, map(_address, arrays + outputs))
+            sizes = call(workspace, sizes, arrays + outputs)
         finally:
             self._idle.append(workspace)
         return self._trimmed(outputs, sizes) if sizes or self._encodes else outputs
 
     def _call(
-        self, workspace: Workspace, sizes: dict[str, int], addresses: Iterable[int]
+        self, workspace: Workspace | Guest, sizes: dict[str, int], arrays: list[Array]
     ) -> dict[str, int]:
         """Run the C, and give all the sizes as it leaves them."""
-        dims = [self._dims_type(*[sizes.get(name, 0) for name in self._dims])] if self._dims else ()
-        if status := self._run(*workspace.arguments, *dims, *addresses):
+        dims = self._dims_type(*[sizes.get(name, 0) for name in self._dims]) if self._dims else None
+        if status := workspace.run(dims, arrays):
             raise InputError(self._explain(status))
-        return dict(zip(self._dims, dims[0], strict=True)) if dims else sizes
+        return dict(zip(self._dims, dims, strict=True)) if dims else sizes
 
     def _call_remembering(
-        self, workspace: Workspace, sizes: dict[str, int], addresses: Iterable[int]
+        self, workspace: Workspace | Guest, sizes: dict[str, int], arrays: list[Array]
     ) -> dict[str, int]:
         memory = self._memory
         with memory.lock:
             memory.add_sizes(sizes)
             if self._draws:
                 workspace.context.seed, workspace.context.counter = memory.seed, memory.counter
-            sizes = self._call(workspace, sizes, [*memory.addresses, *addresses])
+            sizes = self._call(workspace, sizes, memory.buffers + arrays)
             memory.keep_sizes(sizes)
             if self._draws:
                 memory.counter = workspace.context.counter
@@ -196,24 +191,6 @@ class Model:
         more = ["and others"] * (len(error.checks) > len(shown))
         return "\n  ".join([f"{error.meaning}. The model requires:", *shown, *more])
 
-    def _load(self) -> ctypes.CDLL:
-        """Build and open the library."""
-        manifest = self._manifest
-        if not targets.host_can_run(targets.resolve(manifest.target)):
-            raise ToolchainError(
-                f"this processor cannot run code for {manifest.target}. Compile for native."
-            )
-        try:
-            library = ctypes.CDLL(str(_library_for(self._folder, manifest)))
-        except OSError as error:
-            raise ToolchainError(f"the built model does not load: {error}") from None
-        self._run = library[f"{manifest.name}_run"]
-        count = 1 + bool(manifest.context) + bool(manifest.dims) + len(manifest.ports)
-        self._run.argtypes = [ctypes.c_void_p] * count
-        self._dims_type = ctypes.c_int64 * len(manifest.dims)
-        self._library = library
-        return library
-
 
 def _room_for(port: PortInfo, manifest: Manifest) -> tuple[int | tuple[int, ...], np.dtype[Any]]:
     """The shape and the type of the array that an output is written to."""
@@ -223,17 +200,6 @@ def _room_for(port: PortInfo, manifest: Manifest) -> tuple[int | tuple[int, ...]
     if encoding.is_encoded(dtype):
         return encoding.encoded_bytes(port.capacity, dtype), np.dtype(np.uint8)
     return port.capacity if port.varies else tuple(manifest.largest_shape(port)), dtype.numpy
-
-
-def _library_for(folder: Path, manifest: Manifest) -> Path:
-    toolchain = find_toolchain()
-    if missing := [file for file in manifest.files if not (folder / file).is_file()]:
-        raise ModelError(f"{folder / missing[0]} is missing. Compile the model again.")
-    ours = folder.parent == cache.cache_folder()
-    contents: list[str | Path] = [folder.name] if ours else [folder / x for x in manifest.files]
-    key = cache.fingerprint([repr(toolchain), *contents])
-    built = cache.entry(key, lambda place: toolchain.build(folder, manifest, place / "model.so"))
-    return built / "model.so"
 
 
 def publish(source: Path, manifest: Manifest, folder: Path) -> None:

@@ -25,6 +25,8 @@ _LINES_OF_DIAGNOSTICS = 20
 class Toolchain:
     command: tuple[str, ...]
     version: str
+    # The environment variable that chooses another.
+    variable: str = "CC"
 
     @property
     def is_zig(self) -> bool:
@@ -40,22 +42,29 @@ class Toolchain:
     ) -> None:
         """Make a shared library of a compiled folder, or with the source `main` a program."""
         sources = [*manifest.sources, *([main] if main else [])]
-        level = [] if any(word.startswith("-O") for word in self.command) else ["-O2"]
-        options = [*level, "-fPIC", *manifest.cflags, *flags]
-        if self.is_zig:
-            options += ["-g0", "-mcpu=native"]
-        with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count()) as pool:
-            objects = [str(Path(scratch, f"{number}.o")) for number in range(len(sources))]
-
-            def compile_one(source: str, result: str) -> None:
-                self.run([*options, "-c", f"./{source}", "-o", result], folder)
-
-            list(pool.map(compile_one, sources, objects))
+        options = ["-fPIC", *manifest.cflags, *flags, *["-mcpu=native"] * self.is_zig]
+        with tempfile.TemporaryDirectory() as scratch:
+            objects = self.compile(folder, sources, options, Path(scratch))
             # Zig would first build a C library of its own; the process has one already.
             bare = self.is_zig and not main and sys.platform == "linux"
             libraries = ["-nostdlib"] if bare else ["-lm", "-pthread"]
             kind = [] if main else ["-shared"]
             self.run([*kind, *flags, *objects, *libraries, "-o", str(output.resolve())], folder)
+
+    def compile(
+        self, folder: Path, sources: Sequence[str], flags: Sequence[str], place: Path
+    ) -> list[str]:
+        """Compile sources side by side, into objects of the same names in `place`."""
+        level = [] if any(word.startswith("-O") for word in self.command) else ["-O2"]
+        options = [*level, *flags, *["-g0"] * self.is_zig]
+        objects = [str(place.resolve() / f"{Path(source).stem}.o") for source in sources]
+
+        def compile_one(source: str, result: str) -> None:
+            self.run([*options, "-c", f"./{source}", "-o", result], folder)
+
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            list(pool.map(compile_one, sources, objects))
+        return objects
 
     def run(self, arguments: Sequence[str], folder: Path) -> None:
         done = subprocess.run(
@@ -68,32 +77,45 @@ class Toolchain:
         if done.returncode != 0:
             diagnostics = "\n".join(done.stderr.splitlines()[:_LINES_OF_DIAGNOSTICS])
             raise ToolchainError(
-                f"the C compiler ({shlex.join(self.command)}) failed. Set CC to use another.\n"
-                + diagnostics
+                f"the C compiler ({shlex.join(self.command)}) failed. "
+                f"Set {self.variable} to use another.\n{diagnostics}"
             )
 
 
 def find_toolchain() -> Toolchain:
     """`$CC`, else the system's compiler, else the one in the `ziglang` package."""
-    if chosen := os.environ.get("CC", "").strip():
-        words = [chosen] if shutil.which(chosen) else shlex.split(chosen)
-        if (program := shutil.which(words[0])) is None:
-            raise ToolchainError(f"CC is {chosen!r}, which was not found. Correct or unset it.")
-        return _identify((str(Path(program).absolute()), *words[1:]))
-    for name in ("cc", "gcc", "clang"):
-        if program := shutil.which(name):
-            return _identify((program,))
-    if importlib.util.find_spec("ziglang"):
-        return _identify((sys.executable, "-m", "ziglang", "cc"))
+    if found := first_compiler("CC", ["cc"], ["gcc"], ["clang"], ziglang()):
+        return found
     raise ToolchainError(
         "no C compiler was found. Install gcc or clang, set CC, or run `pip install ziglang`."
     )
 
 
+def ziglang(*flags: str) -> list[str]:
+    """The command for the compiler in the `ziglang` package, or none."""
+    present = importlib.util.find_spec("ziglang")
+    return [sys.executable, "-m", "ziglang", "cc", *flags] if present else []
+
+
+def first_compiler(variable: str, *commands: Sequence[str]) -> Toolchain | None:
+    """The one that the environment variable names, else the first that is installed."""
+    if chosen := os.environ.get(variable, "").strip():
+        commands = ([chosen] if shutil.which(chosen) else shlex.split(chosen),)
+    extra = shlex.split(os.environ.get("TENSORKILN_CFLAGS", ""))
+    for words in commands:
+        if words and (program := shutil.which(words[0])):
+            return _identify((str(Path(program).absolute()), *words[1:], *extra), variable)
+    if chosen:
+        raise ToolchainError(f"{variable} is {chosen!r}, which was not found. Correct or unset it.")
+    return None
+
+
 @functools.cache
-def _identify(command: tuple[str, ...]) -> Toolchain:
+def _identify(command: tuple[str, ...], variable: str) -> Toolchain:
     try:
         done = subprocess.run([*command, "--version"], capture_output=True, text=True)
     except OSError as error:
-        raise ToolchainError(f"{command[0]} does not start: {error}. Set CC to another.") from None
-    return Toolchain(command, done.stdout.partition("\n")[0])
+        raise ToolchainError(
+            f"{command[0]} does not start: {error}. Set {variable} to another."
+        ) from None
+    return Toolchain(command, done.stdout.partition("\n")[0], variable)

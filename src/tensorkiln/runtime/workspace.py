@@ -1,4 +1,4 @@
-"""What one call of a model needs to itself: an arena, a context and, if it has any, threads."""
+"""Calling a model in this process."""
 
 from __future__ import annotations
 
@@ -6,12 +6,17 @@ import ctypes
 import os
 import weakref
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 
 from tensorkiln.dtypes import Array
 from tensorkiln.emit import Manifest
+from tensorkiln.errors import ToolchainError
+from tensorkiln.runtime import cache
+from tensorkiln.runtime.toolchain import find_toolchain
 
+Dims: TypeAlias = "ctypes.Array[ctypes.c_int64]"
 _NUMBERS: dict[str, type] = {"seed": ctypes.c_uint64, "counter": ctypes.c_uint64}
 
 
@@ -20,22 +25,60 @@ def aligned_bytes(size: int, alignment: int) -> Array:
     return room[-room.ctypes.data % alignment :][:size]
 
 
+def _address(array: Array) -> int:
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        # Slower, but takes read-only and empty arrays, and every element type.
+        return int(array.ctypes.data)
+
+
+class Library:
+    """A compiled folder, built as a shared library and opened."""
+
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self._folder, self._manifest = folder, manifest
+        toolchain = find_toolchain()
+        built = cache.made_from(
+            folder,
+            manifest.files,
+            repr(toolchain),
+            lambda place: toolchain.build(folder, manifest, place / "model.so"),
+        )
+        try:
+            self.symbols = ctypes.CDLL(str(built / "model.so"))
+        except OSError as error:
+            raise ToolchainError(f"the built model does not load: {error}") from None
+
+    def workspace(self) -> Workspace:
+        return Workspace(self.symbols, self._folder, self._manifest)
+
+
 class Workspace:
-    """`arguments` are the first ones of the run function."""
+    """What one call needs to itself: an arena, a context and, if it has any, threads."""
 
     def __init__(self, library: ctypes.CDLL, folder: Path, manifest: Manifest) -> None:
+        self._run = library[f"{manifest.name}_run"]
+        count = 1 + bool(manifest.context) + bool(manifest.dims) + len(manifest.ports)
+        self._run.argtypes = [ctypes.c_void_p] * count
         self._arena = aligned_bytes(manifest.arena_bytes, manifest.arena_align)
-        self.arguments = [self._arena.ctypes.data]
+        self._first = [self._arena.ctypes.data]
         if not manifest.context:
             return
         fields = [(field, _NUMBERS.get(field, ctypes.c_void_p)) for field in manifest.context]
         self.context = type("Context", (ctypes.Structure,), {"_fields_": fields})()
-        self.arguments.append(ctypes.addressof(self.context))
+        self._first.append(ctypes.addressof(self.context))
         if "weights" in manifest.context and manifest.weight_bytes:
             self._weights = np.memmap(folder / f"{manifest.name}.weights", mode="r")
             self.context.weights = self._weights.ctypes.data
         if "pool" in manifest.context:
             self._start_threads(library, f"{manifest.name}_pool")
+
+    def run(self, dims: Dims | None, arrays: list[Array]) -> int:
+        """The status of one call, with an array for each state, input and output."""
+        first = self._first if dims is None else [*self._first, dims]
+        status: int = self._run(*first, *map(_address, arrays))
+        return status
 
     def _start_threads(self, library: ctypes.CDLL, prefix: str) -> None:
         pool = ctypes.create_string_buffer(library[f"{prefix}_size"]())

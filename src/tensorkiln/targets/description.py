@@ -19,11 +19,11 @@ class Instruction:
 class Target:
     name: str
     summary: str
-    # The value of `platform.machine()` and the processor features that its code needs.
+    # The family, as `platform.machine()` spells it, and the features of it that the code needs.
     machine: str | None
     features: frozenset[str] = frozenset()
     flags: tuple[str, ...] = ()
-    # 32-bit elements in a vector. With 1, the output is ISO C99.
+    # 32-bit elements in a vector. With 1, the output has no vector types.
     lanes: int = 4
     registers: int = 16
     fused_multiply_add: bool = True
@@ -33,5 +33,19 @@ class Target:
     instructions: Mapping[str, Instruction] = field(default_factory=dict, hash=False)
 
     @property
+    def is_iso_c(self) -> bool:
+        """Whether the output must do without the extensions of gcc and clang."""
+        return self.machine is None
+
+    @property
+    def is_microcontroller(self) -> bool:
+        return self.machine == "cortex-m"
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether it has 32-bit addresses, and no operating system to give it threads."""
+        return self.machine in ("cortex-m", "wasm32")
+
+    @property
     def cflags(self) -> list[str]:
-        return [*self.flags, *(["-ffp-contract=fast", "-fno-math-errno"] if self.lanes > 1 else [])]
+        return [*self.flags, *([] if self.is_iso_c else ["-ffp-contract=fast", "-fno-math-errno"])]

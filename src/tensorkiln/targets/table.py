@@ -7,7 +7,7 @@ import importlib
 import platform
 
 from tensorkiln.errors import ModelError
-from tensorkiln.targets.description import Instruction, Target
+from tensorkiln.targets.description import KIB, Instruction, Target
 
 
 def _x86_instructions(suffix: str, macro: str) -> dict[str, Instruction]:
@@ -20,10 +20,36 @@ _ROUNDINGS = {
     for op, mode in {"rint": 8, "floor": 9, "ceil": 10}.items()
 }
 
-# The most capable come first.
+_AVX512 = ("F", "CD", "BW", "DQ", "VL", "VNNI")
+
+
+def _cortex_m(name: str, summary: str, *flags: str, lanes: int = 1, registers: int = 32) -> Target:
+    return Target(
+        name,
+        summary,
+        machine="cortex-m",
+        flags=(f"-mcpu={name}", "-mthumb", "-mfloat-abi=hard", *flags),
+        lanes=lanes,
+        registers=registers,
+        # All memory is equally near, so nothing is gained by blocking or prefetching.
+        level2_bytes=1 << 30,
+    )
+
+
+# Within a family, the most capable come first.
 TARGETS = {
     target.name: target
     for target in (
+        Target(
+            "x86-64-v4",
+            "AVX-512 with VNNI: Intel servers since 2019, AMD since 2022",
+            machine="x86_64",
+            features=frozenset({"AVX2", "FMA3", *(f"AVX512{part}" for part in _AVX512)}),
+            flags=("-mavx2", "-mfma", *(f"-mavx512{part.lower()}" for part in _AVX512)),
+            lanes=16,
+            registers=32,
+            level2_bytes=1024 * KIB,
+        ),
         Target(
             "x86-64-v3",
             "AVX2 and FMA: Intel since 2013, AMD since 2015",
@@ -40,7 +66,25 @@ TARGETS = {
             fused_multiply_add=False,
             instructions=_x86_instructions("", "__SSE2__"),
         ),
+        Target(
+            "aarch64-dotprod",
+            "NEON with sdot: Cortex-A55 and later, Apple M, Graviton 2",
+            machine="aarch64",
+            features=frozenset({"ASIMDDP"}),
+            flags=("-march=armv8.2-a+dotprod",),
+            registers=32,
+        ),
         Target("aarch64", "NEON: every 64-bit Arm processor", machine="aarch64", registers=32),
+        Target(
+            "wasm32",
+            "WebAssembly with SIMD: browsers and Node.js",
+            machine="wasm32",
+            flags=("-msimd128", "-mbulk-memory", "-mnontrapping-fptoint", "-msign-ext"),
+            fused_multiply_add=False,
+        ),
+        _cortex_m("cortex-m55", "Helium, for integers and floats", lanes=4, registers=8),
+        _cortex_m("cortex-m7", "the DSP extension and a float32 FPU", "-mfpu=fpv5-sp-d16"),
+        _cortex_m("cortex-m4", "the DSP extension and a float32 FPU", "-mfpu=fpv4-sp-d16"),
         Target("portable", "ISO C99 without vectors, for any compiler", machine=None, lanes=1),
     )
 }
@@ -55,9 +99,16 @@ def resolve(name: str) -> Target:
 
 
 def host_can_run(target: Target) -> bool:
+    return not lacking(target)
+
+
+def lacking(target: Target) -> str:
+    """What this processor would need to run the target's code, in words."""
     machine = platform.machine().lower()
     machine = {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
-    return target.machine in (None, machine) and target.features <= _host_features()
+    if target.machine not in (None, machine):
+        return f"the {target.machine} instruction set"
+    return ", ".join(sorted(target.features - _host_features()))
 
 
 @functools.cache

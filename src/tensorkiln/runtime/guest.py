@@ -1,0 +1,182 @@
+"""Calling a model in another process: an emulator, or Node.js.
+
+The guest is the model with a small driver. For each call it reads a frame, which holds all the
+arguments, runs the model on it, and writes the frame back.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import subprocess
+import tempfile
+import weakref
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from tensorkiln import targets
+from tensorkiln.dtypes import Array
+from tensorkiln.emit import Manifest, containers, encoding
+from tensorkiln.emit.manifest import PortInfo
+from tensorkiln.emit.rendering import render
+from tensorkiln.errors import ToolchainError
+from tensorkiln.runtime import cache
+from tensorkiln.runtime.platforms import SUPPORT, platform_for
+from tensorkiln.runtime.workspace import Dims
+
+# Around each argument and after the arena, to show a write outside them.
+_GAP, _FILLER = 64, 0xA5
+_LINES_OF_REPORT = 8
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a call took, in instructions on Cortex-M and else in nanoseconds."""
+
+    total: int
+    # For each kernel, in a build for profiling.
+    kernels: list[int]
+    # The most bytes of stack that were in use, on Cortex-M.
+    stack_bytes: int
+
+
+class Image:
+    """A compiled folder, built with the driver for a machine that this one is not."""
+
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        target = targets.resolve(manifest.target)
+        if (platform := platform_for(target)) is None:
+            raise ToolchainError(
+                f"this processor cannot run code for {target.name}: it lacks "
+                f"{targets.lacking(target)}. Compile for native."
+            )
+        self.folder, self.manifest, self.platform = folder, manifest, platform
+        self.slots, self.frame_bytes = _lay_out(manifest)
+        # Of the latest call.
+        self.reading = Reading(0, [], 0)
+        purpose = f"guest by {platform.toolchain} for {platform.program}"
+        self.file = cache.made_from(folder, manifest.files, purpose, self._build) / "guest"
+
+    def workspace(self) -> Guest:
+        return Guest(self)
+
+    def _build(self, place: Path) -> None:
+        manifest = self.manifest
+        offsets = [slot.start for slot in self.slots]
+        driver = render(
+            "driver.c", manifest.name, manifest=manifest, offsets=offsets, size=self.frame_bytes
+        )
+        (place / "driver.c").write_text(driver)
+        includes = [f"-I{SUPPORT}", f"-iquote{self.folder}"]
+        objects = map(str, self.platform.objects(self.folder, manifest))
+        inputs = ["-O2", *manifest.cflags, *includes, "driver.c", *objects]
+        self.platform.link(inputs, manifest, place / "guest")
+
+
+def _lay_out(manifest: Manifest) -> tuple[list[slice], int]:
+    """Where each argument lies in the frame. None is aligned better than the interface promises."""
+    rooms = [(8 * len(manifest.dims), 8)] * bool(manifest.dims) + list(map(_room, manifest.ports))
+    slots, end = [], 0
+    for size, alignment in rooms:
+        start = end + _GAP + alignment
+        slots.append(slice(start, start + size))
+        end = -(-(start + size) // _GAP) * _GAP
+    return slots, end + _GAP
+
+
+def _room(port: PortInfo) -> tuple[int, int]:
+    dtype = port.element_type
+    if port.container:
+        return containers.struct_of(port).itemsize, 8
+    if encoding.is_encoded(dtype):
+        return encoding.encoded_bytes(port.capacity, dtype), 4 if port.max_string else 1
+    return port.capacity * dtype.size, dtype.size
+
+
+def _record_type(kernels: int) -> type[ctypes.Structure]:
+    """As in the driver."""
+    names = ("seed", "counter", "status", "stack_bytes", "total")
+    fields = [*((x, ctypes.c_uint64) for x in names), ("kernels", ctypes.c_uint64 * (kernels + 1))]
+    return type("Record", (ctypes.Structure,), {"_fields_": fields})
+
+
+class Guest:
+    """One process, which serves one call at a time. It is started again if a call ends it."""
+
+    def __init__(self, image: Image) -> None:
+        self._image = image
+        self.context = _record_type(len(image.manifest.kernels))()
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def run(self, dims: Dims | None, arrays: list[Array]) -> int:
+        """The status of one call, with an array for each state, input and output."""
+        image, manifest = self._image, self._image.manifest
+        given = [np.ctypeslib.as_array(dims)] if dims is not None else []
+        buffers = [array.reshape(-1).view(np.uint8) for array in given + arrays]
+        first_output = len(buffers) - len(manifest.outputs)
+        inputs = range(first_output - len(manifest.inputs), first_output)
+        sent = np.full(image.frame_bytes, _FILLER, np.uint8)
+        for buffer, slot in zip(buffers[:first_output], image.slots, strict=False):
+            sent[slot][: buffer.size] = buffer
+        frame = self._exchange(sent)
+        for number, (buffer, slot) in enumerate(zip(buffers, image.slots, strict=True)):
+            if number not in inputs:
+                buffer[:] = sent[slot] = frame[slot]
+        if not np.array_equal(frame, sent):
+            raise ToolchainError(f"the code for {manifest.target} wrote outside its buffers")
+        record = self.context
+        image.reading = Reading(record.total, record.kernels[:-1], record.stack_bytes)
+        return int(record.status)
+
+    def _exchange(self, sent: Array) -> Array:
+        weights = b"" if self._process else self._start()
+        process = self._process
+        assert process and process.stdin and process.stdout
+        try:
+            process.stdin.writelines([weights, bytes(self.context), sent.data])
+            process.stdin.flush()
+            record = process.stdout.read(ctypes.sizeof(self.context))
+            frame = np.frombuffer(process.stdout.read(sent.size), np.uint8)
+            if frame.size < sent.size:
+                raise BrokenPipeError
+        except BaseException as error:
+            # An interrupt leaves half a frame in the pipe, so that too ends the process.
+            report = self._last_words(process) if isinstance(error, OSError) else None
+            self._stop()
+            self._process = None
+            if report is None:
+                raise
+            raise ToolchainError(report) from None
+        ctypes.memmove(ctypes.addressof(self.context), record, len(record))
+        return frame
+
+    def _start(self) -> bytes:
+        """Returns what the guest reads before its first frame."""
+        image, manifest = self._image, self._image.manifest
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        self._process = subprocess.Popen(
+            image.platform.command(image.file),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._errors,
+            cwd=image.file.parent,
+        )
+        self._stop = weakref.finalize(self, _end, self._process, self._errors)
+        external = "weights" in manifest.context and manifest.weight_bytes
+        return (image.folder / f"{manifest.name}.weights").read_bytes() if external else b""
+
+    def _last_words(self, process: subprocess.Popen[bytes]) -> str:
+        status, image = process.wait(), self._image
+        self._errors.seek(0)
+        lines = self._errors.read().decode(errors="replace").splitlines()
+        lines = [line for line in lines if "has no peer" not in line][-_LINES_OF_REPORT:]
+        ending = f"{image.platform.runner} ended with status {status}"
+        return "\n".join([f"{ending} in the code for {image.manifest.target}.", *lines])
+
+
+def _end(process: subprocess.Popen[bytes], errors: IO[bytes]) -> None:
+    process.kill()
+    process.communicate()
+    errors.close()

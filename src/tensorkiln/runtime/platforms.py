@@ -1,0 +1,204 @@
+"""How code for another machine is compiled, linked and started."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tensorkiln import targets
+from tensorkiln.emit import Manifest
+from tensorkiln.errors import ToolchainError
+from tensorkiln.runtime import cache
+from tensorkiln.runtime.toolchain import Toolchain, first_compiler, ziglang
+from tensorkiln.targets import Target
+
+SUPPORT = Path(__file__).with_name("support")
+# QEMU's clock advances by 2^7 ns with each instruction, which is several ticks of any counter.
+_ICOUNT_SHIFT = 7
+
+
+class Platform(ABC):
+    """A driver around the model runs here, on the three functions of `support/guest.h`."""
+
+    variable: str
+    compilers: Sequence[Sequence[str]]
+    get_compiler: str
+    runner: str
+    get_runner: str
+    # Whether a guest's clock counts instructions, and not nanoseconds.
+    counts_instructions = False
+    # What a reader of its measurements must know.
+    caveat = ""
+    # Beside the model's own, for each of its sources.
+    cflags: Sequence[str] = ()
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+
+    @property
+    def toolchain(self) -> Toolchain:
+        if found := first_compiler(self.variable, *self.compilers):
+            return found
+        raise ToolchainError(
+            f"no C compiler for {self.target.name} was found. "
+            f"Run {self.get_compiler}, or set {self.variable}."
+        )
+
+    @property
+    def program(self) -> str:
+        """The emulator or the engine."""
+        if found := shutil.which(self.runner):
+            return found
+        raise ToolchainError(
+            f"running code for {self.target.name} here takes {self.runner}, which was not found. "
+            f"Run {self.get_runner}."
+        )
+
+    @property
+    def is_installed(self) -> bool:
+        with contextlib.suppress(ToolchainError):
+            return bool(self.toolchain and self.program)
+        return False
+
+    def objects(self, folder: Path, manifest: Manifest) -> list[Path]:
+        """The model's sources, compiled. A profile's clock is left for the driver to supply."""
+        toolchain, flags = self.toolchain, [*manifest.cflags, *self.cflags]
+        sources = [file for file in manifest.sources if file != f"{manifest.name}_profile.c"]
+        place = cache.made_from(
+            folder,
+            manifest.files,
+            f"objects by {toolchain}",
+            lambda place: toolchain.compile(folder, sources, flags, place),
+        )
+        return sorted(place.glob("*.o"))
+
+    @abstractmethod
+    def link(self, inputs: Sequence[str], manifest: Manifest, image: Path) -> None:
+        """Make a program of a driver and the model. `inputs` are files and flags."""
+
+    @abstractmethod
+    def command(self, image: Path) -> list[str]: ...
+
+
+class ArmLinux(Platform):
+    variable = "TENSORKILN_CC_AARCH64"
+    compilers = (["aarch64-linux-gnu-gcc"], ["aarch64-none-linux-gnu-gcc"])
+    get_compiler = "`apt install gcc-aarch64-linux-gnu libc6-dev-arm64-cross`"
+    runner, get_runner = "qemu-aarch64", "`apt install qemu-user`"
+    caveat = "This is the emulator's time, which says little about a real processor."
+
+    def link(self, inputs: Sequence[str], manifest: Manifest, image: Path) -> None:
+        port = str(SUPPORT / "posix.c")
+        flags = ["-static", "-lm", "-pthread", "-o", str(image)]
+        self.toolchain.run([*inputs, port, *flags], image.parent)
+
+    def command(self, image: Path) -> list[str]:
+        # The least core of each kind, so that an instruction beyond the target cannot pass.
+        core = "cortex-a76" if self.target.features else "cortex-a53"
+        return [self.program, "-cpu", core, str(image)]
+
+
+@dataclass(frozen=True)
+class _Board:
+    name: str
+    memory: int
+    megabytes: int
+    # The address of the FPGA's registers, and the rate of the counter among them.
+    registers: int
+    hertz: int
+
+
+_BOARDS = {
+    "cortex-m4": _Board("mps2-an386", 0x21000000, 16, 0x40028000, 25_000_000),
+    "cortex-m7": _Board("mps2-an500", 0x60000000, 16, 0x40028000, 25_000_000),
+    "cortex-m55": _Board("mps3-an547", 0x60000000, 256, 0x49302000, 20_000_000),
+}
+
+
+class CortexM(Platform):
+    variable = "TENSORKILN_CC_CORTEX_M"
+    compilers = (["arm-none-eabi-gcc"],)
+    get_compiler = "`apt install gcc-arm-none-eabi libnewlib-arm-none-eabi`"
+    runner, get_runner = "qemu-system-arm", "`apt install qemu-system-arm`"
+    counts_instructions = True
+    caveat = "The count is exact, but it is not one of cycles."
+    cflags = ("-fstack-usage",)
+
+    def link(self, inputs: Sequence[str], manifest: Manifest, image: Path) -> None:
+        board = _BOARDS[self.target.name]
+        flags = [
+            f"-DFPGA={board.registers:#x}",
+            f"-DNANOSECONDS_PER_TICK={10**9 // board.hertz}",
+            f"-DICOUNT_SHIFT={_ICOUNT_SHIFT}",
+            f"-Wl,--defsym=board_memory={board.memory:#x}",
+            f"-Wl,--defsym=board_bytes={board.megabytes << 20:#x}",
+            *["-T", str(SUPPORT / "cortex_m.ld"), "-nostartfiles", "--specs=nosys.specs"],
+        ]
+        port = str(SUPPORT / "cortex_m.c")
+        try:
+            self.toolchain.run([*inputs, port, *flags, "-lm", "-o", str(image)], image.parent)
+        except ToolchainError as error:
+            if "exceeds the board" not in str(error):
+                raise
+            raise ToolchainError(
+                f"the model does not fit the {board.megabytes} MB of the emulated board "
+                f"({board.name}). Quantize it, or compile it for smaller sizes."
+            ) from None
+
+    def command(self, image: Path) -> list[str]:
+        return [
+            *[self.program, "-machine", _BOARDS[self.target.name].name],
+            *["-display", "none", "-serial", "none", "-monitor", "none", "-nic", "none"],
+            *["-semihosting-config", "enable=on,target=native"],
+            *["-icount", f"shift={_ICOUNT_SHIFT},align=off,sleep=off", "-kernel", str(image)],
+        ]
+
+
+class WebAssembly(Platform):
+    variable = "TENSORKILN_CC_WASM32"
+    get_compiler = (
+        "`pip install ziglang` or `apt install clang lld wasi-libc libclang-rt-dev-wasm32`"
+    )
+    runner, get_runner = "node", "`apt install nodejs`"
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        # WASI gives the headers and the mathematics of a C library, and none of its system calls.
+        clang = ["clang", "--target=wasm32-wasi"] if shutil.which("wasm-ld") else []
+        self.compilers = (ziglang("--target=wasm32-wasi"), clang)
+
+    def link(self, inputs: Sequence[str], manifest: Manifest, image: Path) -> None:
+        self.link_module(inputs, ["serve"], image)
+
+    def link_module(self, inputs: Sequence[str], exports: Sequence[str], module: Path) -> None:
+        flags = [*inputs, "-O2", "-Wl,--no-entry", "-Wl,--strip-all"]
+        # An overflow of the stack then traps. Zig does so unasked.
+        flags += ["-Wl,--stack-first"] * (not self.toolchain.is_zig)
+        flags += ["-Wl,-z,stack-size=262144", *(f"-Wl,--export={name}" for name in exports)]
+        flags += ["-o", str(module)]
+        try:
+            # Most models need no C library, and Zig would first have to build one.
+            self.toolchain.run([*flags, "-nostdlib"], module.parent)
+        except ToolchainError:
+            self.toolchain.run([*flags, "-mexec-model=reactor", "-lm"], module.parent)
+
+    def command(self, image: Path) -> list[str]:
+        # Optimised from the first call, as it would be after a few.
+        return [self.program, "--no-liftoff", str(SUPPORT / "node.mjs"), str(image)]
+
+
+_PLATFORMS: dict[str | None, type[ArmLinux | CortexM | WebAssembly]] = {
+    "aarch64": ArmLinux,
+    "cortex-m": CortexM,
+    "wasm32": WebAssembly,
+}
+
+
+def platform_for(target: Target) -> Platform | None:
+    """Where a target's code runs if this processor cannot run it."""
+    kind = None if targets.host_can_run(target) else _PLATFORMS.get(target.machine)
+    return kind(target) if kind else None
