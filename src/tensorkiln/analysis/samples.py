@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -85,6 +86,9 @@ def _draw(
         return _padding_mask(shape, random)
     if dtype.kind == "b":
         return random.integers(0, 2, shape)
+    for node, position in uses:
+        if node.domain == "spconv" and position == 0 and dtype.kind in "iu":
+            return _clustered_sites(node, shape[0], random)
     counts = [count for use in uses if (count := _index_count(*use, shapes)) is not None]
     if counts:
         return random.integers(0, max(min(*counts, _highest(dtype) + 1), 1), shape)
@@ -96,6 +100,16 @@ def _draw(
     if dtype.itemsize <= 2:
         return random.integers(limits(dtype).min, _highest(dtype) + 1, shape)
     return random.integers(*_SMALL_INTEGERS, shape)
+
+
+def _clustered_sites(node: ir.Node, count: int, random: np.random.Generator) -> Array:
+    """Distinct sites for a sparse operator, in a corner of its grid so that they have neighbours."""
+    attributes = node.attributes
+    box = [attributes.get_int("batch_size", 1), *attributes.get_ints("input_spatial_shape", ())]
+    while math.prod(box) > 6 * max(count, 1):
+        box[box.index(max(box))] = (max(box) + 1) // 2
+    cells = random.choice(math.prod(box), count, replace=count > math.prod(box))
+    return np.stack(np.unravel_index(cells, box), 1)
 
 
 def _highest(dtype: np.dtype[Any]) -> int:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from tensorkiln import te
 from tensorkiln.errors import Error, ModelError, UnsupportedError
@@ -21,6 +22,8 @@ from tensorkiln.te.traverse import loads
 
 DEFAULT_MAX_SEQUENCE = 32
 
+Made = TypeVar("Made")
+
 _active: ContextVar[Region] = ContextVar("region")
 
 
@@ -33,6 +36,7 @@ class Scope:
     statements: list[Statement] = field(default_factory=list)
     written: set[object] = field(default_factory=set)
     sizes: list[Size] = field(default_factory=list)
+    remembered: dict[Hashable, Any] = field(default_factory=dict)
 
 
 class Region(Builder):
@@ -119,6 +123,15 @@ class Region(Builder):
         self.add(*scope.statements)
         self.scope.written |= scope.written
         self.scope.sizes += scope.sizes
+
+    def once(self, key: Hashable, make: Callable[[], Made]) -> Made:
+        """What `make` gives, unless an earlier operator has left it in scope under this key."""
+        scope = next((each for each in self._scopes if key in each.remembered), self.scope)
+        if key not in scope.remembered:
+            scope.remembered[key] = make()
+            self.flush()
+        made: Made = scope.remembered[key]
+        return made
 
     def realize(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:

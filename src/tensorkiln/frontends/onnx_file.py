@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError
 from tensorkiln.errors import ModelError
 from tensorkiln.frontends.maps import without_maps
 from tensorkiln.frontends.sparse import densified
+from tensorkiln.frontends.spconv import spell_out_sites
 from tensorkiln.graph import check_structure
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
@@ -47,6 +48,7 @@ def load_model(source: ModelSource) -> ir.Model:
         raise ModelError(f"{label} is not valid ONNX: {_root_cause(error)}") from error
     _map_external_tensors(model, lambda tensor: _located(tensor, path, label))
     check_structure(model)
+    spell_out_sites(model)
     return model
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tensorkiln import te
 from tensorkiln.loops import Builder
 from tensorkiln.loops.statements import Nest, tensors_read, tensors_written
-from tensorkiln.schedules import attention, contraction, rows, vectors
+from tensorkiln.schedules import attention, contraction, gathered, rows, vectors
 from tensorkiln.schedules.access import activations, points
 from tensorkiln.schedules.contraction import Contraction
 from tensorkiln.schedules.machine import Machine
@@ -41,9 +41,8 @@ def leading_group(nests: Sequence[Nest], private: Private, machine: Machine) -> 
     nests = list(itertools.takewhile(lambda nest: nest.schedule is None, nests))
     if machine.plain or not nests:
         return None
-    groups = (
-        each(nests, private, machine) for each in (_borders, _attention, _siblings, _rows, _bands)
-    )
+    kinds = (_borders, _gathered, _attention, _siblings, _rows, _bands)
+    groups = (each(nests, private, machine) for each in kinds)
     return next(filter(None, groups), None)
 
 
@@ -59,6 +58,11 @@ def _borders(nests: Sequence[Nest], private: Private, machine: Machine) -> Group
         return "fill"
 
     return Group(run, write) if run else None
+
+
+def _gathered(nests: Sequence[Nest], private: Private, machine: Machine) -> Group | None:
+    found = gathered.recognize(nests[0])
+    return found and Group(nests[:1], lambda code: gathered.emit(code, found, machine))
 
 
 def _attention(nests: Sequence[Nest], private: Private, machine: Machine) -> Group | None:

@@ -1,0 +1,131 @@
+"""Sparse convolutions as their exporters write them, which leave the sites or the batch unsaid."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+import numpy as np
+import onnx_ir as ir
+
+from tensorkiln.errors import ModelError
+from tensorkiln.graph import describe
+
+DOMAIN = "spconv"
+_OPERATORS = ("SparseConvolution", "ScatterDense")
+_WINDOW = ("kernel_size", "stride", "padding", "dilation")
+# NVIDIA's engine takes these as hints to run a node in fewer bits.
+_HINTS = ("precision", "output_precision", "input0_dynamic_range", "input1_dynamic_range")
+
+
+def spell_out_sites(model: ir.Model) -> None:
+    """Leave every sparse node in the domain `spconv`, with its indices and its batch size."""
+    if any(_is_nvidias(node) for node in model.graph):
+        _Sites(model.graph).thread()
+        model.opset_imports.setdefault(DOMAIN, 1)
+    if DOMAIN in model.opset_imports:
+        for node in model.graph.all_nodes():
+            if _is_sparse(node) and (size := _batch_size(node)) is not None:
+                node.attributes.add(ir.AttrInt64("batch_size", size))
+
+
+def _is_nvidias(node: ir.Node) -> bool:
+    return not node.domain and node.op_type in _OPERATORS
+
+
+def _is_sparse(node: ir.Node) -> bool:
+    return node.domain == DOMAIN and node.op_type in _OPERATORS
+
+
+def _batch_size(start: ir.Node) -> int | None:
+    """What the node says, or else the first dense result that is declared after it."""
+    nodes = [start]
+    for node in nodes:
+        if _is_sparse(node) and "batch_size" in node.attributes:
+            return node.attributes.get_int("batch_size")
+        stated = node.attributes.get_ints("output_shape", ()) if _is_sparse(node) else ()
+        for shape in (stated, *(value.shape or () for value in node.outputs)):
+            if len(shape) > 2 and isinstance(shape[0], int) and shape[0] > 0:
+                return shape[0]
+        nodes += [each for each in node.successors() if each not in nodes]
+    return None
+
+
+class _Sites:
+    """In NVIDIA's form a sparse value is its features alone. This gives each one its indices."""
+
+    def __init__(self, graph: ir.Graph) -> None:
+        self._graph = graph
+        self._names = set(ir.convenience.create_value_mapping(graph))
+        self._indices: dict[ir.Value | None, ir.Value] = {}
+        self._reached: dict[Hashable, ir.Value] = {}
+
+    def thread(self) -> None:
+        self._add_input()
+        for node in list(self._graph):
+            if _is_nvidias(node):
+                self._replace(node)
+                continue
+            self._standardize(node)
+            sites = {self._indices[x] for x in node.inputs if x in self._indices}
+            if len(sites) > 1:
+                raise ModelError(f"{describe(node)} joins sparse values whose sites differ")
+            self._indices.update((output, each) for output in node.outputs for each in sites)
+        for value in list(self._graph.outputs):
+            indices = self._indices.get(value)
+            if indices and not indices.is_graph_input() and not indices.is_graph_output():
+                self._graph.outputs.append(indices)
+
+    def _add_input(self) -> None:
+        first = next(filter(_is_nvidias, self._graph))
+        features = next((x for x in self._graph.inputs if not x.is_initializer()), None)
+        if features is None or features.shape is None or len(features.shape) != 2:
+            raise ModelError(f"{describe(first)} needs a first input of shape [sites, channels]")
+        count, channels = features.shape
+        # The exporter traces with a single site, whatever the engine is given later.
+        if count == 1 or count == -1 or count == ir.SymbolicDim(None):
+            features.shape = ir.Shape(["sites", channels])
+        columns = 1 + len(first.attributes.get_ints("input_spatial_shape", (0, 0, 0)))
+        indices = ir.val(self._fresh("indices"), ir.DataType.INT32, [features.shape[0], columns])
+        self._graph.inputs.append(indices)
+        self._indices[features] = indices
+
+    def _replace(self, node: ir.Node) -> None:
+        indices = self._indices.get(node.inputs[0]) if node.inputs else None
+        if indices is None or len(node.outputs) != 1:
+            raise ModelError(f"{describe(node)} must take a sparse value and give one result")
+        old, convolves = node.outputs[0], node.op_type == "SparseConvolution"
+        new = ir.node(
+            node.op_type,
+            [indices, *node.inputs],
+            dict(node.attributes),
+            domain=DOMAIN,
+            num_outputs=1 + convolves,
+            name=node.name,
+        )
+        ir.convenience.replace_nodes_and_values(
+            self._graph, node, [node], [new], [old], new.outputs[-1:]
+        )
+        if convolves:
+            reached, features = new.outputs
+            reached.name, reached.type = self._fresh(f"{features.name}_indices"), indices.type
+            window = (indices, *(tuple(node.attributes.get_ints(x, ())) for x in _WINDOW))
+            same = indices if node.attributes.get_int("subm") else None
+            self._indices[features] = same or self._reached.setdefault(window, reached)
+
+    def _standardize(self, node: ir.Node) -> None:
+        for name in _HINTS:
+            node.attributes.pop(name, None)
+        if node.op_type == "Transpose" and "dims" in node.attributes:
+            node.attributes.add(ir.AttrInt64s("perm", node.attributes.pop("dims").as_ints()))
+        if node.op_type == "Reshape" and "dims" in node.attributes:
+            sizes = ir.tensor(np.array(node.attributes.pop("dims").as_ints(), np.int64))
+            shape = ir.val(self._fresh("shape"), const_value=sizes)
+            self._graph.register_initializer(shape)
+            node.resize_inputs(2)
+            node.replace_input_with(1, shape)
+
+    def _fresh(self, name: str) -> str:
+        while name in self._names:
+            name += "_"
+        self._names.add(name)
+        return name
