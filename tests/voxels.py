@@ -20,7 +20,9 @@ def densified(indices, features, grid):
 
 def masked(indices, features, grid):
     """A dense tensor, and where it is active."""
-    return densified(indices, features, grid), densified(indices, np.ones_like(features[:, :1]), grid)
+    return densified(indices, features, grid), densified(
+        indices, np.ones_like(features[:, :1]), grid
+    )
 
 
 def convolved(x, mask, w, bias=None, subm=0, groups=1, stride=None, padding=None, dilation=None):

@@ -13,7 +13,9 @@ CONSTANTS = {name: weights(4, (3, 3, 3), 4, seed) / 3 for seed, name in enumerat
 
 def convolution(inputs, output, **attributes):
     described = {"ndim": 3, "kernel_size": [3, 3, 3], "output_bound": 200000, "rulebook": "subm1"}
-    return node("SparseConvolution", inputs, output, input_spatial_shape=GRID[1:], **described, **attributes)
+    return node(
+        "SparseConvolution", inputs, output, input_spatial_shape=GRID[1:], **described, **attributes
+    )
 
 
 def nvidias(dtype=np.float32, declared=1):
@@ -54,7 +56,10 @@ def test_nvidias_form_gains_an_input_for_the_coordinates():
 def test_nvidias_form_in_half_precision():
     x, indices = floats(70, 4).astype(np.float16), sites(70, GRID)
     model, want = nvidias(np.float16, declared=70), expected(indices, x.astype(np.float32))
-    for got in (tk.compile(model)(x, indices), tk.evaluate(model, {"0": x, "indices": indices})["y"]):
+    for got in (
+        tk.compile(model)(x, indices),
+        tk.evaluate(model, {"0": x, "indices": indices})["y"],
+    ):
         assert got.dtype == np.float16
         np.testing.assert_allclose(got, want, atol=4e-3 * np.abs(want).max())
 

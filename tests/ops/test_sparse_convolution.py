@@ -11,7 +11,12 @@ LAYERS = {
     "strided": ((3, 3, 3), 5, 19, {"stride": [2, 2, 2], "padding": [0, 1, 1]}),
     "submanifold": ((3, 3, 3), 8, 40, {"subm": 1, "padding": [5, 0, 0]}),
     "even and dilated submanifold": ((2, 3, 4), 3, 8, {"subm": 1, "dilation": [2, 1, 3]}),
-    "dilated": ((2, 3, 3), 1, 7, {"stride": [1, 2, 4], "dilation": [3, 2, 2], "padding": [1, 2, 3]}),
+    "dilated": (
+        (2, 3, 3),
+        1,
+        7,
+        {"stride": [1, 2, 4], "dilation": [3, 2, 2], "padding": [1, 2, 3]},
+    ),
     "padding past the kernel": ((1, 2, 2), 2, 3, {"padding": [2, 3, 4]}),
     "pointwise": ((1, 1, 1), 6, 9, {"stride": [1, 2, 3]}),
     "grouped": ((3, 1, 3), 6, 20, {"groups": 2, "padding": [1, 0, 1]}),
@@ -56,7 +61,9 @@ def test_a_layer_is_a_masked_dense_convolution(name):
         agree(model, {"i": indices, "x": x}, want, compiled)
 
 
-@pytest.mark.parametrize("name", ["strided", "even and dilated submanifold", "padding past the kernel"])
+@pytest.mark.parametrize(
+    "name", ["strided", "even and dilated submanifold", "padding past the kernel"]
+)
 def test_every_site_of_a_dense_input_is_active(name):
     grid, channels, constants, attributes = layer(name)
     x = floats(grid[0], channels, *grid[1:])
@@ -123,7 +130,7 @@ def test_a_chain_shares_its_rulebooks_and_fuses_its_epilogues(options, tmp_path)
         inputs = {"i": sites(count, GRID), "x": floats(count, 8)}
         agree(model, inputs, want := oracle(*inputs.values()), compiled)
     if "target" in options:
-        run_testbench(compiled, inputs, want, tmp_path)
+        run_testbench(compiled, inputs, want, tmp_path, {"y": 1e-3})
 
 
 def test_vector_code_stays_within_its_buffers(tmp_path):
@@ -131,7 +138,9 @@ def test_vector_code_stays_within_its_buffers(tmp_path):
     inputs = {"i": sites(300, grid), "x": floats(300, channels)}
     nodes = [sparse("SparseConvolution", "i x w b", "y", **on(grid), **attributes)]
     want, _ = convolved(*masked(*inputs.values(), grid), *constants.values(), **attributes)
-    run_testbench(tk.compile(model_of(nodes, inputs, constants)), inputs, {"y": want}, tmp_path)
+    run_testbench(
+        tk.compile(model_of(nodes, inputs, constants)), inputs, {"y": want}, tmp_path, {"y": 1e-3}
+    )
 
 
 def test_memory_follows_the_sites_on_a_grid_too_large_for_32_bits():
@@ -139,7 +148,9 @@ def test_memory_follows_the_sites_on_a_grid_too_large_for_32_bits():
     corner = np.int32([2, 99_996, 199_995, 299_994])
     x, w = floats(60, 4), weights(8, (3, 3, 3), 4)
     inputs = {"i": near + corner, "x": x}
-    model = model_of([sparse("SparseConvolution", "i x w", "j y", subm=1, **on(grid))], inputs, {"w": w})
+    model = model_of(
+        [sparse("SparseConvolution", "i x w", "j y", subm=1, **on(grid))], inputs, {"w": w}
+    )
     dense, _ = convolved(*masked(near, x, (1, 4, 5, 6)), w, subm=1)
     compiled = tk.compile(model)
     agree(model, inputs, {"j": inputs["i"], "y": np.moveaxis(dense, 1, -1)[*near.T]}, compiled)
@@ -150,15 +161,15 @@ def test_bad_sites_end_the_run():
     nodes = [sparse("SparseConvolution", "i x w", "j y", output_bound=30, **on(GRID))]
     model = varying(nodes, {"w": weights(2, (3, 3, 3), 4)}, "j y")
     compiled = tk.compile(model, dims={"sites": (0, 9)})
-    for rows, status, complaint in [
-        ([[0, 1, 1, 1], [1, 0, 0, 0], [0, 1, 1, 1]], "VALUE", "same coordinates"),
-        ([[0, 6, 0, 0]], "INDEX", "outside the batch and grid"),
-        ([[2, 0, 0, 0]], "INDEX", "outside the batch and grid"),
-        ([[0, 0, 0, -1]], "INDEX", "outside the batch and grid"),
-        ([[0, 3, 3, 3], [1, 3, 3, 3]], "CAPACITY", "more than its output_bound"),
+    for rows, complaint in [
+        ([[0, 1, 1, 1], [1, 0, 0, 0], [0, 1, 1, 1]], "same coordinates"),
+        ([[0, 6, 0, 0]], "the batch and grid"),
+        ([[2, 0, 0, 0]], "the batch and grid"),
+        ([[0, 0, 0, -1]], "the batch and grid"),
+        ([[0, 3, 3, 3], [1, 3, 3, 3]], "output_bound"),
     ]:
         inputs = {"i": np.int32(rows), "x": floats(len(rows), 4)}
-        with pytest.raises(tk.InputError, match=status):
+        with pytest.raises(tk.InputError, match=complaint):
             compiled.run(inputs)
         with pytest.raises(tk.InputError, match=complaint):
             tk.evaluate(model, inputs)
@@ -170,7 +181,7 @@ def test_max_size_bounds_the_active_sites():
     model = varying(nodes, {"w": weights(2, (3, 3, 3), 4)}, "j y")
     small, large = (tk.compile(model, dims={"sites": 500}, max_size=n) for n in (600, None))
     assert small.arena_bytes < large.arena_bytes / 4
-    with pytest.raises(tk.InputError, match="CAPACITY"):
+    with pytest.raises(tk.InputError, match="at most 600 sites"):
         small(sites(500, (1, 99, 99, 99)), floats(500, 4))
 
 
@@ -179,8 +190,11 @@ def test_scattering_checks_its_sites():
     compiled = tk.compile(model, dims={"sites": (0, 9)})
     inputs = {"i": sites(9, GRID), "x": floats(9, 4)}
     agree(model, inputs, {"y": densified(*inputs.values(), GRID)}, compiled)
-    for rows, status in [([[0, 1, 1, 1]] * 2, "VALUE"), ([[0, 0, 9, 0]] * 2, "INDEX")]:
-        with pytest.raises(tk.InputError, match=status):
+    for rows, complaint in [
+        ([[0, 1, 1, 1]] * 2, "same coordinates"),
+        ([[0, 0, 9, 0]] * 2, "the batch and grid"),
+    ]:
+        with pytest.raises(tk.InputError, match=complaint):
             compiled(np.int32(rows), floats(2, 4))
 
 

@@ -103,7 +103,7 @@ def _draw(
 
 
 def _clustered_sites(node: ir.Node, count: int, random: np.random.Generator) -> Array:
-    """Distinct sites for a sparse operator, in a corner of its grid so that they have neighbours."""
+    """Distinct sites for a sparse operator, in one corner so that they have neighbours."""
     attributes = node.attributes
     box = [attributes.get_int("batch_size", 1), *attributes.get_ints("input_spatial_shape", ())]
     while math.prod(box) > 6 * max(count, 1):

@@ -38,13 +38,13 @@ def _is_sparse(node: ir.Node) -> bool:
 
 def _batch_size(start: ir.Node) -> int | None:
     """What the node says, or else the first dense result that is declared after it."""
-    nodes = [start]
+    nodes, rank = [start], 2 + len(start.attributes.get_ints("input_spatial_shape", ()))
     for node in nodes:
         if _is_sparse(node) and "batch_size" in node.attributes:
             return node.attributes.get_int("batch_size")
         stated = node.attributes.get_ints("output_shape", ()) if _is_sparse(node) else ()
         for shape in (stated, *(value.shape or () for value in node.outputs)):
-            if len(shape) > 2 and isinstance(shape[0], int) and shape[0] > 0:
+            if len(shape) == rank > 2 and isinstance(shape[0], int) and shape[0] > 0:
                 return shape[0]
         nodes += [each for each in node.successors() if each not in nodes]
     return None
@@ -85,7 +85,9 @@ class _Sites:
         if count == 1 or count == -1 or count == ir.SymbolicDim(None):
             features.shape = ir.Shape(["sites", channels])
         columns = 1 + len(first.attributes.get_ints("input_spatial_shape", (0, 0, 0)))
-        indices = ir.val(self._fresh("indices"), ir.DataType.INT32, [features.shape[0], columns])
+        indices = ir.val(
+            self._fresh("indices"), ir.DataType.INT32, ir.Shape([features.shape[0], columns])
+        )
         self._graph.inputs.append(indices)
         self._indices[features] = indices
 

@@ -59,7 +59,7 @@ class Sites:
     @cached_property
     def coordinates(self) -> Tensor:
         def coordinate(site: Expr, axis: Expr) -> Expr:
-            chosen = te.const(0, "int32")
+            chosen: Expr = te.const(0, "int32")
             for number, size in enumerate(self.grid):
                 quotient = self.keys[site] / math.prod(self.grid[number + 1 :])
                 digit = te.cast(te.remainder(quotient, te.const(size, quotient.dtype)), "int32")
@@ -171,7 +171,9 @@ def neighbours(inputs: Sites, outputs: Sites, slides: Sequence[Slide]) -> Tensor
                     if along.dilation > 1 and tap > 0:
                         with code.if_(inside):
                             seek(probe, key)
-                    hit = code.let("hit", te.cast(inside & te.equal(inputs.keys[probe], key), "int32"))
+                    hit = code.let(
+                        "hit", te.cast(inside & te.equal(inputs.keys[probe], key), "int32")
+                    )
                     # Without a branch, which no processor could predict.
                     code.store(entry, inputs.row(probe) | (hit - 1))
                     code.assign(probe, probe + te.as_index(hit))

@@ -66,7 +66,11 @@ def sparse_convolution(
         te.require(max(strides) == 1, "a submanifold convolution must have a stride of 1")
         before = [taps // 2 * step for taps, step in zip(kernel, dilations, strict=True)]
         after = [(taps - 1) // 2 * step for taps, step in zip(kernel, dilations, strict=True)]
-    movement = {"strides": strides, "dilations": dilations, "pads": [*before, *after]}
+    movement: dict[str, Any] = {
+        "strides": strides,
+        "dilations": dilations,
+        "pads": [*before, *after],
+    }
 
     def activated(y: Tensor) -> Tensor:
         name = _ACTIVATIONS[activation]

@@ -13,14 +13,13 @@ from tensorkiln import te
 from tensorkiln.dtypes import FLOAT32, INT32
 from tensorkiln.loops import Builder, steps, tiles
 from tensorkiln.loops.buffers import Scratch
-from tensorkiln.loops.statements import Let, Nest, Prefetch
+from tensorkiln.loops.statements import Let, Nest
 from tensorkiln.schedules import tiling, vectors
 from tensorkiln.schedules.access import activations, points
 from tensorkiln.schedules.constants import packed, table
 from tensorkiln.schedules.contraction import Contraction, as_contraction
 from tensorkiln.schedules.machine import Machine
 from tensorkiln.schedules.parallel import in_order
-from tensorkiln.schedules.prefetch import LINE
 from tensorkiln.te import Axis, Expr
 from tensorkiln.te.expr import Const, Load, Reduce, Var, is_op
 from tensorkiln.te.traverse import replace, substitute
@@ -124,5 +123,7 @@ def _staged(
 ) -> Load:
     """Pack the weights of one tap during the run."""
     scratch, shape = Scratch(points(list(order)), FLOAT32, "panel"), [x.extent for x in order]
-    vectors.emit(code, Nest(tuple(order), Load(scratch, [te.ravel(order, shape)]), weights), machine)
+    vectors.emit(
+        code, Nest(tuple(order), Load(scratch, [te.ravel(order, shape)]), weights), machine
+    )
     return Load(scratch, [te.ravel(read_at, shape)])

@@ -61,8 +61,9 @@ def _borders(nests: Sequence[Nest], private: Private, machine: Machine) -> Group
 
 
 def _gathered(nests: Sequence[Nest], private: Private, machine: Machine) -> Group | None:
-    found = gathered.recognize(nests[0])
-    return found and Group(nests[:1], lambda code: gathered.emit(code, found, machine))
+    if (found := gathered.recognize(nests[0])) is None:
+        return None
+    return Group(nests[:1], lambda code: gathered.emit(code, found, machine))
 
 
 def _attention(nests: Sequence[Nest], private: Private, machine: Machine) -> Group | None:

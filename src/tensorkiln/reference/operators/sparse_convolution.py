@@ -66,7 +66,9 @@ def sparse_convolution(
     else:
         cells = np.unique(np.concatenate([reached for _, reached in pairs.values()]))
         if output_count == 2 and 0 < output_bound < len(cells):
-            raise OutOfRangeError(f"sites that make {len(cells)} active, more than its output_bound")
+            raise OutOfRangeError(
+                f"sites that make {len(cells)} active, more than its output_bound"
+            )
 
     order = np.argsort(cells)
     y = np.zeros((len(cells), groups, len(w) // groups), features.dtype)
