@@ -6,9 +6,7 @@ import dataclasses
 import json
 import logging
 import os
-import shutil
-import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -59,24 +57,15 @@ def generate(source: ModelSource, options: Options, observer: Observer) -> Model
         (folder / _NOTES).write_text(json.dumps(notes))
 
     key = None if observer.dump or _is_extended(options) else _key(source, options)
-    folder = _by_content(fill) if key is None else cache.entry(key, fill)
+    folder = cache.entry(key, fill)
     for note in json.loads((folder / _NOTES).read_text()):
         observer.note(note)
     return Model(folder, Manifest.find(folder))
 
 
 def generate_program(program: Program, options: Options, observer: Observer) -> Model:
-    folder = _by_content(lambda place: compile_program(program, options, place, observer))
+    folder = cache.entry(None, lambda place: compile_program(program, options, place, observer))
     return Model(folder, Manifest.find(folder))
-
-
-def _by_content(fill: Callable[[Path], object]) -> Path:
-    """The cache entry for what `fill` writes, when nothing short of writing it identifies it."""
-    with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(temporary)
-        fill(folder)
-        key = cache.fingerprint(sorted(folder.iterdir()))
-        return cache.entry(key, lambda entry: shutil.copytree(folder, entry, dirs_exist_ok=True))
 
 
 def _is_extended(options: Options) -> bool:

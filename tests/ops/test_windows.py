@@ -44,7 +44,7 @@ def test_transposed_convolution_of_any_rank_and_padding():
 def test_a_vocoder_layer_is_one_contraction_without_inserted_zeros(group):
     layer = transposed(floats(1, 64, 20), 64, 32 // group, 16, strides=[8], group=group)
     build = check_calls([layer])
-    assert schedules_of(build).count("contraction") == 1
+    assert sum(name in ("contraction", "winograd") for name in schedules_of(build)) == 1
     useful = 2 * 64 * 20 * 16 * 32 // group
     assert sum(kernel.operations for kernel in build._manifest.kernels) < 1.1 * useful
 

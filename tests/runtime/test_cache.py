@@ -1,10 +1,13 @@
+import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import onnx
 import pytest
 
+import tensorkiln as tk
 from harness import floats, model_of, node
 from tensorkiln.errors import ToolchainError
 from tensorkiln.runtime import cache
@@ -40,14 +43,59 @@ def test_a_failed_entry_leaves_nothing(root):
     assert (cache.entry(KEY, lambda folder: (folder / "whole").touch()) / "whole").exists()
 
 
-def test_only_our_own_unused_entries_are_forgotten(root):
-    unused, used = (cache.entry(key, lambda folder: None) for key in (KEY, OTHER))
+def filled(letter, size=1000):
+    return cache.entry(letter * 32, lambda folder: (folder / "data").write_bytes(bytes(size)))
+
+
+def age(*paths):
+    for seconds, path in enumerate(paths):
+        os.utime(path, (seconds, seconds))
+
+
+def test_the_least_recently_used_go_when_it_is_full(root, monkeypatch):
+    monkeypatch.setenv("TENSORKILN_CACHE_SIZE", "3.5K")
+    a, b, c, d = map(filled, "abcd")
     (root / "notes").mkdir()
-    for path in root.iterdir():
-        os.utime(path, (0, 0))
-    cache.entry(OTHER, pytest.fail)
-    cache.entry("c" * 32, lambda folder: None)
-    assert (unused.exists(), used.exists(), (root / "notes").exists()) == (False, True, True)
+    age(root / ".trimmed", root / "notes", a, b, c, d)
+    cache.entry(KEY, pytest.fail)
+    e = filled("e")
+    assert [x.exists() for x in (a, b, c, d, e)] == [True, False, False, True, True]
+    assert (root / "notes").exists()
+
+
+def test_an_open_model_keeps_its_entry(root, monkeypatch, tmp_path):
+    monkeypatch.setenv("TENSORKILN_CACHE_SIZE", "0")
+    model, closed = tk.compile(model_of([node("Neg", "x")], {"x": floats(2)})), filled("a")
+    age(*root.iterdir())
+    filled("b")
+    assert not closed.exists()
+    model.save(tmp_path / "out")
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda file: file.write_text("half")])
+def test_a_damaged_entry_is_made_again(damage):
+    damage(filled("a") / "data")
+    assert (filled("a") / "data").read_bytes() == bytes(1000)
+
+
+def test_clearing_removes_only_what_is_ours_and_idle(root, tensorkiln):
+    filled("a")
+    (root / "notes.txt").touch()
+    (root / f"{OTHER}.partial-killed").mkdir()
+    assert json.loads(tensorkiln("cache --json").out)["entries"] == 1
+
+    def clear_meanwhile(folder):
+        assert "entries  0" in tensorkiln("cache --clear").out
+        (folder / "data").touch()
+
+    cache.entry("c" * 32, clear_meanwhile)
+    assert sorted(path.name for path in root.iterdir()) == [".trimmed", "c" * 32, "notes.txt"]
+
+
+def test_a_size_that_is_no_number(monkeypatch):
+    monkeypatch.setenv("TENSORKILN_CACHE_SIZE", "plenty")
+    with pytest.raises(ToolchainError, match="TENSORKILN_CACHE_SIZE"):
+        filled("a")
 
 
 def test_a_cache_that_cannot_be_written(root):

@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from tensorkiln.cli import building, listing, measuring, rewriting, terminal
+from tensorkiln.cli import building, caching, listing, measuring, rewriting, terminal
 from tensorkiln.cli.terminal import Status
 from tensorkiln.errors import Error, ToolchainError
 
@@ -30,6 +30,7 @@ for command in (
     listing.ops,
     rewriting.patterns,
     listing.targets,
+    caching.cache,
 ):
     app.command()(command)
 
@@ -58,12 +59,16 @@ def _overview(
 def main(arguments: Sequence[str] | None = None) -> None:
     words = list(sys.argv[1:] if arguments is None else arguments)
     try:
-        app(words, prog_name="tensorkiln")
+        with terminal.unwinding_on_termination():
+            app(words, prog_name="tensorkiln")
     except Error as error:
         status = Status.TOOLCHAIN if isinstance(error, ToolchainError) else Status.USAGE
         _fail(error, str(error), status, words)
     except MemoryError as error:
         _fail(error, "out of memory. Use smaller sizes or ranges.", Status.USAGE, words)
+    except OSError as error:
+        cause = ": ".join(str(part) for part in (error.filename, error.strerror or error) if part)
+        _fail(error, cause, Status.USAGE, words)
     except Exception as error:
         place = traceback.extract_tb(error.__traceback__)[-1]
         message = (

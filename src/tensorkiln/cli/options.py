@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tensorkiln.errors import ModelError
+from tensorkiln.files import bytes_in
 
 if TYPE_CHECKING:
     from tensorkiln.compiler import Options
@@ -149,10 +150,9 @@ def listed(options: list[str] | None) -> list[str]:
 def byte_count(text: str | None, flag: str) -> int | None:
     if text is None:
         return None
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMG]?)(?:I?B)?", text.strip().upper())
-    if match is None:
+    if (count := bytes_in(text)) is None:
         raise ModelError(f"{flag} takes bytes, such as 65536, 64K or 1.5M, not {text!r}")
-    return int(float(match[1]) * (1 << 10 * ["", "K", "M", "G"].index(match[2])))
+    return count
 
 
 def _pairs(options: list[str] | None, flag: str) -> Iterator[tuple[str, str]]:

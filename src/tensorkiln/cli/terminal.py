@@ -5,6 +5,7 @@ import dataclasses
 import enum
 import json
 import math
+import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -32,6 +33,19 @@ def printable(text: str) -> str:
 
 def say(kind: str, message: str) -> None:
     print(f"{kind}: {printable(message)}", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def unwinding_on_termination() -> Iterator[None]:
+    """A build system's SIGTERM undoes unfinished writes, as Ctrl-C does."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 @contextlib.contextmanager

@@ -90,7 +90,8 @@ def _reshape(site: Site) -> Content | None:
     for axis, size in enumerate(target):
         if size == 0 and not site.integer("allowzero", 0):
             sizes[axis] = source[axis] if source and axis < len(source) else None
-    if source is not None and sizes.count(None) == 1:
+    # A size that the data gives could be worked out too, but then no run would check it.
+    if source is not None and sizes.count(None) == 1 and None not in target:
         others = symbolic.product(size for size in sizes if size is not None)
         sizes[sizes.index(None)] = symbolic.divide(symbolic.product(source), others)
     return tuple(sizes)

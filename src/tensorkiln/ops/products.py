@@ -42,10 +42,13 @@ def gemm(
     beta: float = 1.0,
     transA: bool = False,
     transB: bool = False,
+    opset: int = 13,
 ) -> Tensor:
-    require_rank(a, 2, "A")
+    require_rank(a, 1 if opset >= 29 else 2, "A", or_more=opset >= 29)
     require_rank(b, 2, "B")
-    product = matmul(transpose(a) if transA else a, transpose(b) if transB else b)
+    if transA and a.rank > 1:
+        a = transpose(a, perm=(*range(a.rank - 2), a.rank - 1, a.rank - 2))
+    product = matmul(a, transpose(b) if transB else b)
     if c is None or beta == 0:
         return elementwise(lambda total: _scaled(total, alpha), product)
     require_broadcast(c, product.shape, "C")

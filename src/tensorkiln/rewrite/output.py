@@ -37,7 +37,7 @@ def rewrite_file(source: Path, destination: Path, **options: object) -> Report:
     """
     model = load_model(source)
     external = {Path(t.path) for t in _tensors(model) if isinstance(t, ir.ExternalTensor)}
-    data = destination.with_name(f"{destination.name}.data")
+    data = destination.parent / f"{destination.name}.data"
     for output in (destination, data):
         refuse_overwriting(output, [source, *external])
     report = rewrite(model, **options)  # type: ignore[arg-type]

@@ -2,30 +2,59 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import hashlib
+import json
 import os
 import re
 import shutil
-import tempfile
 import time
-from collections.abc import Callable, Iterable
+import uuid
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import platformdirs
 from filelock import FileLock
 
-from tensorkiln.errors import ModelError, ToolchainError
+from tensorkiln.errors import ToolchainError
+from tensorkiln.files import bytes_in
+from tensorkiln.runtime.publishing import require_files
 
-_SECONDS_KEPT_UNUSED = 14 * 24 * 3600
-_OWN_SUFFIXES = (".py", ".jinja", ".c", ".h", ".ld", ".mjs")
-_OURS = re.compile(r"[0-9a-f]{32}(\.lock|\.partial-\w+)?")
+_DEFAULT_CAPACITY = "5G"
+# Another process may be about to read an entry that it used this recently.
+_SECONDS_SPARED = 300
+# Adding up a full cache takes longer than building a small model.
+_SECONDS_BETWEEN_TRIMS = 60
+_BYTES_WORTH_A_TRIM = 1 << 24
+
+_KEY = "[0-9a-f]{32}"
+# The size of each file of an entry, by which damage is noticed.
+_INVENTORY = ".inventory"
+_LAST_TRIM = ".trimmed"
+
+_held: weakref.WeakKeyDictionary[object, Path] = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True, order=True)
+class Entry:
+    last_use: float
+    folder: Path
+    size: int
 
 
 def cache_folder() -> Path:
     chosen = os.environ.get("TENSORKILN_CACHE")
     return Path(chosen).absolute() if chosen else platformdirs.user_cache_path("tensorkiln")
+
+
+def capacity() -> int:
+    chosen = os.environ.get("TENSORKILN_CACHE_SIZE") or _DEFAULT_CAPACITY
+    if (count := bytes_in(chosen)) is None:
+        raise ToolchainError(f"TENSORKILN_CACHE_SIZE takes bytes, such as 500M, not {chosen!r}")
+    return count
 
 
 def fingerprint(parts: Iterable[bytes | str | Path]) -> str:
@@ -45,61 +74,152 @@ def fingerprint(parts: Iterable[bytes | str | Path]) -> str:
 def own_fingerprint() -> str:
     """Changes with any of Tensorkiln's own files, so that no entry outlives its compiler."""
     files = sorted(Path(__file__).parents[1].rglob("*"))
-    return fingerprint(file for file in files if file.suffix in _OWN_SUFFIXES)
+    return fingerprint(file for file in files if file.is_file() and file.suffix != ".pyc")
 
 
-def entry(key: str, fill: Callable[[Path], object]) -> Path:
-    """The folder for a key. If there is none yet, `fill` is given an empty one."""
+def entry(key: str | None, fill: Callable[[Path], object]) -> Path:
+    """The folder for a key. If there is none yet, `fill` is given an empty one.
+
+    Without a key, `fill` always runs, and what it writes identifies the entry.
+    """
     root = cache_folder()
-    folder = root / key
     try:
-        if not folder.is_dir():
-            root.mkdir(parents=True, exist_ok=True)
-            _forget_unused(root)
-            with FileLock(root / f"{key}.lock"):
-                if not folder.is_dir():
-                    _create(folder, fill)
+        if key is not None and _is_whole(root / key):
+            return _used(root / key)
+        with _workshop(root, key or uuid.uuid4().hex) as draft:
+            if key is not None and _is_whole(root / key):
+                return _used(root / key)
+            fill(draft)
+            folder = root / (key or fingerprint(_names_and_contents(draft)))
+            size = _install(draft, folder)
     except OSError as error:
         raise ToolchainError(
             f"the build cache in {root} cannot be written: {error.strerror or error}. "
-            "Set TENSORKILN_CACHE to another folder."
+            "Run `tensorkiln cache --clear`, or set TENSORKILN_CACHE to another folder."
         ) from error
-    with contextlib.suppress(OSError):
-        os.utime(folder)
+    _used(folder)
+    with suppress(OSError):
+        _trim(root, size)
     return folder
 
 
 def made_from(
-    folder: Path, files: Iterable[str], purpose: str, fill: Callable[[Path], object]
+    folder: Path, files: Sequence[str], purpose: str, fill: Callable[[Path], object]
 ) -> Path:
     """The entry for something that is built from the files of a compiled folder."""
-    paths = [folder / file for file in files]
-    if missing := [path for path in paths if not path.is_file()]:
-        raise ModelError(f"{missing[0]} is missing. Compile the model again.")
+    require_files(folder, files)
     ours = folder.parent == cache_folder()
-    return entry(
-        fingerprint([own_fingerprint(), purpose, *([folder.name] if ours else paths)]), fill
-    )
+    contents: list[str | Path] = [folder.name] if ours else [folder / file for file in files]
+    return entry(fingerprint([own_fingerprint(), purpose, *contents]), fill)
 
 
-def _forget_unused(root: Path) -> None:
-    for path in root.iterdir():
-        with contextlib.suppress(OSError):
-            if (
-                _OURS.fullmatch(path.name)
-                and time.time() - path.stat().st_mtime > _SECONDS_KEPT_UNUSED
-            ):
-                if path.is_dir():
-                    # Renamed first, so that nobody finds half an entry.
-                    shutil.rmtree(path.rename(root / f"{path.name[:32]}.partial-{os.getpid()}"))
-                else:
-                    path.unlink()
+def hold(folder: Path, owner: object) -> None:
+    """This process does not evict the entry while `owner` lives."""
+    _held[owner] = folder
 
 
-def _create(folder: Path, fill: Callable[[Path], object]) -> None:
-    staging = Path(tempfile.mkdtemp(dir=folder.parent, prefix=f"{folder.name}.partial-"))
+def entries() -> list[Entry]:
+    """The least recently used come first."""
+    found = []
+    for folder in _named(_KEY):
+        with suppress(OSError):
+            found.append(Entry(folder.stat().st_mtime, folder, sum(_sizes(folder).values())))
+    return sorted(found)
+
+
+def clear() -> None:
+    """Remove every entry. Whatever else the folder holds is not ours, and stays."""
+    _remove_abandoned()
+    for folder in _named(_KEY):
+        _remove(folder)
+
+
+@contextmanager
+def _workshop(root: Path, key: str) -> Iterator[Path]:
+    """An empty folder. Its lock makes others wait, and shows that it is not abandoned."""
+    root.mkdir(parents=True, exist_ok=True)
+    lock, draft = root / f"{key}.lock", _partial(root / key)
+    with FileLock(lock):
+        try:
+            draft.mkdir()
+            yield draft
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+            # At worst a latecomer builds it again, and `_install` keeps the first.
+            with suppress(OSError):
+                lock.unlink()
+
+
+def _install(draft: Path, folder: Path) -> int:
+    sizes = _sizes(draft)
+    (draft / _INVENTORY).write_text(json.dumps(sizes))
+    if folder.exists() and not _is_whole(folder):
+        _remove(folder)
     try:
-        fill(staging)
-        staging.rename(folder)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+        draft.rename(folder)
+    except OSError:
+        if not _is_whole(folder):
+            raise
+    return sum(sizes.values())
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        sizes = json.loads((folder / _INVENTORY).read_text())
+        return all((folder / name).stat().st_size == size for name, size in sizes.items())
+    except (OSError, ValueError):
+        return False
+
+
+def _used(folder: Path) -> Path:
+    with suppress(OSError):
+        os.utime(folder)
+    return folder
+
+
+def _trim(root: Path, added: int) -> None:
+    stamp, now, room = root / _LAST_TRIM, time.time(), capacity()
+    recent = stamp.exists() and now - stamp.stat().st_mtime < _SECONDS_BETWEEN_TRIMS
+    if recent and added < _BYTES_WORTH_A_TRIM:
+        return
+    stamp.touch()
+    _remove_abandoned()
+    found, held = entries(), set(_held.values())
+    excess = sum(each.size for each in found) - room
+    for each in found:
+        if excess > 0 and now - each.last_use > _SECONDS_SPARED and each.folder not in held:
+            _remove(each.folder)
+            excess -= each.size
+
+
+def _remove_abandoned() -> None:
+    """What a process left that was killed."""
+    for path in _named(rf"{_KEY}\.(lock|partial-\w+)"):
+        lock = path.with_suffix(".lock")
+        with suppress(OSError), FileLock(lock, timeout=0):
+            shutil.rmtree(path, ignore_errors=True)
+            lock.unlink()
+
+
+def _remove(folder: Path) -> None:
+    # Renamed first, so that nobody finds half an entry.
+    with suppress(FileNotFoundError, PermissionError):
+        shutil.rmtree(folder.rename(_partial(folder)), ignore_errors=True)
+
+
+def _partial(folder: Path) -> Path:
+    return folder.with_suffix(f".partial-{uuid.uuid4().hex[:8]}")
+
+
+def _named(pattern: str) -> list[Path]:
+    return [path for path in cache_folder().glob("*") if re.fullmatch(pattern, path.name)]
+
+
+def _sizes(folder: Path) -> dict[str, int]:
+    files = (path for path in sorted(folder.rglob("*")) if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
+
+
+def _names_and_contents(folder: Path) -> Iterator[str | Path]:
+    for name in _sizes(folder):
+        yield from (name, folder / name)
