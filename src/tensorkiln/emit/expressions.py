@@ -7,9 +7,10 @@ from typing import Protocol
 
 from tensorkiln import te
 from tensorkiln.dtypes import BOOL, FLOAT32, INDEX, DType
-from tensorkiln.emit import expansions
+from tensorkiln.emit import expansions, float_instructions
 from tensorkiln.emit.c_types import c_type, literal, short_name
 from tensorkiln.loops.show import Names
+from tensorkiln.targets import Target
 from tensorkiln.te import Expr, Tensor, semantics
 from tensorkiln.te.expr import Apply, Const, Load, Sum, Var
 from tensorkiln.te.show import polynomial_text
@@ -18,6 +19,7 @@ _OPERATORS = {
     "add": "+", "sub": "-", "mul": "*", "raw_div": "/", "raw_rem": "%",
     "raw_shl": "<<", "raw_shr": ">>", "and": "&", "or": "|", "xor": "^",
     "lt": "<", "le": "<=", "eq": "==",
+    "raw_add": "+", "raw_lt": "<", "raw_le": "<=", "raw_eq": "==",
 }  # fmt: skip
 _LOGICAL = {"and": "&&", "or": "||", "xor": "!="}
 _WRAPPING = ("add", "sub", "mul", "raw_shl")
@@ -26,6 +28,8 @@ _LIBRARY = {"abs": "fabs", "rem": "fmod", **{name: name for name in semantics.LI
 
 class Helpers(Protocol):
     """Whoever collects the definitions that go before the kernels."""
+
+    target: Target
 
     def type(self, dtype: DType, lanes: int) -> str: ...
 
@@ -104,6 +108,8 @@ class ExpressionPrinter:
             # One condition for all lanes may guard a load, so only one side may be evaluated.
             sides = (self.operand(side, lanes) for side in args[1:])
             return _Compound("{} ? {} : {}".format(self.operand(args[0]), *sides))
+        if (row := float_instructions.selected(node, self.helpers.target)) is not None:
+            return self._call_row(*row)
         if (body := expansions.expansion(node)) is not None:
             types = [args[0].dtype, node.dtype] if op == "cast" else [node.dtype]
             name = "_".join([op, *(short_name(dtype, lanes) for dtype in types)])
@@ -142,6 +148,15 @@ class ExpressionPrinter:
 
     def _call(self, name: str, args: Sequence[Expr], lanes: int = 1) -> str:
         return f"{name}({', '.join(self(arg, lanes) for arg in args)})"
+
+    def _call_row(self, node: Apply, body: expansions.Expansion) -> str:
+        widths = [node.lanes] * len(node.args)
+        if node.op.startswith("scalar_"):
+            widths[0] = 1
+        operands = [Var("x", FLOAT32, lanes=width) for width in widths]
+        like = Apply(node.op, operands, node.dtype, node.lanes)
+        name = self.helpers.function(f"{node.op}_{short_name(FLOAT32, node.lanes)}", like, body)
+        return f"{name}({', '.join(map(self, node.args, widths))})"
 
     def _call_routine(self, name: str, node: Apply) -> str:
         # Printing the arguments defines the string type, which the routines need.

@@ -10,7 +10,7 @@ from tensorkiln.emit.expansions import Expansion
 from tensorkiln.emit.functions import INDENT, BodyPrinter
 from tensorkiln.loops.sharing import share
 from tensorkiln.loops.statements import Let
-from tensorkiln.targets import Target
+from tensorkiln.targets import Instruction, Target
 from tensorkiln.te.expr import Apply, Var
 
 
@@ -22,14 +22,17 @@ class Preamble:
     """Collects each definition when it is first asked for, after those that it uses."""
 
     def __init__(self, target: Target) -> None:
-        self._target = target
+        self.target = target
+        self._includes: set[str] = set()
         self._types: dict[str, str] = {}
         self._functions: dict[str, str] = {}
 
     @property
     def text(self) -> str:
         types = "".join(self._types[name] for name in sorted(self._types))
-        return "\n".join(filter(None, [types, *self._functions.values()]))
+        return "\n".join(
+            filter(None, ["".join(sorted(self._includes)), types, *self._functions.values()])
+        )
 
     def type(self, dtype: DType, lanes: int) -> str:
         name = c_type(dtype, lanes)
@@ -47,6 +50,10 @@ class Preamble:
         if name not in self._functions:
             self._functions[name] = support_text(f"{name}.h")
 
+    def include(self, instruction: Instruction) -> None:
+        if header := instruction.header:
+            self._includes.add(f"#if {instruction.condition}\n#include <{header}>\n#endif\n")
+
     def function(self, name: str, like: Apply, body: Expansion) -> str:
         if name not in self._functions:
             self._functions[name] = self._define(name, like, body)
@@ -63,13 +70,13 @@ class Preamble:
         *steps, last = share([Let(Var("result", like.dtype), body(*parameters))])
         lines = printer.body(tuple(steps))
         lines.append(f"{INDENT}return {printer.text(last.expressions[0], like.lanes)};")
-        instruction = self._target.instructions.get(like.op)
-        if instruction and like.dtype is FLOAT32 and like.lanes == self._target.lanes:
-            extra = [] if instruction.immediate is None else [str(instruction.immediate)]
-            arguments = ", ".join([*map(printer.text, parameters), *extra])
+        instruction = self.target.instructions.get(like.op)
+        if instruction and like.args[0].dtype is FLOAT32 and like.lanes == self.target.lanes:
+            self.include(instruction)
+            call = instruction.call.format(*map(printer.text, parameters))
             lines = [
-                f"#if defined({instruction.macro}) && HAS_BUILTIN({instruction.builtin})",
-                f"{INDENT}return {instruction.builtin}({arguments});",
+                f"#if {instruction.condition}",
+                f"{INDENT}return {call};",
                 "#else",
                 *lines,
                 "#endif",

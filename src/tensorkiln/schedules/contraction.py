@@ -15,7 +15,7 @@ from tensorkiln import te
 from tensorkiln.dtypes import FLOAT32
 from tensorkiln.loops import Builder, steps, tiles
 from tensorkiln.loops.buffers import Scratch, Weights
-from tensorkiln.loops.statements import Nest, Statement
+from tensorkiln.loops.statements import Nest, Statement, map_expressions
 from tensorkiln.loops.vectorize import Span, vectorize
 from tensorkiln.schedules import tiling
 from tensorkiln.schedules.access import activations, points, step
@@ -24,7 +24,7 @@ from tensorkiln.schedules.machine import Machine
 from tensorkiln.schedules.parallel import share_of
 from tensorkiln.schedules.prefetch import epilogue_data, next_panel
 from tensorkiln.te import Axis, Dim, Expr, index
-from tensorkiln.te.expr import Load, Reduce, is_op
+from tensorkiln.te.expr import Apply, Load, Reduce, is_op
 from tensorkiln.te.traverse import loads, replace, substitute
 
 # A panel that comes from memory must serve this many tiles to be worth the trip or the copy.
@@ -148,6 +148,32 @@ def emit(code: Builder, products: Mapping[Contraction, tiling.Tile], machine: Ma
                 for each in (first, *others):
                     each.write_by_panels(block, first.blocks)
     return f"contraction {first.tile.rows}x{first.width}"
+
+
+def product_tile(
+    code: Builder,
+    product: Contraction,
+    places: Sequence[Mapping[Axis, Dim]],
+    spans: Sequence[Span],
+    machine: Machine,
+    beside: Sequence[Statement] = (),
+) -> None:
+    """One register tile. Where the target multiplies by a lane, one load serves several steps."""
+    lanes, last, source = machine.lanes, product.sum.axes[-1], product.broadcast
+    if not (
+        machine.target.multiplies_by_lane
+        and isinstance(source, Load)
+        and index.stride(source.args[0], last) == 1
+        and index.exact_quotient(last.extent, lanes) not in (None, 0)
+    ):
+        tiles.register_tile(code, product.nest, places, spans, beside=beside)
+        return
+    nest, _, inner = steps.split(product.nest, last, lanes)
+    split = Contraction(nest)
+    vector = vectorize(split.broadcast, Span(inner, 0, lanes, lanes))
+    by_lane = split.with_factors(Apply("lane", (vector, inner), FLOAT32), split.panel)
+    hints = map_expressions(beside, lambda x: substitute(x, {last: split.sum.axes[-2] * lanes}))
+    tiles.register_tile(code, by_lane.nest, places, spans, lanes, hints)
 
 
 def _prepare(
@@ -281,7 +307,7 @@ class _Loops:
         self, places: list[dict[Axis, Dim]], spans: list[Span], beside: Sequence[Statement] = ()
     ) -> None:
         self.code.add(*epilogue_data(self.product.nest, places, spans, self.machine))
-        tiles.register_tile(self.code, self.product.nest, places, spans, beside=beside)
+        product_tile(self.code, self.product, places, spans, self.machine, beside)
 
     def _stage(self, spans: list[Span]) -> None:
         if self.staged is None:
@@ -299,7 +325,7 @@ class _Loops:
 
     def _prefetches(self, spans: list[Span], number: Dim, rows: int) -> list[Statement]:
         panel = self.product.panel
-        if self.machine.lanes == 1 or not isinstance(panel, Load):
+        if not self.machine.target.prefetches or not isinstance(panel, Load):
             return []
         in_one_stream = index.stride(panel.args[0], self.product.sum.axes[-1]) == self.width
         if not isinstance(panel.tensor, Weights) or not in_one_stream:

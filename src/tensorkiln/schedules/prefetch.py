@@ -38,6 +38,8 @@ def epilogue_data(
     nest: Nest, rows: Sequence[Mapping[Axis, Dim]], spans: Sequence[Span], machine: Machine
 ) -> list[Statement]:
     """Hints for what a tile will read and write once its sum is done, if that may be far off."""
+    if machine.target.is_bare:
+        return []
     summed = loads(*nest.reductions)
     touched = [nest.target, *(load for load in loads(nest.value) if load not in summed)]
     return [

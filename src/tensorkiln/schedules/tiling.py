@@ -16,7 +16,7 @@ from tensorkiln.te import Dim
 _PORTS, _ISSUED, _LATENCY = 2, 4, 4.5
 _CYCLES_PER_DIVISION = 4
 _MEMORY_BYTES_PER_CYCLE, _CACHE_BYTES_PER_CYCLE = 5, 20
-_MOST_ROWS, _MOST_VECTORS = 8, 8
+_MOST_ROWS, _MOST_VECTORS, _MOST_HELIUM_ROWS = 8, 8, 4
 
 
 @dataclass(frozen=True)
@@ -31,13 +31,23 @@ class Tile:
 
 
 def candidates(lines: Sequence[Dim], columns: Dim, target: Target) -> Iterator[Tile]:
-    spare = 1 if target.fused_multiply_add else 2
     needed = -(-te.upper(columns) // target.lanes)
     for vectors in range(1, min(needed, _MOST_VECTORS) + 1):
         for rows in range(1, min(te.upper(te.product(lines)), _MOST_ROWS) + 1):
-            if rows * vectors + (vectors if rows > 1 else 0) + spare <= target.registers:
+            if _registers(rows, vectors, target) <= target.registers:
                 yield Tile(rows, vectors)
                 yield from [Tile(rows, vectors, True)] if len(lines) > 1 else []
+
+
+def _registers(rows: int, vectors: int, target: Target) -> int:
+    """The sums, and the factors that are held while the others go by."""
+    panel = vectors if rows > 1 else 0
+    if target.multiplies_by_lane:
+        return rows * vectors + rows + vectors + 1
+    if target.is_microcontroller and target.lanes > 1:
+        # Helium takes the broadcast factors from core registers, so they are held, one to a row.
+        return rows * vectors + 1 if rows <= _MOST_HELIUM_ROWS else target.registers + 1
+    return rows * vectors + panel + (1 if target.fused_multiply_add else 2)
 
 
 def choose(lines: Sequence[Dim], columns: Dim, depth: int, target: Target) -> Tile:
@@ -59,12 +69,16 @@ def cycles(tile: Tile, lines: Sequence[Dim], columns: Dim, depth: int, target: T
     for count, height in even_strips(run, tile.rows):
         setup = 10 + tile.crosses_lines * height * (len(lines) - 1) * _CYCLES_PER_DIVISION
         for panels, vectors in ((whole, tile.vectors), (bool(left), left)):
-            total += count * panels * (setup + depth * _step_cycles(height, vectors))
+            total += count * panels * (setup + depth * _step_cycles(height, vectors, target))
     return total * rows / run
 
 
-def _step_cycles(rows: int, vectors: int) -> float:
-    products, loads = rows * vectors, rows + vectors
+def _step_cycles(rows: int, vectors: int, target: Target) -> float:
+    products = rows * vectors
+    loads = vectors + (rows / target.lanes if target.multiplies_by_lane else rows)
+    if target.is_microcontroller:
+        # One instruction at a time, and a few of them for the loop.
+        return products + loads + 3
     bound = max(products / _PORTS, loads / _PORTS, (products + loads + 2) / _ISSUED, _LATENCY)
     # Panels come from further away than the rows do.
     return bound + 0.05 * rows + 0.2 * vectors

@@ -25,7 +25,7 @@ from tensorkiln.loops.vectorize import Span, vectorize
 from tensorkiln.schedules import cook_toom, tiling
 from tensorkiln.schedules.access import points
 from tensorkiln.schedules.constants import pack_constants
-from tensorkiln.schedules.contraction import Contraction
+from tensorkiln.schedules.contraction import Contraction, product_tile
 from tensorkiln.schedules.cook_toom import Transform
 from tensorkiln.schedules.machine import Machine
 from tensorkiln.schedules.parallel import in_order, share_of
@@ -285,7 +285,7 @@ class _Writer:
                 here = spans[0].at(weight, 0)
                 hints = next_panel(here, [c], width, te.ceildiv(start, height), passes)
                 rows = [{row: start + number} for number in range(count)]
-                tiles.register_tile(self.code, nest, rows, spans, beside=hints)
+                product_tile(self.code, Contraction(nest), rows, spans, self.machine, hints)
 
     def _finish(self, corner: dict[Axis, Expr], panel: Expr) -> None:
         """Apply the epilogue to the results of one tile that are inside the image."""

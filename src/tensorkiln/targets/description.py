@@ -8,11 +8,13 @@ KIB = 1024
 
 @dataclass(frozen=True)
 class Instruction:
-    """A compiler built-in for something that vector types cannot say."""
+    """Intrinsics for something that vector types cannot say."""
 
-    builtin: str
-    macro: str
-    immediate: int | None = None
+    # A C expression, with `{0}` and so on for the operands.
+    call: str
+    # For the preprocessor. Where it does not hold, the operation is written out in plain C.
+    condition: str
+    header: str = ""
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class Target:
     lanes: int = 4
     registers: int = 16
     fused_multiply_add: bool = True
+    # Whether a multiply-add can take one factor from any lane of a vector.
+    multiplies_by_lane: bool = False
     level1_bytes: int = 32 * KIB
     level2_bytes: int = 512 * KIB
     # By operation, for float32 vectors.
@@ -45,6 +49,10 @@ class Target:
     def is_bare(self) -> bool:
         """Whether it has 32-bit addresses, and no operating system to give it threads."""
         return self.machine in ("cortex-m", "wasm32")
+
+    @property
+    def prefetches(self) -> bool:
+        return not self.is_iso_c and not self.is_bare
 
     @property
     def cflags(self) -> list[str]:

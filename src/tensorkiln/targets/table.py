@@ -7,18 +7,8 @@ import importlib
 import platform
 
 from tensorkiln.errors import ModelError
-from tensorkiln.targets.description import KIB, Instruction, Target
-
-
-def _x86_instructions(suffix: str, macro: str) -> dict[str, Instruction]:
-    names = {"larger": "maxps", "smaller": "minps", "sqrt": "sqrtps"}
-    return {op: Instruction(f"__builtin_ia32_{name}{suffix}", macro) for op, name in names.items()}
-
-
-_ROUNDINGS = {
-    op: Instruction("__builtin_ia32_roundps256", "__AVX__", mode)
-    for op, mode in {"rint": 8, "floor": 9, "ceil": 10}.items()
-}
+from tensorkiln.targets import floats
+from tensorkiln.targets.description import KIB, Target
 
 _AVX512 = ("F", "CD", "BW", "DQ", "VL", "VNNI")
 
@@ -33,6 +23,7 @@ def _cortex_m(name: str, summary: str, *flags: str, lanes: int = 1, registers: i
         registers=registers,
         # All memory is equally near, so nothing is gained by blocking or prefetching.
         level2_bytes=1 << 30,
+        instructions=floats.HELIUM if lanes > 1 else {},
     )
 
 
@@ -49,6 +40,7 @@ TARGETS = {
             lanes=16,
             registers=32,
             level2_bytes=1024 * KIB,
+            instructions=floats.AVX512,
         ),
         Target(
             "x86-64-v3",
@@ -57,14 +49,14 @@ TARGETS = {
             features=frozenset({"AVX2", "FMA3"}),
             flags=("-mavx2", "-mfma"),
             lanes=8,
-            instructions=_x86_instructions("256", "__AVX__") | _ROUNDINGS,
+            instructions=floats.AVX,
         ),
         Target(
             "x86-64",
             "SSE2: every 64-bit x86 processor",
             machine="x86_64",
             fused_multiply_add=False,
-            instructions=_x86_instructions("", "__SSE2__"),
+            instructions=floats.SSE2,
         ),
         Target(
             "aarch64-dotprod",
@@ -73,13 +65,25 @@ TARGETS = {
             features=frozenset({"ASIMDDP"}),
             flags=("-march=armv8.2-a+dotprod",),
             registers=32,
+            multiplies_by_lane=True,
+            instructions=floats.NEON,
         ),
-        Target("aarch64", "NEON: every 64-bit Arm processor", machine="aarch64", registers=32),
+        Target(
+            "aarch64",
+            "NEON: every 64-bit Arm processor",
+            machine="aarch64",
+            registers=32,
+            multiplies_by_lane=True,
+            instructions=floats.NEON,
+        ),
         Target(
             "wasm32",
             "WebAssembly with SIMD: browsers and Node.js",
             machine="wasm32",
             flags=("-msimd128", "-mbulk-memory", "-mnontrapping-fptoint", "-msign-ext"),
+            # Engines keep two of the sixteen registers of x86 for themselves.
+            registers=14,
+            instructions=floats.WASM,
             fused_multiply_add=False,
         ),
         _cortex_m("cortex-m55", "Helium, for integers and floats", lanes=4, registers=8),

@@ -11,4 +11,8 @@
 /* gcc would carry a window's elements from step to step, in registers that the tile needs. */
 #if defined(__GNUC__) && !defined(__clang__)
 #pragma GCC optimize("no-predictive-commoning")
+/* And on Arm it would start all of a tile's loads at once. */
+#if defined(__aarch64__) || defined(__arm__)
+#pragma GCC optimize("no-schedule-insns")
+#endif
 #endif
