@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from tensorkiln import backend, te
     from tensorkiln.api import build, compile, evaluate, load, optimize
     from tensorkiln.extending import operator, schedule
+    from tensorkiln.quantization.api import quantize
     from tensorkiln.rewrite import Pattern
     from tensorkiln.runtime import Model
 
@@ -29,6 +30,7 @@ __all__ = [
     "load",
     "operator",
     "optimize",
+    "quantize",
     "schedule",
     "te",
 ]
@@ -37,6 +39,7 @@ _HOMES = {
     "Model": "runtime",
     "Pattern": "rewrite",
     "operator": "extending",
+    "quantize": "quantization.api",
     "schedule": "extending",
 }
 

@@ -61,10 +61,12 @@ class Subject:
         """The compiled model's inputs, and those that other runtimes need beside them."""
         consts = self.options.bindings.consts
         declared = {value.name: value for value in self.graph.inputs}
-        return {name: _typed(x, declared.get(name)) for name, x in consts.items()} | dict(inputs)
+        return {name: typed_constant(x, declared.get(name)) for name, x in consts.items()} | dict(
+            inputs
+        )
 
 
-def _typed(constant: Any, value: ir.Value | None) -> Array:
+def typed_constant(constant: Any, value: ir.Value | None) -> Array:
     if value is None or value.dtype is None:
         return np.asarray(constant)
     try:

@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from tensorkiln.cli import building, caching, listing, measuring, rewriting, terminal
+from tensorkiln.cli import building, caching, listing, measuring, quantizing, rewriting, terminal
 from tensorkiln.cli.terminal import Status
 from tensorkiln.errors import Error, ToolchainError
 
@@ -27,6 +27,7 @@ for command in (
     measuring.verify,
     measuring.bench,
     rewriting.optimize,
+    quantizing.quantize,
     listing.ops,
     rewriting.patterns,
     listing.targets,

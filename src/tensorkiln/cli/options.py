@@ -33,6 +33,21 @@ Inputs = Annotated[
 Plugins = Annotated[
     list[Path] | None, _option("--plugin", "FILE.py", "Load your own operators and patterns.")
 ]
+Dims = Annotated[
+    list[str] | None,
+    _option("--dim", "NAME=N", "Fix a named dimension, or let it vary: seq=1..512."),
+]
+Shapes = Annotated[
+    list[str] | None,
+    _option("--shape", "INPUT=NxN", "The same for a whole input: x=1x3x32..640x32..640."),
+]
+Consts = Annotated[
+    list[str] | None,
+    _option("--const", "INPUT=VALUE", "Make an input a constant: a number, list or FILE.npy."),
+]
+MaxSize = Annotated[
+    int | None, _option("--max-size", "N", "Bound the sizes that only the data decides.", min=0)
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 
 
@@ -40,25 +55,14 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")
 class Build:
     """How to compile. A command that has a parameter of this type takes each field as an option."""
 
-    dims: Annotated[
-        list[str] | None,
-        _option("--dim", "NAME=N", "Fix a named dimension, or let it vary: seq=1..512."),
-    ] = None
-    shapes: Annotated[
-        list[str] | None,
-        _option("--shape", "INPUT=NxN", "The same for a whole input: x=1x3x32..640x32..640."),
-    ] = None
-    consts: Annotated[
-        list[str] | None,
-        _option("--const", "INPUT=VALUE", "Make an input a constant: a number, list or FILE.npy."),
-    ] = None
+    dims: Dims = None
+    shapes: Shapes = None
+    consts: Consts = None
     states: Annotated[
         list[str] | None,
         _option("--state", "OUTPUT=INPUT", "Keep an output as the next call's input."),
     ] = None
-    max_size: Annotated[
-        int | None, _option("--max-size", "N", "Bound the sizes that only the data decides.", min=0)
-    ] = None
+    max_size: MaxSize = None
     max_sequence: Annotated[
         int | None, _option("--max-sequence", "N", "The most tensors in a sequence.", min=1)
     ] = None

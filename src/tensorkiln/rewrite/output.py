@@ -37,24 +37,32 @@ def rewrite_file(source: Path, destination: Path, **options: object) -> Report:
     """
     model = load_model(source)
     external = {Path(t.path) for t in _tensors(model) if isinstance(t, ir.ExternalTensor)}
-    data = destination.parent / f"{destination.name}.data"
-    for output in (destination, data):
+    for output in (destination, data_file(destination)):
         refuse_overwriting(output, [source, *external])
     report = rewrite(model, **options)  # type: ignore[arg-type]
+    save(model, destination, external=bool(external))
+    return report
+
+
+def save(model: ir.Model, destination: Path, external: bool = False) -> None:
+    """Weights go into `data_file` if that is asked for, or if they are too large."""
     with replacing(destination) as path:
         if external or sum(tensor.nbytes for tensor in _tensors(model)) > _MOST_INLINE_BYTES:
             ir.save(
                 model,
                 path,
                 "protobuf",
-                external_data=data.name,
+                external_data=data_file(destination).name,
                 # Runtimes want shapes and axes inside the graph.
                 size_threshold_bytes=1024,
                 convert_attributes=True,
             )
         else:
             path.write_bytes(to_proto(model).SerializeToString())
-    return report
+
+
+def data_file(model: Path) -> Path:
+    return model.parent / f"{model.name}.data"
 
 
 def _loaded(tensor: ir.ExternalTensor) -> ir.TensorProtocol:

@@ -1,0 +1,232 @@
+"""The command `quantize`."""
+
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tensorkiln.cli import terminal
+from tensorkiln.cli.options import (
+    AsJson,
+    Build,
+    Consts,
+    Dims,
+    MaxSize,
+    ModelFile,
+    Plugins,
+    Shapes,
+    _option,
+    listed,
+)
+
+if TYPE_CHECKING:
+    from tensorkiln.quantization.report import Report
+
+
+def quantize(
+    model: ModelFile,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="OUT.onnx", help="The QDQ model to write.")
+    ],
+    data: Annotated[
+        Path | None, _option("--data", "DATA", "Typical inputs: .npz, .npy, or a folder of them.")
+    ] = None,
+    eval_data: Annotated[
+        Path | None, _option("--eval-data", "DATA", "Score on these inputs, and not on --data.")
+    ] = None,
+    labels: Annotated[
+        str | None,
+        _option("--labels", "FILE.npy", "The scored samples' classes, or their name in the .npz."),
+    ] = None,
+    weights: Annotated[str, _option("--weights", "TYPE", "int8 or int4.")] = "int8",
+    activations: Annotated[
+        str, _option("--activations", "TYPE", "int8, uint8, int16, or float for weights alone.")
+    ] = "int8",
+    granularity: Annotated[
+        str | None, _option("--granularity", "KIND", "A scale for each channel, tensor or block.")
+    ] = None,
+    block_size: Annotated[
+        int | None, _option("--block-size", "N", "The weights in a block; 32 if not given.")
+    ] = None,
+    asymmetric_weights: Annotated[
+        bool, typer.Option("--asymmetric-weights", help="Give weights zero points.")
+    ] = False,
+    symmetric_activations: Annotated[
+        bool, typer.Option("--symmetric-activations", help="Centre activations' ranges on 0.")
+    ] = False,
+    calibration: Annotated[
+        str, _option("--calibration", "METHOD", "mse, minmax, percentile or entropy.")
+    ] = "mse",
+    percentile: Annotated[
+        float, _option("--percentile", "P", "What --calibration percentile keeps at each end.")
+    ] = 99.99,
+    rounding: Annotated[
+        str | None,
+        _option("--rounding", "METHOD", "nearest, or gptq: the default for int4 and per tensor."),
+    ] = None,
+    equalize: Annotated[
+        bool | None,
+        typer.Option(help="Even out channels' ranges across layers: the default per tensor."),
+    ] = None,
+    correct_bias: Annotated[
+        bool, typer.Option(help="Take the mean error of rounded weights out of each bias.")
+    ] = True,
+    integer_inputs: Annotated[
+        bool, typer.Option("--integer-inputs", help="The caller passes codes, not floats.")
+    ] = False,
+    integer_outputs: Annotated[
+        bool, typer.Option("--integer-outputs", help="The caller receives codes, not floats.")
+    ] = False,
+    keep_float: Annotated[
+        list[str] | None,
+        _option("--keep-float", "NAME,...", "Leave out these nodes or operators; * is a wildcard."),
+    ] = None,
+    analyze: Annotated[
+        bool, typer.Option("--analyze", help="Rank the layers by what each one costs.")
+    ] = False,
+    min_sqnr: Annotated[
+        float | None, _option("--min-sqnr", "DB", "Raise layers until each output has this SQNR.")
+    ] = None,
+    max_drop: Annotated[
+        float | None, _option("--max-drop", "POINTS", "Raise layers until top-1 loses no more.")
+    ] = None,
+    raise_to: Annotated[
+        str, _option("--raise-to", "TYPE", "The most that a layer may get: int8, int16 or float.")
+    ] = "float",
+    encodings: Annotated[
+        Path | None, _option("--encodings", "FILE", "Apply AIMET's encodings; do not calibrate.")
+    ] = None,
+    write_encodings: Annotated[
+        Path | None, _option("--write-encodings", "FILE", "Also write AIMET's encodings.")
+    ] = None,
+    encodings_version: Annotated[
+        str, _option("--encodings-version", "V", "The version to write: 0.6.1, 1.0.0 or 2.0.0.")
+    ] = "2.0.0",
+    write_float: Annotated[
+        Path | None, _option("--write-float", "FILE.onnx", "Also write the model they describe.")
+    ] = None,
+    dims: Dims = None,
+    shapes: Shapes = None,
+    consts: Consts = None,
+    max_size: MaxSize = None,
+    plugins: Plugins = None,
+    as_json: AsJson = False,
+) -> None:
+    """Quantize a float model, and say what that costs. The result is standard QDQ ONNX."""
+    from tensorkiln import rewrite
+    from tensorkiln.frontends import load_model
+    from tensorkiln.quantization import pipeline, saving
+    from tensorkiln.quantization.quality import labels_beside
+    from tensorkiln.quantization.settings import Settings
+
+    settings = Settings(
+        weights=weights,
+        activations=activations,
+        granularity=granularity,
+        block_size=block_size,
+        symmetric_weights=not asymmetric_weights,
+        symmetric_activations=symmetric_activations,
+        calibration=calibration,
+        percentile=percentile,
+        rounding=rounding,
+        equalize=equalize,
+        correct_bias=correct_bias,
+        integer_inputs=integer_inputs,
+        integer_outputs=integer_outputs,
+        keep_float=listed(keep_float),
+        min_sqnr=min_sqnr,
+        max_drop=max_drop,
+        raise_to=raise_to,
+        analyze=analyze,
+    )
+    build = Build(dims=dims, shapes=shapes, consts=consts, max_size=max_size, plugins=plugins)
+    options, graph = build.options(model), load_model(model)
+    companions = saving.Companions(write_encodings, encodings_version, write_float)
+    companions.check(model, [data, eval_data, labels, encodings, *(plugins or ())], output)
+    job = pipeline.Job(
+        settings,
+        data,
+        eval_data,
+        None if labels is None else labels_beside(eval_data or data, labels),
+        encodings,
+        options.bindings,
+        options.patterns,
+        measure=True,
+    )
+    with terminal.observing() as observer:
+        result = pipeline.quantize(graph, job, observer)
+        if result.report.meets_floor:
+            companions.save(result, observer.note)
+            rewrite.save(result.model, output)
+    if as_json:
+        terminal.print_json(result.report.as_json())
+    else:
+        _print_report(result.report, analyze, held_out=eval_data is not None)
+    if not result.report.meets_floor:
+        terminal.say("error", f"{pipeline.UNMET} Nothing was written.")
+        raise typer.Exit(terminal.Status.FAILED)
+
+
+def _print_report(report: "Report", analyze: bool, held_out: bool) -> None:
+    if shown := [layer for layer in report.layers if analyze or layer.raised]:
+        shown.sort(key=lambda layer: (layer.sensitivity_db is None, layer.sensitivity_db))
+        rows = [
+            (
+                x.name,
+                x.op_type,
+                _decibels(x.sensitivity_db),
+                x.weights,
+                x.activations,
+                x.raised * "raised",
+            )
+            for x in shown
+        ]
+        terminal.print_table(("layer", "operator", ">SQNR alone", "weights", "reads", ""), rows)
+        print()
+    before, after = report.weight_bytes_before, report.weight_bytes_after
+    kinds = Counter(
+        f"{x.weights} weights on {x.activations}"
+        for x in report.layers
+        if x.weights and x.activations
+    )
+    kinds.update(f"{x.weights} tables" for x in report.layers if x.weights and not x.activations)
+    facts = (
+        [("layers", ", ".join(f"{count} with {kind}" for kind, count in kinds.items()))]
+        if kinds
+        else []
+    )
+    facts += [("weights", f"{before:,} -> {after:,} bytes")]
+    facts += [
+        (port.name, f"{port.dtype}, scale {port.scale:.9g}, zero point {port.zero_point}")
+        for port in report.integer_ports
+    ]
+    quality = report.quality
+    if quality and quality.accuracy_before is not None:
+        facts += [
+            (
+                "accuracy",
+                f"{_percent(quality.accuracy_before)} -> {_percent(quality.accuracy_after)}",
+            )
+        ]
+    width = max(len(label) for label, _ in facts)
+    for label, text in facts:
+        print(terminal.printable(f"{label:{width}}  {text}"))
+    if quality is None:
+        print("\nAdd --data to see what it costs.")
+        return
+    print()
+    terminal.print_table(
+        ("output", ">SQNR", ">top-1 agreement"),
+        [(x.name, _decibels(x.sqnr_db), _percent(x.top1_agreement)) for x in quality.outputs],
+    )
+    which = "samples" if held_out or not report.calibration_samples else "calibration samples"
+    print(f"\nMeasured with {report.measured_with} on {quality.samples:,} {which}.")
+
+
+def _percent(value: float | None) -> str | None:
+    return None if value is None else f"{value:.2f} %"
+
+
+def _decibels(value: float | None) -> str | None:
+    return None if value is None else f"{value:.1f} dB"
