@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import shutil
 import subprocess
@@ -9,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from tensorkiln import targets
 from tensorkiln.analysis.comparison import Precision, error_limit
 from tensorkiln.emit.testbench import add_testbench
 from tensorkiln.errors import ToolchainError
@@ -37,7 +39,10 @@ def with_testbench(
 
 
 class Sanitizer:
-    """Runs a model under ASan and UBSan, in an arena of exactly the stated size."""
+    """Runs a model under ASan and UBSan, in an arena of exactly the stated size.
+
+    Code for another target is built for this processor, with plain C in place of its intrinsics.
+    """
 
     def __init__(self, model: Model, scratch: Path) -> None:
         self._model, self._scratch = model, scratch
@@ -45,7 +50,10 @@ class Sanitizer:
         self._library = scratch / "sanitized.so"
         if self._toolchain.is_zig:
             raise ToolchainError("--sanitize needs gcc or clang; ziglang has no AddressSanitizer.")
-        self._toolchain.build(model.folder, model.manifest, self._library, _FLAGS)
+        manifest = model.manifest
+        if not targets.host_can_run(targets.resolve(manifest.target)):
+            manifest = dataclasses.replace(manifest, cflags=[])
+        self._toolchain.build(model.folder, manifest, self._library, _FLAGS)
 
     def findings(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> str:
         """What the sanitizers report for one call. `outputs` gives the shapes of the results."""

@@ -15,13 +15,14 @@ from tensorkiln.cli.options import (
     byte_count,
     with_build_options,
 )
-from tensorkiln.errors import ModelError
+from tensorkiln.errors import ModelError, ToolchainError
 
 if TYPE_CHECKING:
     from tensorkiln.analysis.costs import Costs
     from tensorkiln.analysis.subject import Subject
     from tensorkiln.compiler import Observer
     from tensorkiln.emit import Manifest
+    from tensorkiln.runtime.footprint import Footprint
 
 
 def prepare(
@@ -81,6 +82,9 @@ def compile(
     from tensorkiln.analysis.costs import Costs
     from tensorkiln.analysis.verification import add_testbench
     from tensorkiln.files import refuse_overwriting
+    from tensorkiln.runtime.footprint import Footprint
+    from tensorkiln.runtime.publishing import publish
+    from tensorkiln.runtime.webassembly import packaged
 
     budgets = byte_count(max_ram, "--max-ram"), byte_count(max_flash, "--max-flash")
     with terminal.observing(dump) as observer, tempfile.TemporaryDirectory() as scratch:
@@ -88,28 +92,42 @@ def compile(
         compiled = subject.compiled
         costs = Costs.of(compiled.manifest)
         excesses = costs.excesses(*budgets)
+        manifest, built = compiled.manifest, Footprint()
         if not excesses:
             compiled = add_testbench(subject, Path(scratch), given) if testbench else compiled
+            observer.progress("Building the C")
+            folder, manifest = packaged(compiled.folder, compiled.manifest)
             sources = [*subject.files, inputs]
-            for file in compiled.manifest.files:
+            for file in manifest.files:
                 refuse_overwriting(output / file, sources)
-            compiled.save(output)
+            publish(folder, manifest, output)
+            built = _footprint(folder, manifest, observer)
 
     if as_json:
-        folder = None if excesses else str(output)
-        result = {"folder": folder, "over_budget": excesses, **terminal.fields(costs)}
-        terminal.print_json(result | compiled.manifest.as_json())
+        written = None if excesses else str(output)
+        result = {"folder": written, "over_budget": excesses, **terminal.fields(costs)}
+        terminal.print_json(result | terminal.fields(built) | manifest.as_json())
     else:
-        _print_costs(compiled.manifest, costs)
+        _print_costs(manifest, costs, built)
         if not excesses:
-            print(f"\nWrote {len(compiled.manifest.files)} files to {output}.")
+            print(f"\nWrote {len(manifest.files)} files to {output}.")
     for excess in excesses:
         terminal.say("error", excess)
     if excesses:
         raise typer.Exit(terminal.Status.FAILED)
 
 
-def _print_costs(manifest: "Manifest", costs: "Costs") -> None:
+def _footprint(folder: Path, manifest: "Manifest", observer: "Observer") -> "Footprint":
+    from tensorkiln.runtime.footprint import Footprint, footprint
+
+    try:
+        return footprint(folder, manifest)
+    except ToolchainError as error:
+        observer.note(f"the stack and the code size are not known, since {error}")
+        return Footprint()
+
+
+def _print_costs(manifest: "Manifest", costs: "Costs", built: "Footprint") -> None:
     rows = [("model", f"{manifest.name}, for {manifest.target}")]
     for port in manifest.ports:
         role = "state" if port.source else "input" if port in manifest.inputs else "output"
@@ -118,11 +136,13 @@ def _print_costs(manifest: "Manifest", costs: "Costs") -> None:
     rows += [("dimension", f"{dim.name}: {dim.min}..{dim.max}") for dim in manifest.dims]
     beside = costs.ram_bytes - costs.arena_bytes
     parts = f"arena {costs.arena_bytes:,}, arguments {beside:,}"
-    rows += [
-        ("RAM", f"{costs.ram_bytes:,} bytes ({parts})"),
-        ("weights", f"{costs.weight_bytes:,} bytes ({manifest.weights})"),
-        ("operations", f"{costs.operations:,} in {len(manifest.kernels)} kernels"),
-    ]
+    rows.append(("RAM", f"{costs.ram_bytes:,} bytes ({parts})"))
+    if built.stack_bytes is not None:
+        rows.append(("stack", f"{built.stack_bytes:,} bytes more, at most"))
+    rows.append(("weights", f"{costs.weight_bytes:,} bytes ({manifest.weights})"))
+    if built.code_bytes is not None:
+        rows.append(("code", f"{built.code_bytes:,} bytes"))
+    rows.append(("operations", f"{costs.operations:,} in {len(manifest.kernels)} kernels"))
     for label, text in rows:
         print(f"{label:11} {terminal.printable(text)}")
 

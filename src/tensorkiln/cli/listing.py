@@ -42,6 +42,7 @@ def ops(
 
 def targets(as_json: AsJson = False) -> None:
     """List the processors that C can be written for."""
+    from tensorkiln.runtime.platforms import platform_for
     from tensorkiln.targets import TARGETS, host_can_run, resolve
 
     native = resolve("native").name
@@ -52,6 +53,8 @@ def targets(as_json: AsJson = False) -> None:
             "lanes": target.lanes,
             "cflags": target.cflags,
             "runs_here": host_can_run(target),
+            "runs_under": platform.runner if (platform := platform_for(target)) else None,
+            "tools_installed": platform.is_installed if platform else None,
         }
         for target in TARGETS.values()
     ]
@@ -59,7 +62,8 @@ def targets(as_json: AsJson = False) -> None:
         terminal.print_json({"native": native, "targets": entries})
         return
     rows: list[tuple[object, ...]] = [("native", None, "yes", f"this machine: {native}")]
-    rows += [
-        (x["name"], x["lanes"], "yes" if x["runs_here"] else "no", x["summary"]) for x in entries
-    ]
+    for x in entries:
+        under = f"under {x['runs_under']}" + ", once installed" * (not x["tools_installed"])
+        how = "yes" if x["runs_here"] else under if x["runs_under"] else "no"
+        rows.append((x["name"], x["lanes"], how, x["summary"]))
     terminal.print_table(("target", ">float lanes", "runs here", "for"), rows)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.dtypes import Array
+from tensorkiln.emit.encoding import encoded_bytes
 from tensorkiln.emit.manifest import PortInfo
 
 
@@ -19,6 +20,13 @@ def struct_of(port: PortInfo) -> np.dtype[Any]:
     fields: list[Any] = [(member, np.int64, shapes[member]) for member in port.container.members]
     fields.append(("data", port.element_type.numpy, (rows, port.capacity // rows)))
     return np.dtype(fields, align=True)
+
+
+def port_bytes(port: PortInfo) -> int:
+    """The size of the buffer that the caller passes."""
+    if port.container:
+        return struct_of(port).itemsize
+    return encoded_bytes(port.capacity, port.element_type)
 
 
 def pack(tensors: Sequence[Array] | None, port: PortInfo) -> Array:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tensorkiln.emit import weights
+from tensorkiln.emit import javascript, weights
 from tensorkiln.emit.entry import EntryPrinter
 from tensorkiln.emit.interface import CONTEXT_FIELDS, Interface
 from tensorkiln.emit.kernels import Call, Function
@@ -18,7 +18,7 @@ from tensorkiln.errors import ModelError
 from tensorkiln.loops.buffers import ALIGNMENT
 from tensorkiln.plan import Arena
 from tensorkiln.program import Program
-from tensorkiln.targets import Target
+from tensorkiln.targets import Target, resolve
 
 # Files of about this size build side by side.
 _LINES_IN_A_FILE = 1500
@@ -71,6 +71,8 @@ def write_folder(
         "kernels.h", name, prelude=prelude, preamble=preamble.text, declarations=declarations
     )
     others = [f"{name}.h", f"{name}.json", "CMakeLists.txt", *(x.name for x in folder.iterdir())]
+    for_the_web = target.machine == "wasm32"
+    others += javascript.file_names(name) * for_the_web
     manifest = Manifest(
         format_version=FORMAT_VERSION,
         name=name,
@@ -99,6 +101,7 @@ def write_folder(
         c_type=interface.element_type,
         context_fields=CONTEXT_FIELDS,
     )
+    texts |= javascript.module_texts(manifest) if for_the_web else {}
     write_texts(folder, texts | descriptions(manifest))
     return manifest, entry.kernels.calls
 
@@ -106,7 +109,10 @@ def write_folder(
 def descriptions(manifest: Manifest) -> dict[str, str]:
     """The files that list the others."""
     testbench = any(file.startswith("testbench/") for file in manifest.files)
-    cmake = render("CMakeLists.txt", manifest.name, manifest=manifest, testbench=testbench)
+    bare = resolve(manifest.target).is_bare
+    cmake = render(
+        "CMakeLists.txt", manifest.name, manifest=manifest, testbench=testbench, bare=bare
+    )
     document = json.dumps(manifest.as_json(), indent=2) + "\n"
     return {"CMakeLists.txt": cmake, f"{manifest.name}.json": document}
 

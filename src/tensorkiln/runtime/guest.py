@@ -18,7 +18,7 @@ import numpy as np
 
 from tensorkiln import targets
 from tensorkiln.dtypes import Array
-from tensorkiln.emit import Manifest, containers, encoding
+from tensorkiln.emit import Manifest, containers
 from tensorkiln.emit.manifest import PortInfo
 from tensorkiln.emit.rendering import render
 from tensorkiln.errors import ToolchainError
@@ -77,7 +77,8 @@ class Image:
 
 def _lay_out(manifest: Manifest) -> tuple[list[slice], int]:
     """Where each argument lies in the frame. None is aligned better than the interface promises."""
-    rooms = [(8 * len(manifest.dims), 8)] * bool(manifest.dims) + list(map(_room, manifest.ports))
+    rooms = [(8 * len(manifest.dims), 8)] * bool(manifest.dims)
+    rooms += [(containers.port_bytes(port), _alignment(port)) for port in manifest.ports]
     slots, end = [], 0
     for size, alignment in rooms:
         start = end + _GAP + alignment
@@ -86,13 +87,8 @@ def _lay_out(manifest: Manifest) -> tuple[list[slice], int]:
     return slots, end + _GAP
 
 
-def _room(port: PortInfo) -> tuple[int, int]:
-    dtype = port.element_type
-    if port.container:
-        return containers.struct_of(port).itemsize, 8
-    if encoding.is_encoded(dtype):
-        return encoding.encoded_bytes(port.capacity, dtype), 4 if port.max_string else 1
-    return port.capacity * dtype.size, dtype.size
+def _alignment(port: PortInfo) -> int:
+    return 8 if port.container else 4 if port.max_string else port.element_type.size
 
 
 def _record_type(kernels: int) -> type[ctypes.Structure]:

@@ -16,7 +16,7 @@ from tensorkiln.dtypes import Array
 from tensorkiln.emit import Manifest, containers, encoding
 from tensorkiln.emit.manifest import PortInfo
 from tensorkiln.errors import InputError
-from tensorkiln.runtime import arguments, cache
+from tensorkiln.runtime import arguments, cache, webassembly
 from tensorkiln.runtime.guest import Guest, Image
 from tensorkiln.runtime.memory import Memory
 from tensorkiln.runtime.publishing import publish
@@ -119,8 +119,8 @@ class Model:
             self._memory.seed, self._memory.counter = int(seed), int(counter)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write the C, which `tensorkiln.load` also reads."""
-        publish(self._folder, self._manifest, Path(folder))
+        """Write the C, which `tensorkiln.load` also reads, and for wasm32 the built module."""
+        publish(*webassembly.packaged(self._folder, self._manifest), Path(folder))
 
     def _invoke(self, values: Sequence[Any]) -> list[Array]:
         sizes: dict[str, int] = {}

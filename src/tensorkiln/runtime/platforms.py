@@ -33,8 +33,8 @@ class Platform(ABC):
     counts_instructions = False
     # What a reader of its measurements must know.
     caveat = ""
-    # Beside the model's own, for each of its sources.
-    cflags: Sequence[str] = ()
+    # Whether they tell the better of two kernels.
+    can_tune = True
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -66,7 +66,7 @@ class Platform(ABC):
 
     def objects(self, folder: Path, manifest: Manifest) -> list[Path]:
         """The model's sources, compiled. A profile's clock is left for the driver to supply."""
-        toolchain, flags = self.toolchain, [*manifest.cflags, *self.cflags]
+        toolchain, flags = self.toolchain, manifest.cflags
         sources = [file for file in manifest.sources if file != f"{manifest.name}_profile.c"]
         place = cache.made_from(
             folder,
@@ -90,6 +90,7 @@ class ArmLinux(Platform):
     get_compiler = "`apt install gcc-aarch64-linux-gnu libc6-dev-arm64-cross`"
     runner, get_runner = "qemu-aarch64", "`apt install qemu-user`"
     caveat = "This is the emulator's time, which says little about a real processor."
+    can_tune = False
 
     def link(self, inputs: Sequence[str], manifest: Manifest, image: Path) -> None:
         port = str(SUPPORT / "posix.c")
@@ -126,7 +127,6 @@ class CortexM(Platform):
     runner, get_runner = "qemu-system-arm", "`apt install qemu-system-arm`"
     counts_instructions = True
     caveat = "The count is exact, but it is not one of cycles."
-    cflags = ("-fstack-usage",)
 
     def link(self, inputs: Sequence[str], manifest: Manifest, image: Path) -> None:
         board = _BOARDS[self.target.name]

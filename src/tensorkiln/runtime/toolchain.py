@@ -66,7 +66,15 @@ class Toolchain:
             list(pool.map(compile_one, sources, objects))
         return objects
 
-    def run(self, arguments: Sequence[str], folder: Path) -> None:
+    def disassemble(self, program: Path) -> str:
+        asked = self.run(["-print-prog-name=objdump"], program.parent).strip()
+        command = [shutil.which(asked) or asked, "--disassemble", "--no-show-raw-insn", program]
+        try:
+            return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        except (OSError, subprocess.CalledProcessError):
+            raise ToolchainError(f"{asked} cannot read what {self.command[0]} builds.") from None
+
+    def run(self, arguments: Sequence[str], folder: Path) -> str:
         done = subprocess.run(
             [*self.command, *arguments],
             cwd=folder,
@@ -80,6 +88,7 @@ class Toolchain:
                 f"the C compiler ({shlex.join(self.command)}) failed. "
                 f"Set {self.variable} to use another.\n{diagnostics}"
             )
+        return done.stdout
 
 
 def find_toolchain() -> Toolchain:

@@ -6,15 +6,18 @@ import dataclasses
 import os
 import tempfile
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from tensorkiln.analysis.emulation import measure
 from tensorkiln.analysis.profile import kernel_seconds
 from tensorkiln.analysis.samples import sample_inputs
 from tensorkiln.compiler import Observer, Options, compile_graph
+from tensorkiln.errors import ModelError
 from tensorkiln.frontends import ModelSource, load_model
 from tensorkiln.runtime import Model
+from tensorkiln.runtime.guest import Image
 from tensorkiln.schedules import Choices
 
 _TRIALS = 6
@@ -62,7 +65,7 @@ def _measure(
         profiled = dataclasses.replace(options, profile=True)
         manifest = compile_graph(graph, profiled, folder, Observer())
         given = inputs or sample_inputs(manifest, load_model(source).graph)
-        seconds = kernel_seconds(Model(folder, manifest), given, _SECONDS_A_TRIAL)
+        seconds = _kernel_costs(Model(folder, manifest), given)
     plans, kernels = {}, defaultdict[str, set[int]](set)
     for problem, plan, nodes in options.machine.choices.log:
         plans[problem] = plan
@@ -70,3 +73,12 @@ def _measure(
             number for number, each in enumerate(manifest.kernels) if set(nodes) <= set(each.nodes)
         )
     return {each: (sum(seconds[n] for n in kernels[each]), plans[each]) for each in plans}
+
+
+def _kernel_costs(model: Model, inputs: Mapping[str, Any]) -> Sequence[float]:
+    """Times, or on Cortex-M instructions."""
+    if not isinstance(model.code, Image):
+        return kernel_seconds(model, inputs, _SECONDS_A_TRIAL)
+    if not model.code.platform.can_tune:
+        raise ModelError(f"tune for {model.manifest.target} on such a processor, not an emulator")
+    return measure(model, inputs, _SECONDS_A_TRIAL).kernels

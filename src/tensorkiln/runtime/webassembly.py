@@ -1,0 +1,39 @@
+"""Adding the .wasm file to a folder that was compiled for WebAssembly."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import shutil
+from pathlib import Path
+
+from tensorkiln import targets
+from tensorkiln.emit import Manifest
+from tensorkiln.emit.folder import descriptions, write_texts
+from tensorkiln.errors import ToolchainError
+from tensorkiln.runtime import cache
+from tensorkiln.runtime.platforms import WebAssembly
+
+
+def packaged(folder: Path, manifest: Manifest) -> tuple[Path, Manifest]:
+    """All that is saved: for wasm32, a copy of the folder that also has the built module."""
+    file, target = f"{manifest.name}.wasm", targets.resolve(manifest.target)
+    if target.machine != "wasm32" or file in manifest.files:
+        return folder, manifest
+    platform = WebAssembly(target)
+    try:
+        toolchain = platform.toolchain
+    except ToolchainError as error:
+        logging.getLogger("tensorkiln").warning("%s is not written, since %s", file, error)
+        return folder, manifest
+    fuller = dataclasses.replace(manifest, files=sorted([*manifest.files, file]))
+
+    def fill(place: Path) -> None:
+        for each in manifest.files:
+            (place / each).parent.mkdir(exist_ok=True)
+            shutil.copyfile(folder / each, place / each)
+        write_texts(place, descriptions(fuller))
+        objects = map(str, platform.objects(folder, manifest))
+        platform.link_module([*manifest.cflags, *objects], [f"{manifest.name}_run"], place / file)
+
+    return cache.made_from(folder, manifest.files, f"module by {toolchain}", fill), fuller

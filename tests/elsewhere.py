@@ -1,0 +1,45 @@
+"""Running code for targets that this processor is not."""
+
+import dataclasses
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tensorkiln import targets
+from tensorkiln.runtime import Model
+from tensorkiln.runtime.platforms import platform_for
+
+GUESTS = ["aarch64", "aarch64-dotprod", "wasm32", "cortex-m4", "cortex-m7", "cortex-m55"]
+CORTEX_M = [name for name in GUESTS if name.startswith("cortex-m")]
+
+
+def require(target):
+    """Skip the test unless the target's code can be built and run here. Gives its platform."""
+    platform = platform_for(targets.resolve(target))
+    if platform is None and not targets.host_can_run(targets.resolve(target)):
+        pytest.skip(f"this processor cannot run {target}")
+    if platform is not None and not platform.is_installed:
+        pytest.skip(f"the compiler or the emulator for {target} is not installed")
+    return platform
+
+
+def runnable(model, folder):
+    """The model, or if it is for AVX-512 and this processor has none, the same C built for AVX2.
+
+    The compiler splits the 64-byte vectors, and SIMDe stands in for the intrinsics.
+    """
+    target = model.manifest.target
+    if target != "x86-64-v4" or targets.host_can_run(targets.resolve(target)):
+        require(target)
+        return model
+    require("x86-64-v3")
+    if not Path("/usr/include/simde").is_dir():
+        pytest.skip("SIMDe is not installed")
+    shutil.copytree(model.folder, folder, dirs_exist_ok=True)
+    header = folder / f"{model.manifest.name}_kernels.h"
+    text = re.sub(r"defined\(__AVX512\w+\)", "1", header.read_text())
+    header.write_text(text.replace("<immintrin.h>", "<simde/x86/avx512.h>"))
+    flags = [*targets.resolve("x86-64-v3").cflags, "-DSIMDE_ENABLE_NATIVE_ALIASES", "-Wno-psabi"]
+    return Model(folder, dataclasses.replace(model.manifest, target="x86-64-v3", cflags=flags))
