@@ -54,12 +54,12 @@ def module_texts(manifest: Manifest) -> dict[str, str]:
 
 def _described(port: PortInfo) -> dict[str, Any]:
     """What JavaScript has no array for goes as bits or bytes, just as in C."""
-    dtype = port.element_type
+    dtype, shape = port.element_type, port.shape
     if port.container:
         array, bits, shape = "Uint8Array", 8, [port_bytes(port)]
     elif encoding.is_encoded(dtype):
-        array, bits, shape = "Uint8Array", dtype.bits, port.shape
+        array, bits = "Uint8Array", dtype.bits
     else:
         whole = f"{'Int' if dtype.kind == 'int' else 'Uint'}{8 * dtype.size}Array"
-        array, bits, shape = _ARRAYS.get(dtype.name, whole), 8 * dtype.size, port.shape
+        array, bits = _ARRAYS.get(dtype.name, whole), 8 * dtype.size
     return {"name": port.name, "array": array, "bits": bits, "shape": shape, "port": port}

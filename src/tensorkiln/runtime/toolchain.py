@@ -68,7 +68,12 @@ class Toolchain:
 
     def disassemble(self, program: Path) -> str:
         asked = self.run(["-print-prog-name=objdump"], program.parent).strip()
-        command = [shutil.which(asked) or asked, "--disassemble", "--no-show-raw-insn", program]
+        command = [
+            shutil.which(asked) or asked,
+            "--disassemble",
+            "--no-show-raw-insn",
+            str(program),
+        ]
         try:
             return subprocess.run(command, capture_output=True, text=True, check=True).stdout
         except (OSError, subprocess.CalledProcessError):
