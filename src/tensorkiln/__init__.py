@@ -9,8 +9,9 @@ from tensorkiln.errors import Error, InputError, ModelError, ToolchainError, Uns
 
 if TYPE_CHECKING:
     from tensorkiln import backend, te
-    from tensorkiln.api import build, compile, evaluate, load, optimize
+    from tensorkiln.api import build, compile, evaluate, export, load, optimize
     from tensorkiln.extending import operator, schedule
+    from tensorkiln.frontends.pytorch import translation
     from tensorkiln.quantization.api import quantize
     from tensorkiln.rewrite import Pattern
     from tensorkiln.runtime import Model
@@ -27,12 +28,14 @@ __all__ = [
     "build",
     "compile",
     "evaluate",
+    "export",
     "load",
     "operator",
     "optimize",
     "quantize",
     "schedule",
     "te",
+    "translation",
 ]
 
 _HOMES = {
@@ -41,6 +44,7 @@ _HOMES = {
     "operator": "extending",
     "quantize": "quantization.api",
     "schedule": "extending",
+    "translation": "frontends.pytorch",
 }
 
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import tempfile
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import onnx
 
@@ -13,16 +15,25 @@ from tensorkiln import builds, extending, reference, rewrite
 from tensorkiln.compiler import Observer, Options
 from tensorkiln.emit import Manifest
 from tensorkiln.errors import ModelError
-from tensorkiln.frontends import ModelSource, load_model
+from tensorkiln.files import refuse_overwriting
+from tensorkiln.frontends import ModelSource, load_model, pytorch
 from tensorkiln.lower.bindings import Bindings, Extent
+from tensorkiln.rewrite.output import data_file, is_too_large, save
 from tensorkiln.runtime import Model
 from tensorkiln.te import Tensor
 from tensorkiln.tuning import tuned
 
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+    from torch.nn import Module
+
 
 def compile(
-    model: ModelSource,
+    model: ModelSource | Module | ExportedProgram,
     *,
+    args: object = None,
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
     dims: Mapping[str, Extent] | None = None,
     shapes: Mapping[str, Sequence[Extent]] | None = None,
     consts: Mapping[str, Any] | None = None,
@@ -47,6 +58,7 @@ def compile(
     value of. `max_string` is the most bytes in a string, and `max_sequence` tensors in a sequence.
     `patterns` are tried before the built-in ones. `dump` names a folder for every stage's text.
     `tune` chooses each kernel's plan by measuring it, and `tuning` names a record of such choices.
+    A PyTorch module needs example inputs: `args`, `kwargs` and `dynamic_shapes` are `export`'s.
     """
     options = Options(
         name=builds.model_name(model, name),
@@ -64,9 +76,60 @@ def compile(
         patterns=tuple(dict.fromkeys((*patterns, *rewrite.BUILT_IN))),
     )
     observer = _observer(dump)
-    if tune or tuning:
-        options = tuned(model, options, observer, tune=tune, record=tuning)
-    return builds.generate(model, options, observer)
+
+    def generate(source: ModelSource, options: Options) -> Model:
+        if tune or tuning:
+            options = tuned(source, options, observer, tune=tune, record=tuning)
+        return builds.generate(source, options, observer)
+
+    if not pytorch.is_pytorch(model) and args is kwargs is dynamic_shapes is None:
+        return generate(cast(ModelSource, model), options)
+    exported = pytorch.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
+    bindings = replace(options.bindings, states={**exported.states, **options.bindings.states})
+    # As a file, the weights are mapped rather than copied, and may be of any size.
+    with tempfile.TemporaryDirectory() as folder:
+        save(exported.model, Path(folder, "model.onnx"), external=True)
+        compiled = generate(Path(folder, "model.onnx"), replace(options, bindings=bindings))
+    if exported.initial:
+        compiled.reset(exported.initial)
+    return compiled
+
+
+def export(
+    module: Module | ExportedProgram | str | os.PathLike[str] | bytes,
+    args: object = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    opset: int = pytorch.DEFAULT_OPSET,
+    input_names: Sequence[str] = (),
+    output_names: Sequence[str] = (),
+    path: str | os.PathLike[str] | None = None,
+) -> onnx.ModelProto:
+    """Translate a PyTorch module, an `ExportedProgram` or a .pt2 file to ONNX.
+
+    `args` and `kwargs` are example inputs, and `dynamic_shapes` is `torch.export`'s, where a name
+    also serves for a `Dim`. `path` names a file to write too. Weights above 2 GB need it: they
+    go into `PATH.data`, which the result refers to.
+    """
+    if path is not None and isinstance(module, str | os.PathLike):
+        for output in (Path(path), data_file(Path(path))):
+            refuse_overwriting(output, [module])
+    model = pytorch.export(
+        module,
+        args,
+        kwargs,
+        dynamic_shapes=dynamic_shapes,
+        opset=opset,
+        input_names=input_names,
+        output_names=output_names,
+    ).model
+    if path is not None:
+        save(model, Path(path))
+        return onnx.load(path, "protobuf", load_external_data=False)
+    if is_too_large(model):
+        raise ModelError("a ModelProto holds 2 GB, and the weights are more. Give path=.")
+    return rewrite.to_proto(model)
 
 
 def build(

@@ -17,7 +17,7 @@ from tensorkiln.compiler import Observer, Options, compile_graph, compile_progra
 from tensorkiln.emit import Manifest
 from tensorkiln.emit.text import identifier
 from tensorkiln.errors import ModelError
-from tensorkiln.frontends import ModelSource, load_model
+from tensorkiln.frontends import ModelSource, load_model, pytorch
 from tensorkiln.frontends.onnx_file import external_files
 from tensorkiln.program import Program
 from tensorkiln.runtime import Model, cache
@@ -28,7 +28,7 @@ _NOTES = "notes.txt"
 _MOST_THREADS = 256
 
 
-def model_name(source: ModelSource | None, name: str | None) -> str:
+def model_name(source: object, name: str | None) -> str:
     if name is None:
         stem = Path(source).stem if isinstance(source, str | os.PathLike) else "model"
         return identifier(stem, "model")
@@ -71,7 +71,9 @@ def generate_program(program: Program, options: Options, observer: Observer) -> 
 def _is_extended(options: Options) -> bool:
     """Whether a user's code takes part, which can change without any file that we know of."""
     own_patterns = options.patterns not in (None, rewrite.BUILT_IN)
-    return own_patterns or any(definition.is_users for definition in ops.definitions())
+    if own_patterns or pytorch.has_users_translations():
+        return True
+    return any(definition.is_users for definition in ops.definitions())
 
 
 def _key(source: ModelSource, options: Options) -> str | None:

@@ -9,7 +9,16 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from tensorkiln.cli import building, caching, listing, measuring, quantizing, rewriting, terminal
+from tensorkiln.cli import (
+    building,
+    caching,
+    exporting,
+    listing,
+    measuring,
+    quantizing,
+    rewriting,
+    terminal,
+)
 from tensorkiln.cli.terminal import Status
 from tensorkiln.errors import Error, ToolchainError
 
@@ -28,6 +37,7 @@ for command in (
     measuring.bench,
     rewriting.optimize,
     quantizing.quantize,
+    exporting.export,
     listing.ops,
     rewriting.patterns,
     listing.targets,

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from tensorkiln.errors import ModelError
+from tensorkiln.frontends import pytorch
 from tensorkiln.frontends.maps import without_maps
 from tensorkiln.frontends.sparse import densified
 from tensorkiln.frontends.spconv import spell_out_sites
@@ -21,7 +22,10 @@ ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 
 _LOOKALIKES = {
     b"version https://git-lfs": "is a Git LFS pointer, not the model. Run `git lfs pull`.",
-    b"PK\x03\x04": "is a zip archive (a PyTorch checkpoint?), not ONNX. Export it to ONNX first.",
+    b"PK\x03\x04": (
+        "is a zip archive (a PyTorch checkpoint?), not ONNX. Save the module with "
+        "torch.export.save, or export it to ONNX first."
+    ),
     b"<!DOCTYPE html": "is a web page, not ONNX. Download the raw file instead.",
 }
 
@@ -32,6 +36,8 @@ def load_model(source: ModelSource) -> ir.Model:
     if isinstance(source, str | os.PathLike):
         label, path = os.fspath(source), Path(source)
         source = _read(path)
+    if pytorch.is_pytorch(source):
+        return pytorch.export(path or source).model
     if isinstance(source, bytes | bytearray | memoryview):
         source = _parse(bytes(source), label)
     if not isinstance(source, onnx.ModelProto):

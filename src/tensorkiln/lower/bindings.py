@@ -13,6 +13,7 @@ import onnx_ir as ir
 from tensorkiln import dtypes, te
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.frontends.ranges import Range
 from tensorkiln.lower.containers import unwrapped
 from tensorkiln.te import Dim, Size, Tensor
 
@@ -43,8 +44,15 @@ def dimension_name(dimension: int | ir.SymbolicDim) -> str | None:
 
 
 class Binder:
-    def __init__(self, graph: ir.Graph, bindings: Bindings, note: Callable[[str], None]) -> None:
-        self._bindings, self._note = bindings, note
+    def __init__(
+        self,
+        graph: ir.Graph,
+        bindings: Bindings,
+        note: Callable[[str], None],
+        valid: Mapping[str, Range],
+    ) -> None:
+        """`valid` has the range that a dimension was exported for, which is also its default."""
+        self._bindings, self._note, self._valid = bindings, note, valid
         self._sizes: dict[str, Dim] = {}
         self._unbound: dict[str, None] = {}
         names = [value.name or "" for value in graph.inputs]
@@ -101,12 +109,15 @@ class Binder:
             return dimension
         if label in self._sizes:
             return self._sizes[label]
+        least, most = self._valid.get(label, (0, None))
+        if most is not None:
+            return self._bind(label, (least, most))
         pattern = "x".join(str(d) if isinstance(d, int) and d >= 0 else "N" for d in declared)
         option = f"--dim {label}=N" if dimension_name(dimension) else f"--shape {name}={pattern}"
         if axis > 0:
             self._unbound[option] = None
             return 1
-        size = next(iter(self._bindings.samples.get(name, ())), 1)
+        size = next(iter(self._bindings.samples.get(name, ())), max(least, 1))
         self._note(f"the leading size of {name!r} is taken as {size}; {option} sets another")
         return self._bind(label, size)
 
@@ -117,6 +128,12 @@ class Binder:
             raise ModelError(f"{label} must be a whole number or a pair, not {extent!r}") from None
         if not 0 <= lo <= hi <= _LARGEST_SIZE:
             raise ModelError(f"{label} must lie in 0..{_LARGEST_SIZE}, smaller end first: {extent}")
+        least, most = self._valid.get(label, (0, None))
+        if lo < least or (most is not None and hi > most):
+            raise ModelError(
+                f"the model was exported for {label} in {least}..{most or ''}, and may be wrong "
+                "outside that. Stay inside, or export it again with a wider range."
+            )
         size = self._sizes.setdefault(label, lo if lo == hi else Size(label, lo, hi))
         if (te.lower(size), te.upper(size)) != (lo, hi):
             raise ModelError(f"the dimension {label!r} is given two different sizes")

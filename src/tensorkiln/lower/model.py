@@ -11,6 +11,7 @@ from tensorkiln import dtypes, te
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.flow import Region, Value
 from tensorkiln.flow.values import content_of
+from tensorkiln.frontends import ranges
 from tensorkiln.loops.statements import Assign
 from tensorkiln.lower import containers
 from tensorkiln.lower.bindings import Binder, Bindings, dimension_name
@@ -51,7 +52,8 @@ def _lower(model: ir.Model, bindings: Bindings, note: Callable[[str], None]) -> 
         inputs.append(port)
         return received
 
-    arguments = [argument(*pair) for pair in Binder(graph, bindings, note).tensors.items()]
+    binder = Binder(graph, bindings, note, ranges.recorded(model))
+    arguments = [argument(*pair) for pair in binder.tensors.items()]
     results, outputs = {}, []
     for value, result in zip(graph.outputs, lowering.main_graph(graph, arguments), strict=True):
         name = value.name or ""

@@ -47,7 +47,7 @@ def rewrite_file(source: Path, destination: Path, **options: object) -> Report:
 def save(model: ir.Model, destination: Path, external: bool = False) -> None:
     """Weights go into `data_file` if that is asked for, or if they are too large."""
     with replacing(destination) as path:
-        if external or sum(tensor.nbytes for tensor in _tensors(model)) > _MOST_INLINE_BYTES:
+        if external or is_too_large(model):
             ir.save(
                 model,
                 path,
@@ -63,6 +63,11 @@ def save(model: ir.Model, destination: Path, external: bool = False) -> None:
 
 def data_file(model: Path) -> Path:
     return model.parent / f"{model.name}.data"
+
+
+def is_too_large(model: ir.Model) -> bool:
+    """Whether the weights are more than a `ModelProto` can hold."""
+    return sum(tensor.nbytes for tensor in _tensors(model)) > _MOST_INLINE_BYTES
 
 
 def _loaded(tensor: ir.ExternalTensor) -> ir.TensorProtocol:

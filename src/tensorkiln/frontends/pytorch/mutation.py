@@ -1,0 +1,65 @@
+"""In-place operators. Most are read as their pure twins, which saves tracing the model again."""
+
+from __future__ import annotations
+
+import functools
+import re
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+
+# A composite operator may return its argument without its schema saying so. These never do.
+_ALWAYS_FRESH = re.compile(r"aten::(conv|linear$|matmul$|\w+_norm$|\w+_pool\dd$)")
+
+
+@functools.cache
+def functional(target: OpOverload) -> OpOverload:
+    """The operator that returns what this one leaves in its first argument, or else itself."""
+    schema = target._schema
+    name = re.sub(r"^__i(?=\w+__$)|(?<!_)_$", lambda x: x[0][:-1], schema.name.partition("::")[2])
+    if target.namespace != "aten" or not schema.is_mutable:
+        return target
+    if torch.Tag.inplace_view in target.tags and name != "detach":
+        return target
+    twin = getattr(getattr(torch.ops.aten, name, None), schema.overload_name or "default", None)
+    names = [formal.name for formal in schema.arguments[1:]]
+    is_twin = twin is not None and [formal.name for formal in twin._schema.arguments[1:]] == names
+    return twin if is_twin and isinstance(twin, OpOverload) else target
+
+
+def needs_functionalizing(module: fx.GraphModule) -> bool:
+    """Whether some write can be seen other than through the result of its operator."""
+    for each in module.modules():
+        if isinstance(each, fx.GraphModule):
+            for node in each.graph.nodes:
+                if _is_autocast(node) or (_writes(node) and not _is_private(node)):
+                    return True
+    return False
+
+
+def _is_autocast(node: fx.Node) -> bool:
+    """Its casts are in the graph only after PyTorch has traced it again."""
+    return getattr(node.target, "__name__", "") == "wrap_with_autocast" and bool(node.args[2])
+
+
+def _writes(node: fx.Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+
+
+def _is_private(write: fx.Node) -> bool:
+    written = write.args[0] if write.args else None
+    if not isinstance(written, fx.Node) or functional(write.target) is write.target:
+        return False
+    readers = [user for user in written.users if user is not write]
+    return (_is_fresh(written) or _writes(written)) and all(
+        reader < write and _is_fresh(reader) for reader in readers
+    )
+
+
+def _is_fresh(node: fx.Node) -> bool:
+    """Whether the node's result shares no memory with its arguments."""
+    target = node.target
+    if not isinstance(target, OpOverload) or any(x.alias_info for x in target._schema.returns):
+        return False
+    return not target._can_decompose() or bool(_ALWAYS_FRESH.match(target._schema.name))
