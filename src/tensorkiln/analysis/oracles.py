@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import onnx
 import onnx_ir as ir
@@ -15,7 +15,8 @@ from tensorkiln.analysis import peers
 from tensorkiln.errors import InputError, ModelError
 from tensorkiln.frontends import load_model
 
-NAMES = ("onnxruntime", "reference")
+Runner: TypeAlias = Callable[[Mapping[str, Any]], dict[str, Any]]
+
 # On processors without VNNI, ONNX Runtime's kernels for these saturate.
 _INTEGER_PRODUCTS = frozenset(
     {"ConvInteger", "MatMulInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul"}
@@ -28,7 +29,7 @@ class Oracle:
     """`run` raises InputError for inputs that the model does not accept."""
 
     name: str
-    run: Callable[[Mapping[str, Any]], dict[str, Any]]
+    run: Runner
 
 
 def choose_oracle(
@@ -55,10 +56,10 @@ def choose_oracle(
 def make_oracle(name: str, source: Path | onnx.ModelProto) -> Oracle:
     if name not in NAMES:
         raise ModelError(f"there is no oracle {name!r}. Choose from {', '.join(NAMES)}.")
-    return Oracle(name, _evaluator(source) if name == "reference" else _onnxruntime(source))
+    return Oracle(name, _MAKERS[name](source))
 
 
-def _evaluator(source: Path | onnx.ModelProto) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
+def _evaluator(source: Path | onnx.ModelProto) -> Runner:
     model = load_model(source)
 
     def run(inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -70,16 +71,31 @@ def _evaluator(source: Path | onnx.ModelProto) -> Callable[[Mapping[str, Any]], 
     return run
 
 
-def _onnxruntime(source: Path | onnx.ModelProto) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
+def _onnxruntime(source: Path | onnx.ModelProto) -> Runner:
     with peers.blaming("onnxruntime"):
         content = source if isinstance(source, Path) else source.SerializeToString()
         session = peers.onnxruntime_session(content, threads=1, optimized=False)
     names = [output.name for output in session.get_outputs()]
 
+    return _refusing(
+        "onnxruntime", lambda x: dict(zip(names, session.run(names, dict(x)), strict=True))
+    )
+
+
+def _litert(source: Path | onnx.ModelProto) -> Runner:
+    if not isinstance(source, Path):
+        raise ModelError("litert gives only a model's outputs. Leave out --per-node or --against.")
+    with peers.blaming("litert"):
+        return _refusing("litert", peers.litert_runner(source, threads=1, optimized=False))
+
+
+def _refusing(name: str, runner: Runner) -> Runner:
+    """Once a runtime has loaded the model, what goes wrong is down to the inputs."""
+
     def run(inputs: Mapping[str, Any]) -> dict[str, Any]:
         try:
-            with peers.blaming("onnxruntime"):
-                return dict(zip(names, session.run(names, dict(inputs)), strict=True))
+            with peers.blaming(name):
+                return runner(inputs)
         except peers.PeerError as error:
             raise InputError(str(error)) from error
 
@@ -88,3 +104,7 @@ def _onnxruntime(source: Path | onnx.ModelProto) -> Callable[[Mapping[str, Any]]
 
 def _is_in_numpy(value: ir.Value) -> bool:
     return not value.dtype or value.dtype.numpy().isbuiltin == 1
+
+
+_MAKERS = {"onnxruntime": _onnxruntime, "reference": _evaluator, "litert": _litert}
+NAMES = tuple(_MAKERS)

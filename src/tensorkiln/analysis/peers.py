@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import importlib.util
 import re
@@ -16,13 +17,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensorkiln.errors import Error, ModelError, ToolchainError
-from tensorkiln.frontends import load_model
+from tensorkiln.frontends import load_model, tflite
 from tensorkiln.rewrite import to_proto
 
 Values: TypeAlias = Mapping[str, Any]
 Peer: TypeAlias = Callable[[], dict[str, Any]]
 
 _LONGEST_REASON = 400
+_PACKAGES = {"litert": "ai_edge_litert"}
 
 
 class PeerError(ToolchainError):
@@ -41,11 +43,11 @@ def require(name: str) -> None:
     if name not in _MAKERS:
         raise ModelError(f"there is no peer {name!r}. Choose from {', '.join(_MAKERS)}.")
     if not is_installed(name):
-        raise PeerError(f"{name} is not installed. Run `pip install {name}`.")
+        raise PeerError(f"{name} is not installed. Run `pip install {_PACKAGES.get(name, name)}`.")
 
 
 def is_installed(name: str) -> bool:
-    return importlib.util.find_spec(name) is not None
+    return importlib.util.find_spec(_PACKAGES.get(name, name)) is not None
 
 
 @contextmanager
@@ -72,7 +74,8 @@ def onnxruntime_session(model: Path | bytes, threads: int, optimized: bool) -> A
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     source = model if isinstance(model, bytes) else str(model)
     # The loader makes a tensor of a classifier's maps, and the results must be comparable.
-    if isinstance(model, Path) and b"ZipMap" in model.read_bytes():
+    content = model.read_bytes() if isinstance(model, Path) else b""
+    if b"ZipMap" in content or tflite.is_tflite(content):
         source = to_proto(load_model(model)).SerializeToString()
     return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
 
@@ -81,6 +84,42 @@ def _onnxruntime(model: Path, inputs: Values, threads: int) -> Peer:
     session = onnxruntime_session(model, threads, optimized=True)
     names, feeds = [output.name for output in session.get_outputs()], dict(inputs)
     return lambda: dict(zip(names, session.run(names, feeds), strict=True))
+
+
+def litert_runner(model: Path, threads: int, optimized: bool) -> Callable[[Values], dict[str, Any]]:
+    """Unless it is `optimized`, LiteRT uses its reference kernels."""
+    litert: Any = importlib.import_module("ai_edge_litert.interpreter")
+    if not tflite.is_tflite(content := model.read_bytes()):
+        raise PeerError("litert cannot run the model: it takes only TensorFlow Lite files")
+    kernels = litert.OpResolverType.AUTO if optimized else litert.OpResolverType.BUILTIN_REF
+    interpreter = litert.Interpreter(
+        model_content=content, num_threads=threads, experimental_op_resolver_type=kernels
+    )
+    interpreter.allocate_tensors()
+    graph, ports = load_model(model).graph, interpreter.get_input_details()
+    if len(graph.inputs) != len(ports):
+        raise PeerError("litert cannot run the model: it keeps the model's states to itself")
+    sources = {x.name or "": port["index"] for x, port in zip(graph.inputs, ports, strict=True)}
+    shapes = {port["index"]: tuple(port["shape"]) for port in ports}
+    results = zip(graph.outputs, interpreter.get_output_details(), strict=True)
+    outputs = {x.name or "": port["index"] for x, port in results}
+
+    def run(inputs: Values) -> dict[str, Any]:
+        for name, number in sources.items():
+            if inputs[name].shape != shapes[number]:
+                shapes[number] = inputs[name].shape
+                interpreter.resize_tensor_input(number, shapes[number])
+        interpreter.allocate_tensors()
+        for name, number in sources.items():
+            interpreter.set_tensor(number, inputs[name])
+        interpreter.invoke()
+        return {name: np.asarray(interpreter.get_tensor(n)) for name, n in outputs.items()}
+
+    return run
+
+
+def _litert(model: Path, inputs: Values, threads: int) -> Peer:
+    return functools.partial(litert_runner(model, threads, optimized=True), inputs)
 
 
 def _openvino(model: Path, inputs: Values, threads: int) -> Peer:
@@ -165,5 +204,5 @@ def _output_names(model: Path) -> list[str]:
     return [value.name or "" for value in load_model(model).graph.outputs]
 
 
-_MAKERS = {"onnxruntime": _onnxruntime, "openvino": _openvino, "ncnn": _ncnn}
+_MAKERS = {"onnxruntime": _onnxruntime, "openvino": _openvino, "ncnn": _ncnn, "litert": _litert}
 NAMES = tuple(_MAKERS)

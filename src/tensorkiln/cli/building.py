@@ -150,7 +150,7 @@ def _print_costs(manifest: "Manifest", costs: "Costs", built: "Footprint") -> No
 @with_build_options
 def run(
     model: Annotated[
-        Path, typer.Argument(metavar="MODEL", help="The ONNX file, or a compiled folder.")
+        Path, typer.Argument(metavar="MODEL", help="The model file, or a compiled folder.")
     ],
     build: Build,
     inputs: Annotated[
@@ -171,7 +171,7 @@ def run(
 
     is_compiled = model.is_dir() or model.suffix == ".json"
     if is_compiled and (reference or build != Build()):
-        raise ModelError(f"{model} is compiled already. To change options, give the ONNX file.")
+        raise ModelError(f"{model} is compiled already. To change options, give the model file.")
     with terminal.observing() as observer:
         if is_compiled:
             outputs, sources = _run_folder(model, inputs, observer)

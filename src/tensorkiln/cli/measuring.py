@@ -28,7 +28,9 @@ def verify(
     inputs: Inputs = None,
     against: Annotated[
         str | None,
-        typer.Option(metavar="onnxruntime|reference", help="Default: ONNX Runtime, if installed."),
+        typer.Option(
+            metavar="onnxruntime|reference|litert", help="Default: ONNX Runtime, if installed."
+        ),
     ] = None,
     per_node: Annotated[
         bool, typer.Option("--per-node", help="Compare every node; name the first that diverges.")
@@ -108,7 +110,7 @@ def bench(
         list[str] | None,
         typer.Option(
             metavar="PEER,...",
-            help="Of onnxruntime, openvino and ncnn, or none. Default: ONNX Runtime, if installed.",
+            help="Of onnxruntime, openvino, ncnn and litert, or none. Default: ONNX Runtime.",
         ),
     ] = None,
     per_kernel: Annotated[

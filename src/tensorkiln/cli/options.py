@@ -26,7 +26,7 @@ def _option(flag: str, metavar: str, meaning: str, **settings: Any) -> Any:
     return typer.Option(flag, metavar=metavar, help=meaning, **settings)
 
 
-ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="The ONNX file.")]
+ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="The ONNX or .tflite file.")]
 Inputs = Annotated[
     Path | None, _option("--inputs", "IN.npz", "Arrays by input name, in place of seeded ones.")
 ]

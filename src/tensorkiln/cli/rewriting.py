@@ -16,7 +16,7 @@ _MOST_NEAR_MATCHES = 10
 
 
 def optimize(
-    model: Annotated[Path, typer.Argument(help="The ONNX file to read.")],
+    model: Annotated[Path, typer.Argument(help="The ONNX or .tflite file to read.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The ONNX file to write.")],
     opset: Annotated[
         int | None, typer.Option(help="Raise the model's opset, so that more patterns apply.")

@@ -1,4 +1,4 @@
-"""Reading ONNX from a path, from bytes or from a `ModelProto`."""
+"""Reading ONNX from a path, from bytes or from a `ModelProto`; and TensorFlow Lite as ONNX."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from tensorkiln.errors import ModelError
-from tensorkiln.frontends import pytorch
+from tensorkiln.frontends import pytorch, tflite
 from tensorkiln.frontends.maps import without_maps
 from tensorkiln.frontends.sparse import densified
 from tensorkiln.frontends.spconv import spell_out_sites
@@ -83,6 +83,8 @@ def _read(path: Path) -> bytes:
 def _parse(content: bytes, label: str) -> onnx.ModelProto:
     if not content:
         raise ModelError(f"{label} is empty. Export or fetch it again.")
+    if tflite.is_tflite(content):
+        return tflite.translate(content, label)
     for prefix, explanation in _LOOKALIKES.items():
         if content.startswith(prefix):
             raise ModelError(f"{label} {explanation}")

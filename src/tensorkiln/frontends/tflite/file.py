@@ -1,0 +1,241 @@
+"""Reading the flatbuffer into plain records, so that all damage shows here and at once."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import re
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import ml_dtypes
+import numpy as np
+
+from tensorkiln.dtypes import Array
+from tensorkiln.errors import ModelError, UnsupportedError
+
+_SCHEMA_VERSION = 3
+_ABSENT = -1
+_NUMPY_TYPES = {
+    name.upper(): np.dtype(getattr(ml_dtypes, name, name))
+    for name in (
+        *("float16", "bfloat16", "float32", "float64", "bool", "int4", "int8", "int16"),
+        *("int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+    )
+}
+# What the generated accessors, and NumPy, raise when an offset or a length is wrong.
+_DAMAGE = (struct.error, ArithmeticError, LookupError, TypeError, ValueError)
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """real = scale * (stored - zero_point), with one pair in all or one for each of `axis`."""
+
+    scale: tuple[float, ...]
+    zero_point: tuple[int, ...]
+    axis: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    name: str
+    kind: str
+    # A size that varies is given here as it was when the model was converted.
+    shape: tuple[int, ...]
+    varying: frozenset[int] = frozenset()
+    quantization: Quantization | None = None
+    data: Array | None = None
+    is_variable: bool = False
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        if self.kind not in _NUMPY_TYPES:
+            raise UnsupportedError(f"{self.name!r} has the element type {self.kind}")
+        return _NUMPY_TYPES[self.kind]
+
+
+@dataclass(frozen=True)
+class Operator:
+    kind: str
+    inputs: tuple[Tensor | None, ...]
+    outputs: tuple[Tensor, ...]
+    options: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    operators: tuple[Operator, ...]
+
+
+def is_tflite(content: bytes) -> bool:
+    return content[4:8] == b"TFL3"
+
+
+def read(content: bytes, label: str) -> list[Subgraph]:
+    """The main graph, and then those that its operators call."""
+    try:
+        import tflite
+    except ImportError:
+        raise UnsupportedError(
+            f"{label} is a TensorFlow Lite file. To read it, run `pip install tflite`."
+        ) from None
+    try:
+        return _Reader(tflite, content, label).subgraphs()
+    except _DAMAGE:
+        raise ModelError(f"{label} is truncated or damaged. Fetch it again.") from None
+
+
+class _Reader:
+    def __init__(self, schema: Any, content: bytes, label: str) -> None:
+        self._schema, self._content, self._label = schema, content, label
+        self._model = schema.Model.GetRootAs(content)
+
+    def subgraphs(self) -> list[Subgraph]:
+        if (version := self._model.Version()) != _SCHEMA_VERSION:
+            raise ModelError(f"{self._label} has the schema version {version}. Convert it again.")
+        graphs = [self._subgraph(each) for each in _tables(self._model, "Subgraphs")]
+        if not graphs or not graphs[0].outputs:
+            raise ValueError("there is nothing to compute")
+        return graphs
+
+    def _subgraph(self, graph: Any) -> Subgraph:
+        tensors = [self._tensor(each) for each in _tables(graph, "Tensors")]
+        codes = _tables(self._model, "OperatorCodes")
+
+        def listed(table: Any, field: str) -> tuple[Tensor, ...]:
+            return tuple(_item(tensors, number) for number in _numbers(table, field))
+
+        def operator(table: Any) -> Operator:
+            numbers = _numbers(table, "Inputs")
+            inputs = tuple(None if n == _ABSENT else _item(tensors, n) for n in numbers)
+            kind = self._kind(codes[table.OpcodeIndex()])
+            return Operator(kind, inputs, listed(table, "Outputs"), self._options(table))
+
+        operators = tuple(map(operator, _tables(graph, "Operators")))
+        return Subgraph(listed(graph, "Inputs"), listed(graph, "Outputs"), operators)
+
+    def _kind(self, code: Any) -> str:
+        number = code.BuiltinCode()
+        name = _names(self._schema.BuiltinOperator).get(number, f"BUILTIN_{number}")
+        return _text(code.CustomCode()) or name if name == "CUSTOM" else name
+
+    def _tensor(self, table: Any) -> Tensor:
+        name, shape = _text(table.Name()), _numbers(table, "Shape")
+        kind = _names(self._schema.TensorType).get(table.Type(), f"number {table.Type()}")
+        if min(shape, default=0) < 0:
+            raise ValueError("a size is negative")
+        varying = frozenset(n for n, x in enumerate(_numbers(table, "ShapeSignature")) if x < 0)
+        if table.Sparsity() is not None:
+            raise UnsupportedError(
+                f"{self._label} keeps {name!r} as a sparse tensor. Convert it without sparsity."
+            )
+        quantization = self._quantization(table.Quantization(), shape) if "INT" in kind else None
+        # Only a state's type counts, and whether it is one: its buffer is not its first value.
+        data = None if table.IsVariable() else self._data(table.Buffer(), kind, shape)
+        return Tensor(name, kind, shape, varying, quantization, data, bool(table.IsVariable()))
+
+    def _quantization(self, table: Any, shape: tuple[int, ...]) -> Quantization | None:
+        if table is not None and table.DetailsType():
+            raise UnsupportedError(
+                f"{self._label} is quantized by blocks or in a custom way. Quantize it by channel."
+            )
+        scale = () if table is None else _numbers(table, "Scale")
+        if not any(scale):
+            return None
+        zero_point = _numbers(table, "ZeroPoint") or (0,)
+        # Older converters give a bias the axis of its weights.
+        axis = table.QuantizedDimension() if len(scale) > 1 and len(shape) > 1 else 0
+        if len(scale) > 1 and len(scale) != _item(shape, axis):
+            raise ValueError("the scales do not fit the shape")
+        if not all(0 <= each < math.inf for each in scale):
+            raise ValueError("a scale is not a positive number")
+        return Quantization(scale, tuple(np.broadcast_to(zero_point, len(scale)).tolist()), axis)
+
+    def _data(self, number: int, kind: str, shape: tuple[int, ...]) -> Array | None:
+        if not number or kind not in _NUMPY_TYPES:
+            return None
+        if number >= self._model.BuffersLength():
+            raise IndexError(number)
+        buffer = self._model.Buffers(number)
+        if buffer.Offset() > 1:
+            raw = np.frombuffer(self._content, np.uint8, buffer.Size(), buffer.Offset())
+        elif buffer.DataLength():
+            raw = buffer.DataAsNumpy()
+        else:
+            return None if math.prod(shape) else np.zeros(shape, _NUMPY_TYPES[kind])
+        if kind == "INT4":
+            raw = np.stack([raw & 15, raw >> 4], axis=-1).ravel()[: math.prod(shape)]
+        data: Array = raw.view(_NUMPY_TYPES[kind]).reshape(shape)
+        return data
+
+    def _options(self, operator: Any) -> dict[str, Any]:
+        if operator.CustomOptionsLength():
+            return _custom_options(operator.CustomOptionsAsNumpy().tobytes())
+        name = _names(self._schema.BuiltinOptions).get(operator.BuiltinOptionsType(), "NONE")
+        if name == "NONE" or (place := operator.BuiltinOptions()) is None:
+            return {}
+        table = getattr(self._schema, name)()
+        table.Init(place.Bytes, place.Pos)
+        return {key: _field(table, field) for key, field in _fields(type(table)).items()}
+
+
+def _custom_options(content: bytes) -> dict[str, Any]:
+    """By custom they are a FlexBuffer map, but an operator may keep any bytes there."""
+    from flatbuffers import flexbuffers
+
+    with contextlib.suppress(*_DAMAGE, AssertionError, RecursionError):
+        root = flexbuffers.GetRoot(content)
+        if root.IsMap:
+            options: dict[str, Any] = root.Value
+            return options
+    return {"custom_options": list(content)}
+
+
+@functools.cache
+def _names(enumeration: type) -> dict[int, str]:
+    return {value: name for name, value in vars(enumeration).items() if not name.startswith("_")}
+
+
+def _fields(table: type) -> dict[str, str]:
+    """The accessors of a generated class, by the names that the schema gives its fields."""
+    helper = re.compile(r"^(_|GetRootAs|Init$)|(Identifier|AsNumpy|Length|IsNone)$")
+    accessors = [name for name in vars(table) if not helper.search(name)]
+    return {re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower(): name for name in accessors}
+
+
+def _field(table: Any, field: str) -> Any:
+    if hasattr(table, f"{field}AsNumpy"):
+        return _numbers(table, field)
+    value = getattr(table, field)()
+    return _text(value) if isinstance(value, bytes) else value
+
+
+def _tables(table: Any, field: str) -> list[Any]:
+    return [getattr(table, field)(n) for n in range(getattr(table, f"{field}Length")())]
+
+
+def _numbers(table: Any, field: str) -> tuple[Any, ...]:
+    if not getattr(table, f"{field}Length")():
+        return ()
+    return tuple(getattr(table, f"{field}AsNumpy")().tolist())
+
+
+def _item(items: Sequence[Item], number: int) -> Item:
+    if number < 0:
+        raise IndexError(number)
+    return items[number]
+
+
+def _text(raw: bytes | None) -> str:
+    return (raw or b"").decode(errors="replace")
