@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from tensorkiln.errors import InputError
 
@@ -82,3 +84,12 @@ def bytes_in(text: str) -> int | None:
     """The number in "65536", "64K" or "1.5 GiB", or None if it is not written like those."""
     match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?([KMG]?)(?:I?B)?", text.strip().upper())
     return int(float(match[1]) * 1024 ** ["", "K", "M", "G"].index(match[2])) if match else None
+
+
+def json_safe(value: Any) -> Any:
+    """JSON has no infinity and no NaN."""
+    if isinstance(value, Mapping):
+        return {key: json_safe(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [json_safe(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -89,7 +89,7 @@ def benchmark(
         ratio = median / medians[OURS]
         timings[name] = dataclasses.replace(timings[name], seconds=median, ratio=ratio)
 
-    kernels = profile(subject, given, seconds / 2) if per_kernel else None
+    kernels = profile(profiled(subject), given, seconds / 2) if per_kernel else None
     return Benchmark(model.manifest.target, threads, shapes, list(timings.values()), kernels)
 
 

@@ -42,6 +42,10 @@ class KernelTime:
     # How often it ran in one call of the model. `seconds` is for all of those runs.
     runs: int
 
+    @property
+    def ceiling(self) -> str:
+        return "peak" if self.bound == "compute" else "bandwidth"
+
 
 @dataclass(frozen=True)
 class Profile:
@@ -82,9 +86,8 @@ def profiled(subject: Subject) -> Model:
     return model
 
 
-def profile(subject: Subject, inputs: Mapping[str, Any], seconds: float) -> Profile:
+def profile(model: Model, inputs: Mapping[str, Any], seconds: float) -> Profile:
     """Rates hold for inputs of the largest sizes."""
-    model = profiled(subject)
     manifest, medians = model.manifest, kernel_seconds(model, inputs, seconds)
     ceilings = Ceilings(targets.resolve(manifest.target))
     peak, total = manifest.threads * ceilings.operations_per_second, sum(medians)

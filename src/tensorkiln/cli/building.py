@@ -144,7 +144,7 @@ def _print_costs(manifest: "Manifest", costs: "Costs", built: "Footprint") -> No
         rows.append(("code", f"{built.code_bytes:,} bytes"))
     rows.append(("operations", f"{costs.operations:,} in {len(manifest.kernels)} kernels"))
     for label, text in rows:
-        print(f"{label:11} {terminal.printable(text)}")
+        print(f"{label:11} {terminal.one_line(text)}")
 
 
 @with_build_options
@@ -212,6 +212,6 @@ def _print_outputs(arrays: dict[str, Any], file: Path | None, as_json: bool) -> 
         terminal.print_json({"file": file and str(file), "outputs": entries})
         return
     for entry, array in zip(entries, arrays.values(), strict=True):
-        print(terminal.printable("{name}: {dtype}{shape}".format(**entry)))
+        print(terminal.one_line("{name}: {dtype}{shape}".format(**entry)))
         if file is None:
             print(array)

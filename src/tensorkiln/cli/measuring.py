@@ -195,7 +195,7 @@ def _print_profile(profile: "Profile") -> None:
             f"{kernel.share:.1%}",
             f"{kernel.gflops:.1f}",
             f"{kernel.gigabytes_per_second:.1f}",
-            f"{kernel.fraction:4.0%} of {'peak' if kernel.bound == 'compute' else 'bandwidth'}",
+            f"{kernel.fraction:4.0%} of {kernel.ceiling}",
             _listed_nodes(kernel.nodes),
         )
         for kernel in profile.kernels
@@ -206,5 +206,4 @@ def _print_profile(profile: "Profile") -> None:
 
 
 def _listed_nodes(nodes: Sequence[str]) -> str:
-    text = ", ".join(nodes).replace(" node ", " ")
-    return text if len(text) <= _WIDEST_NODES else text[: _WIDEST_NODES - 3] + "..."
+    return terminal.shortened(", ".join(nodes).replace(" node ", " "), _WIDEST_NODES)

@@ -84,6 +84,12 @@ class Build:
     ] = None
     plugins: Plugins = None
 
+    @property
+    def files(self) -> list[Path]:
+        """All that these options are read from."""
+        arrays = [Path(text) for _, text in _pairs(self.consts, "--const") if text.endswith(".npy")]
+        return [*arrays, *(self.plugins or ()), *filter(None, [self.tuning])]
+
     def options(
         self,
         model: Path,

@@ -4,13 +4,14 @@ import contextlib
 import dataclasses
 import enum
 import json
-import math
 import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from tensorkiln.files import json_safe
 
 if TYPE_CHECKING:
     from tensorkiln.compiler import Observer
@@ -31,8 +32,18 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
+def one_line(text: str) -> str:
+    """Nor may they start a line of their own."""
+    return printable(text).replace("\n", "\\n")
+
+
+def shortened(text: str, width: int) -> str:
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
 def say(kind: str, message: str) -> None:
-    print(f"{kind}: {printable(message)}", file=sys.stderr)
+    """Later lines are indented, so that a name with a newline in it cannot pass for a message."""
+    print(f"{kind}: {printable(message)}".replace("\n", "\n  "), file=sys.stderr)
 
 
 @contextlib.contextmanager
@@ -96,27 +107,18 @@ def _stage_log() -> Iterator[Callable[[str], None]]:
 
 
 def print_json(document: Mapping[str, Any]) -> None:
-    print(json.dumps(_plain({"format_version": 1, **document}), indent=2))
+    print(json.dumps(json_safe({"format_version": 1, **document}), indent=2))
 
 
 def fields(record: Any) -> dict[str, Any]:
     return dataclasses.asdict(record)
 
 
-def _plain(value: Any) -> Any:
-    """JSON has no infinity and no NaN."""
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     """A heading that starts with ">" aligns its column to the right. Empty columns are left out."""
     columns = []
     for heading, *values in zip(headings, *rows, strict=True):
-        cells = ["" if value is None else printable(str(value)) for value in values]
+        cells = ["" if value is None else one_line(str(value)) for value in values]
         if any(cells):
             cells.insert(0, str(heading).removeprefix(">"))
             align = str.rjust if str(heading).startswith(">") else str.ljust

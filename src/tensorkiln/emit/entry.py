@@ -12,7 +12,8 @@ from tensorkiln.emit.manifest import KernelInfo
 from tensorkiln.emit.preamble import Preamble
 from tensorkiln.emit.weights import WeightWriter
 from tensorkiln.loops import statements as ir
-from tensorkiln.loops.buffers import Buffer, Scratch, Weights
+from tensorkiln.loops.buffers import Buffer, Weights
+from tensorkiln.loops.traffic import bytes_touched
 from tensorkiln.plan import Arena
 from tensorkiln.te import Tensor
 
@@ -108,7 +109,7 @@ class EntryPrinter:
         if call.function.can_fail:
             lines = ["{", f"{INDENT}const int status = {invocation};"]
             lines += [f"{INDENT}if (status != 0) return status;", "}"]
-        moved = sum(x.capacity * x.dtype.size for x in call.buffers if not isinstance(x, Scratch))
+        moved = bytes_touched(kernel)
         nodes = list(kernel.nodes)
         info = KernelInfo(call.function.name, kernel.schedule, nodes, kernel.operations, moved)
         self.calls.append(info)

@@ -88,6 +88,10 @@ class KernelInfo:
     operations: int
     bytes: int
 
+    @property
+    def operators(self) -> str:
+        return " + ".join(node.partition(" node ")[0] for node in self.nodes) or self.schedule
+
 
 @dataclass(frozen=True)
 class Manifest:

@@ -44,6 +44,8 @@ class _Slot:
 
     statement: Statement
     region: object
+    # The nodes to name, if the statement ends up with none.
+    helps: tuple[str, ...] = ()
 
 
 class _Fusion:
@@ -53,8 +55,10 @@ class _Fusion:
         self._readers: dict[Tensor, dict[_Slot, None]] = defaultdict(dict)
         self._inner: dict[_Slot, list[list[_Slot]]] = {}
         self._constant: set[Tensor] = set()
-        for nest in statements(body):
-            if isinstance(nest, Nest) and isinstance(tensor := nest.target.tensor, Compute):
+        nests = [each for each in statements(body) if isinstance(each, Nest)]
+        self._reducing = {node for nest in nests if nest.reductions for node in nest.nodes}
+        for nest in nests:
+            if isinstance(tensor := nest.target.tensor, Compute):
                 read = (load.tensor for load in loads(nest.value))
                 known = all(isinstance(each, Constant) or each in self._constant for each in read)
                 if known and not nest.reductions:
@@ -66,11 +70,14 @@ class _Fusion:
     def _visit(self, block: Block) -> list[_Slot]:
         kept, region = [], object()
         for statement in reversed(block):
+            helps: tuple[str, ...] = ()
             if isinstance(statement, Nest):
                 statement = steps.drop_unit_axes(statement)
+                if self._is_side_work(statement):
+                    helps, statement = statement.nodes, dataclasses.replace(statement, nodes=())
             if self._is_dead(statement) or self._inlined(statement, region):
                 continue
-            slot = _Slot(statement, region)
+            slot = _Slot(statement, region, helps)
             if statement.blocks and not isinstance(statement, Kernel):
                 self._inner[slot] = [self._visit(inner) for inner in statement.blocks]
                 slot.statement = statement.with_blocks(lambda _: ())
@@ -80,12 +87,21 @@ class _Fusion:
 
     def _assemble(self, slots: list[_Slot]) -> Block:
         def whole(slot: _Slot) -> Statement:
+            if isinstance(slot.statement, Nest) and not slot.statement.nodes:
+                return dataclasses.replace(slot.statement, nodes=slot.helps)
             if slot not in self._inner:
                 return slot.statement
             blocks = map(self._assemble, self._inner[slot])
             return slot.statement.with_blocks(lambda _: next(blocks))
 
         return tuple(map(whole, slots))
+
+    def _is_side_work(self, nest: Nest) -> bool:
+        """A convolution's padding or bias. The kernel that takes it over is not named for that."""
+        if nest.reductions or not self._reducing.issuperset(nest.nodes):
+            return False
+        read = {load.tensor for load in loads(nest.value)} - self._constant
+        return sum(not isinstance(each, Constant) for each in read) <= 1
 
     def _note_reads(self, slot: _Slot) -> None:
         for tensor in tensors_read([slot.statement]):

@@ -16,7 +16,7 @@ from tensorkiln.dtypes import Array
 from tensorkiln.emit import Manifest, containers, encoding
 from tensorkiln.emit.manifest import PortInfo
 from tensorkiln.errors import InputError
-from tensorkiln.runtime import arguments, cache, webassembly
+from tensorkiln.runtime import arguments, cache, notebook, webassembly
 from tensorkiln.runtime.guest import Guest, Image
 from tensorkiln.runtime.memory import Memory
 from tensorkiln.runtime.publishing import publish
@@ -55,6 +55,9 @@ class Model:
             for ports in (self._manifest.inputs, self._manifest.outputs)
         )
         return f"<tensorkiln.Model {self._manifest.name}({inputs}) -> {outputs}>"
+
+    def _repr_html_(self) -> str:
+        return notebook.summary(self._manifest)
 
     @property
     def manifest(self) -> Manifest:

@@ -1,0 +1,213 @@
+"""The command `inspect`."""
+
+import shutil
+import textwrap
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tensorkiln.cli import terminal
+from tensorkiln.cli.building import prepare
+from tensorkiln.cli.options import AsJson, Build, Inputs, ModelFile, with_build_options
+from tensorkiln.errors import InputError
+
+if TYPE_CHECKING:
+    from tensorkiln.report import Inspection
+    from tensorkiln.report.kernels import Kernel
+
+_MOST_ROWS = 10
+_WIDEST_LINE = 100
+_WIDEST_OPERATORS = 44
+
+
+@with_build_options
+def inspect(
+    model: ModelFile,
+    build: Build,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write the full report, as one page.")
+    ] = None,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Build the C, and time each kernel.")
+    ] = False,
+    inputs: Inputs = None,
+    float_model: Annotated[
+        Path | None,
+        typer.Option(
+            "--float", metavar="FLOAT.onnx", help="Measure each layer's error against this."
+        ),
+    ] = None,
+    data: Annotated[
+        Path | None,
+        typer.Option(metavar="DATA.npz", help="The samples for --float, as in quantize."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show what a model needs and costs, and all that is unsupported."""
+    from tensorkiln import report
+    from tensorkiln.analysis.subject import Subject
+    from tensorkiln.files import refuse_overwriting
+
+    if (float_model is None) != (data is None):
+        raise InputError("--float and --data go together: the float model, and samples for it")
+    with terminal.observing() as observer:
+        subject, given = prepare(model, inputs, build, observer)
+        if html is not None:
+            refuse_overwriting(html, [*subject.files, *build.files, inputs, data])
+            refuse_overwriting(
+                html, Subject(float_model, subject.options).files if float_model else ()
+            )
+        found = report.inspect(subject)
+        if profile and found.error is None:
+            report.add_profile(found, subject, given)
+        if float_model and data and found.error is None:
+            report.add_quantization_error(found, subject, float_model, data)
+        if html is not None:
+            observer.progress("Writing the page")
+            report.write_page(found, html)
+
+    if as_json:
+        terminal.print_json(found.as_json() | {"html": html and str(html)})
+    else:
+        _print_summary(found)
+        _print_heaviest(found)
+        _print_noisiest(found)
+        _print_unsupported(found)
+        if html is not None:
+            print(f"\nWrote {html}.")
+    if found.error is not None:
+        refused = sum(len(each.nodes) for each in found.unsupported)
+        verdict = f"the model does not compile: it has {_counted(refused, 'unsupported node')}."
+        terminal.say("error", str(found.error) if found.has_other_fault else verdict)
+        raise typer.Exit(terminal.Status.USAGE)
+
+
+def _print_summary(found: "Inspection") -> None:
+    source, costs = found.source, found.costs
+    rows = [
+        ("model", f"{source.file}, for {found.target}"),
+        ("made by", source.producer),
+        ("opsets", ", ".join(f"{domain} {version}" for domain, version in source.opsets.items())),
+    ]
+    roles = {"input": found.inputs, "state": found.states, "output": found.outputs}
+    rows += [(role, f"{x.name}: {x.type}") for role, ports in roles.items() for x in ports]
+    rows += [("dimension", f"{dim.name}: {dim.min}..{dim.max}") for dim in found.dims]
+    stored = f"{source.parameter_bytes:,} bytes in the file"
+    rows += [
+        ("nodes", f"{source.nodes:,}: {_tally(source.operators)}"),
+        ("patterns", _tally({each.name: len(each.at) for each in found.patterns})),
+        ("parameters", f"{_tally(source.parameters) or 'none'}; {stored}"),
+    ]
+    if costs is not None:
+        beside = costs.ram_bytes - costs.arena_bytes
+        looped = ", with each loop counted once" * any(each.in_loop for each in found.kernels)
+        rows += [
+            ("weights", f"{costs.weight_bytes:,} bytes, as packed for the kernels"),
+            (
+                "RAM",
+                f"{costs.ram_bytes:,} bytes (arena {costs.arena_bytes:,}, arguments {beside:,})",
+            ),
+            ("arena", _fullest(found)),
+            (
+                "operations",
+                f"{costs.operations:,} in {_counted(len(found.kernels), 'kernel')}{looped}",
+            ),
+        ]
+    if found.measure == "instructions":
+        rows.append(("executes", f"{sum(_costs(found)):,} instructions"))
+    elif found.measure == "seconds":
+        peak = (
+            f"; the measured peak is {found.peak_gflops:.1f} GFLOP/s" if found.peak_gflops else ""
+        )
+        rows.append(("time", terminal.duration(sum(_costs(found))) + peak))
+    for label, text in rows:
+        if text:
+            _print_wrapped(f"{label:12}", text)
+
+
+def _fullest(found: "Inspection") -> str:
+    if not found.buffers:
+        return ""
+    position = found.arena_in_use.index(most := max(found.arena_in_use))
+    return f"fullest in kernel {position} ({_operators(found.kernels[position])}): {most:,} bytes"
+
+
+def _costs(found: "Inspection") -> list[float]:
+    return [getattr(kernel, found.measure) or 0 for kernel in found.kernels]
+
+
+def _print_heaviest(found: "Inspection") -> None:
+    costs = _costs(found)
+    if not (total := sum(costs)):
+        return
+    rows = []
+    for position in sorted(range(len(costs)), key=lambda each: -costs[each])[:_MOST_ROWS]:
+        kernel = found.kernels[position]
+        rows.append(
+            (
+                position,
+                kernel.schedule,
+                f"{costs[position] / total:.1%}",
+                kernel.seconds and terminal.duration(kernel.seconds),
+                kernel.instructions and f"{kernel.instructions:,}",
+                kernel.rates and f"{kernel.rates.fraction:4.0%} of {kernel.rates.ceiling}",
+                f"{kernel.operations:,}",
+                f"{kernel.bytes:,}",
+                _operators(kernel),
+            )
+        )
+    print()
+    figures = (">share", ">time", ">instructions", "reaches", ">operations", ">bytes")
+    terminal.print_table((">kernel", "schedule", *figures, "fused operators"), rows)
+    _print_rest(len(costs), "heaviest")
+
+
+def _print_noisiest(found: "Inspection") -> None:
+    if not found.quantization:
+        return
+    noisiest = sorted(found.quantization, key=lambda each: each.sqnr_db)[:_MOST_ROWS]
+    rows = [
+        (each.op_type, f"{each.sqnr_db:.1f} dB", f"{each.cosine:.5f}", each.layer)
+        for each in noisiest
+    ]
+    print()
+    terminal.print_table(("operator", ">signal to noise", ">cosine", "layer"), rows)
+    _print_rest(len(found.quantization), "noisiest")
+
+
+def _print_rest(total: int, which: str) -> None:
+    if total > _MOST_ROWS:
+        print(f"These are the {_MOST_ROWS} {which}. --html and --json have all {total:,}.")
+
+
+def _print_unsupported(found: "Inspection") -> None:
+    for each in found.unsupported:
+        advice, *code = each.remedy.split("\n")
+        print()
+        _print_wrapped("unsupported ", f"{each.operator}: {each.reason}")
+        _print_wrapped(f"  {'nodes':10}", ", ".join(map(repr, each.nodes)))
+        _print_wrapped(f"  {'remedy':10}", advice)
+        for line in code:
+            print(f"{'':14}{terminal.one_line(line)}")
+
+
+def _print_wrapped(label: str, text: str) -> None:
+    width = max(min(shutil.get_terminal_size((_WIDEST_LINE, 0)).columns, _WIDEST_LINE), 40)
+    wrapper = textwrap.TextWrapper(
+        width, label, " " * len(label), break_long_words=False, break_on_hyphens=False
+    )
+    print(wrapper.fill(terminal.one_line(text)))
+
+
+def _operators(kernel: "Kernel") -> str:
+    return terminal.shortened(kernel.operators, _WIDEST_OPERATORS)
+
+
+def _tally(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in counts.items())
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
