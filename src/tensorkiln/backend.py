@@ -20,6 +20,7 @@ from tensorkiln.frontends import ModelSource, load_model
 from tensorkiln.loops.builder import Result
 from tensorkiln.loops.statements import tensors_read
 from tensorkiln.lower.bindings import Extent
+from tensorkiln.lower.missing import RefusedNodesError
 from tensorkiln.runtime import Model
 from tensorkiln.te import Dim, Expr, Size, Tensor
 from tensorkiln.te.checks import UnboundedSizeError
@@ -83,6 +84,8 @@ class PreparedModel(base.BackendRep):
     def _mend(self, error: Error, values: Mapping[str, Any]) -> bool:
         """Do what the error asks for, if that can be done: bind inputs, or raise a bound."""
         arrays = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
+        if isinstance(error, RefusedNodesError):
+            return any(self._mend(each, values) for each in error.reasons.values() if each)
         if isinstance(error, NotConstantError):
             needed = _deciders(error.tensor.shape, arrays) or _deciders([error.tensor], arrays)
             self.constants += needed

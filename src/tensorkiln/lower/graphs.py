@@ -31,7 +31,7 @@ class Lowering:
         self.opsets, self.max_size = opsets, max_size
         self.region = Region(max_sequence)
         self.values: dict[ir.Value, Any] = {}
-        self._refused: dict[ir.Node, str | None] = {}
+        self._refused: dict[ir.Node, Error | None] = {}
         # Nodes that need no definition: they were folded, or lie in a branch that is never taken.
         self._settled: set[ir.Node] = set()
         self._inlining = False
@@ -85,7 +85,7 @@ class Lowering:
             yield
         except Error as error:
             if isinstance(error, UnsupportedError) and not self._inlining:
-                self._refused[node] = str(error)
+                self._refused[node] = error
                 raise NotComputedError(describe(node)) from None
             error.args = (f"{describe(node)}: {error}",)
             raise

@@ -96,7 +96,7 @@ def inspect(subject: Subject) -> Inspection:
         inputs=list(map(Argument.declared, model.graph.inputs)),
         outputs=list(map(Argument.declared, model.graph.outputs)),
     )
-    refused: Mapping[ir.Node, str | None] = {}
+    refused: Mapping[ir.Node, Error | None] = {}
     try:
         _compile(model, subject, found)
     except (ModelError, UnsupportedError) as error:

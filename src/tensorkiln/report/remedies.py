@@ -44,7 +44,7 @@ class Unsupported:
     remedy: str
 
 
-def refused_nodes(model: ir.Model, error: Error) -> Mapping[ir.Node, str | None]:
+def refused_nodes(model: ir.Model, error: Error) -> Mapping[ir.Node, Error | None]:
     if isinstance(error, RefusedNodesError):
         return error.reasons
     # Something else failed first, but the operators' names tell most of it.
@@ -55,10 +55,12 @@ def refused_nodes(model: ir.Model, error: Error) -> Mapping[ir.Node, str | None]
     }
 
 
-def explain(reasons: Mapping[ir.Node, str | None], opsets: Mapping[str, int]) -> list[Unsupported]:
+def explain(
+    reasons: Mapping[ir.Node, Error | None], opsets: Mapping[str, int]
+) -> list[Unsupported]:
     alike: dict[tuple[str, str | None], list[ir.Node]] = defaultdict(list)
-    for node, reason in reasons.items():
-        alike[operator_name(node), reason].append(node)
+    for node, error in reasons.items():
+        alike[operator_name(node), None if error is None else str(error)].append(node)
     since = {(each.domain, each.name): each.since for each in supported_operators()}
     entries = []
     for (operator, reason), nodes in alike.items():
