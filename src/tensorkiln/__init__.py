@@ -9,6 +9,7 @@ from tensorkiln.errors import Error, InputError, ModelError, ToolchainError, Uns
 
 if TYPE_CHECKING:
     from tensorkiln import backend, te
+    from tensorkiln import nn as nn
     from tensorkiln.api import build, compile, evaluate, export, load, optimize
     from tensorkiln.extending import operator, schedule
     from tensorkiln.frontends.pytorch import translation
@@ -50,8 +51,9 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     """Import the compiler only when it is used, so that the command line starts at once."""
-    if name not in __all__:
+    # `nn` is not in `__all__`, since `import *` must work without PyTorch.
+    if name not in (*__all__, "nn"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if name in ("backend", "te"):
+    if name in ("backend", "nn", "te"):
         return importlib.import_module(f"{__name__}.{name}")
     return getattr(importlib.import_module(f"{__name__}.{_HOMES.get(name, 'api')}"), name)

@@ -45,12 +45,18 @@ class Planner:
         self._means: dict[Layer, Array] = {}
         self._rounded: dict[tuple[Layer, DType], _Rounded] = {}
 
-    def calibrate(self, precisions: Precisions, samples: Samples, runner: Runner) -> None:
+    def observers(self, precisions: Precisions) -> dict[ir.Value, RangeObserver]:
+        """What must see each tensor's values before there can be a plan."""
         settings = self._settings
         for root in self._types(precisions):
             # The largest scores decide a model's answer, so they are never clipped.
             method = "minmax" if self._is_result(root) else settings.calibration
             self._observers[root] = RangeObserver(method, settings.percentile)
+        return self._observers
+
+    def calibrate(self, precisions: Precisions, samples: Samples, runner: Runner) -> None:
+        settings = self._settings
+        self.observers(precisions)
         sources = {
             group.layer: group.layer.source
             for group, precision in precisions.items()

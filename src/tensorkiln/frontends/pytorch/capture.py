@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import importlib
 import io
 import os
 import traceback
@@ -21,6 +23,7 @@ from torch.utils import _pytree as pytree
 
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontends.pytorch.failures import users_line
+from tensorkiln.frontends.pytorch.rehearsal import rehearsed
 from tensorkiln.frontends.pytorch.tensors import dims_of
 from tensorkiln.frontends.pytorch.tracing import tracing
 
@@ -60,6 +63,7 @@ def _load(source: str | os.PathLike[str] | bytes) -> ExportedProgram:
     if not zipfile.is_zipfile(file):
         raise ModelError(f"{label} is damaged or no .pt2 file. Write it with torch.export.save.")
     try:
+        _load_own_operators(file)
         with tracing():
             # `torch.export.load` calls this too, and hides why it fails.
             stream = io.BytesIO(source) if isinstance(source, bytes) else label
@@ -70,6 +74,14 @@ def _load(source: str | os.PathLike[str] | bytes) -> ExportedProgram:
             "Write it with this version's torch.export.save, and load any library of operators "
             "that it uses with --plugin."
         ) from error
+
+
+def _load_own_operators(file: io.BytesIO | Path) -> None:
+    """`tensorkiln.nn` is a plugin like a user's, but one that need not be named."""
+    with zipfile.ZipFile(file) as archive:
+        graphs = (name for name in archive.namelist() if name.endswith("models/model.json"))
+        if any(b"torch.ops.tensorkiln." in archive.read(name) for name in graphs):
+            importlib.import_module("tensorkiln.nn")
 
 
 def _capture(
@@ -87,8 +99,9 @@ def _capture(
     args, kwargs = pytree.tree_map_only(torch.Tensor, torch.detach, (args, kwargs))
     try:
         with _for_inference(module), tracing():
-            program = torch.export.export(
-                module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False
+            trace = functools.partial(torch.export.export, module, args, kwargs, strict=False)
+            program = rehearsed(
+                lambda: trace(dynamic_shapes=dynamic_shapes), lambda: module(*args, **kwargs)
             )
     except Exception as error:
         place = users_line("".join(traceback.format_tb(error.__traceback__)[1:]))

@@ -1,0 +1,35 @@
+"""Functions that run as plain PyTorch, gradients included, and export as one operator."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import torch
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+class Operator(Generic[Arguments, Result]):
+    """`function` must have annotations that `torch.library` can read, and return new tensors."""
+
+    def __init__(self, function: Callable[Arguments, Result], shapes: Callable[..., Any]) -> None:
+        self.name = f"tensorkiln::{function.__name__}"
+        self._function = function
+        self._whole = torch.library.custom_op(self.name, function, mutates_args=())
+        self._whole.register_fake(shapes)
+
+    def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        call: Callable[..., Result] = (
+            self._whole if torch.compiler.is_exporting() else self._function
+        )
+        return call(*args, **kwargs)
+
+
+def operator(
+    shapes: Callable[..., Any],
+) -> Callable[[Callable[Arguments, Result]], Operator[Arguments, Result]]:
+    """`shapes` takes the same arguments, and gives empty tensors like the results."""
+    return functools.partial(Operator, shapes=shapes)

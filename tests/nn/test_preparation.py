@@ -1,0 +1,103 @@
+import pickle
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+import tensorkiln as tk
+from tensorkiln import nn
+
+
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = torch.nn.Conv2d(4, 4, 3, padding=1)
+        self.relu = torch.nn.ReLU(inplace=True)
+
+    def forward(self, x):
+        y = self.conv(x)
+        self.relu(y)
+        y += x
+        return F.dropout(self.relu(y), 0.5, self.training)
+
+
+class Functional(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block = Block()
+        self.filters = torch.nn.Parameter(torch.randn(6, 8, 1, 1))
+        self.weight = torch.nn.Parameter(torch.randn(5, 6))
+
+    def forward(self, x, mask=None, *, scale=2.0):
+        x = torch.cat([self.block(x), 1 - x], dim=1)
+        x = F.max_pool2d(F.silu(F.conv2d(x, self.filters, stride=2)), 2)
+        x = F.interpolate(F.pad(x, (1, 1)), scale_factor=2.0).permute(0, 2, 3, 1)
+        x = x.reshape(x.size(0), x.shape[1] * x.shape[2], -1)
+        x = torch.add(x, x.mean(1, keepdim=True), alpha=2).where(x > 0, x**2 / scale)
+        x = F.linear(F.leaky_relu(x, 0.2), self.weight)
+        x = x if mask is None else x.masked_fill(mask, 0)
+        first, second = x.split(3, dim=2)
+        return {"y": F.softmax(first.flatten(1), dim=-1), "z": second.to(torch.float64)}
+
+
+def sample():
+    return torch.randn(2, 4, 8, 8)
+
+
+def test_every_operation_becomes_a_module():
+    original, x = Functional().eval(), sample()
+    prepared = nn.prepare(original)
+    seen = []
+    for module in prepared.modules():
+        if module is not prepared and module is not prepared.block.mode:
+            module.register_forward_hook(lambda module, *_: seen.append(module))
+    torch.testing.assert_close(prepared(x), original(x), rtol=0, atol=1e-4)
+    assert len(set(seen)) == len(seen)
+    assert " ".join(type(each).__name__ for each in seen) == (
+        "Conv2d ReLU Add ReLU Subtract Concat DynamicConv2d Sigmoid Multiply CustomSiLU MaxPool2d "
+        "Pad Interpolate Permute Reshape Mean Add Greater Pow Divide Where LeakyReLU DynamicLinear "
+        "Split Flatten Softmax Cast"
+    )
+
+
+def test_the_copy_has_the_same_state_and_can_be_pickled_and_exported():
+    original, x = Functional().eval(), sample()
+    prepared = pickle.loads(pickle.dumps(nn.prepare(original)))
+    assert prepared.state_dict().keys() == original.state_dict().keys()
+    assert nn.prepare(original).weight is not original.weight
+    got = tk.evaluate(tk.export(prepared, (x,)), {"x": x.numpy()})
+    torch.testing.assert_close(
+        [*map(torch.tensor, got.values())], [*original(x).values()], rtol=0, atol=1e-4
+    )
+
+
+def test_training_can_still_be_switched():
+    prepared, x = pickle.loads(pickle.dumps(nn.prepare(torch.nn.Sequential(Block())))), sample()
+    assert not torch.equal(prepared(x), prepared(x))
+    prepared.eval()
+    assert torch.equal(prepared(x), prepared(x))
+
+
+def test_defaults_are_fixed_unless_an_example_says_otherwise():
+    original, x, mask = Functional().eval(), sample(), torch.rand(5) > 0.5
+    with pytest.raises(tk.InputError, match="prepared with mask=None"):
+        nn.prepare(original)(x, mask)
+    prepared = nn.prepare(original, {"x": x, "mask": mask, "scale": 3})
+    torch.testing.assert_close(
+        prepared(x, ~mask, scale=3), original(x, ~mask, scale=3), rtol=0, atol=1e-4
+    )
+
+
+class Branching(torch.nn.Module):
+    def forward(self, x):
+        return x + 1 if x.sum() > 0 else x
+
+
+def test_a_child_that_cannot_be_traced_stays_whole():
+    original, x = torch.nn.Sequential(Block(), Branching()).eval(), sample()
+    with pytest.warns(match=r"1 cannot be traced at test_preparation\.py:\d+"):
+        prepared = nn.prepare(original)
+    assert {Branching, nn.Add} <= set(map(type, prepared.modules()))
+    assert torch.equal(prepared(x), original(x))
+    with pytest.raises(tk.ModelError, match=r"Branching cannot be traced .* child module"):
+        nn.prepare(Branching())
