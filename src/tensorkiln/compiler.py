@@ -73,7 +73,7 @@ def compile_graph(model: ir.Model, options: Options, folder: Path, observer: Obs
     observer.show("1-graph.txt", lambda: str(model.graph))
 
     observer.progress("Lowering the graph")
-    program = lower(model, options.bindings, observer.note)
+    program = lower(model, options.bindings, observer.note, options.machine.exact)
     return compile_program(program, options, folder, observer)
 
 

@@ -59,6 +59,8 @@ class Program:
     updated_dims: Mapping[Size, Size] = field(default_factory=dict)
     # Fields of the caller's context that `body` reads and writes.
     context: tuple[Port, ...] = ()
+    # The nodes of a quantized model that are not computed in integers.
+    float_nodes: tuple[str, ...] = ()
 
     @property
     def ports(self) -> tuple[Port, ...]:

@@ -33,7 +33,7 @@ def safe_form(node: Apply) -> Expr | None:
         return raw("div" if op == "floordiv" else "rem", first, last)
     if node.dtype.is_narrow or first.dtype.is_narrow:
         return None
-    if op == "cast" and (node.dtype.is_float or not first.dtype.is_float):
+    if op in ("cast", "decode") and (node.dtype.is_float or not first.dtype.is_float):
         return raw("cast", first, dtype=node.dtype)
     if op == "div" and node.dtype.is_float:
         return raw(op, first, last)

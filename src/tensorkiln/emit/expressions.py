@@ -7,7 +7,7 @@ from typing import Protocol
 
 from tensorkiln import te
 from tensorkiln.dtypes import BOOL, FLOAT32, INDEX, DType
-from tensorkiln.emit import expansions, float_instructions
+from tensorkiln.emit import expansions, float_instructions, integer_instructions
 from tensorkiln.emit.c_types import c_type, literal, short_name
 from tensorkiln.loops.show import Names
 from tensorkiln.targets import Target
@@ -36,6 +36,10 @@ class Helpers(Protocol):
     def function(self, name: str, like: Apply, body: expansions.Expansion) -> str: ...
 
     def support(self, name: str) -> None: ...
+
+    def widen(self, dtype: DType, lanes: int) -> str: ...
+
+    def narrow(self, dtype: DType, lanes: int) -> str: ...
 
 
 class _Compound(str):
@@ -101,6 +105,10 @@ class ExpressionPrinter:
     def _apply(self, node: Apply) -> str:
         if (routine := _string_routine(node)) is not None:
             return self._call_routine(routine, node)
+        if integer_instructions.is_widening_load(node):
+            return self._widening_load(node.args[0])
+        if (function := integer_instructions.selected(node)) is not None:
+            return self._call_integer_function(node, *function)
         if (direct := expansions.safe_form(node)) is not None:
             return self(direct)
         op, args, lanes = node.op, node.args, node.lanes
@@ -149,6 +157,21 @@ class ExpressionPrinter:
     def _call(self, name: str, args: Sequence[Expr], lanes: int = 1) -> str:
         return f"{name}({', '.join(self(arg, lanes) for arg in args)})"
 
+    def _call_integer_function(self, node: Apply, name: str, body: expansions.Expansion) -> str:
+        widths = [x.lanes if node.op == "dot" else node.lanes for x in node.args[:-1]]
+        widths.append(node.lanes)
+        operands = [Var("x", x.dtype, lanes=n) for x, n in zip(node.args, widths, strict=True)]
+        self.helpers.function(name, Apply(name, operands, node.dtype, node.lanes), body)
+        return f"{name}({', '.join(map(self, node.args, widths))})"
+
+    def _widening_load(self, load: Expr) -> str:
+        first, count = load.args
+        name = self.helpers.widen(load.dtype, load.lanes)
+        if count.lo == load.lanes:
+            return f"{name}({self.address(first)})"
+        elements = ", ".join(map(self, _elements(load)))
+        return f"{name}((const {c_type(load.dtype)}[]){{{elements}}})"
+
     def _call_row(self, node: Apply, body: expansions.Expansion) -> str:
         widths = [node.lanes] * len(node.args)
         if node.op.startswith("scalar_"):
@@ -189,12 +212,17 @@ class ExpressionPrinter:
 
     def _load(self, node: Apply, kind: str) -> str:
         first, count = node.args
-        assert isinstance(first, Load)
         if count.lo == node.lanes:
             return f"*(const {kind} *){self.address(first)}"
-        zero = te.const(0, node.dtype)
-        elements = [
-            te.where(count > number, Load(first.tensor, [first.args[0] + number]), zero)
-            for number in range(node.lanes)
-        ]
-        return self(Apply("pack", elements, node.dtype, node.lanes))
+        return self(Apply("pack", _elements(node), node.dtype, node.lanes))
+
+
+def _elements(load: Expr) -> list[Expr]:
+    """Of a vector that is read in part, with zeros past its count."""
+    first, count = load.args
+    assert isinstance(first, Load)
+    zero = te.const(0, load.dtype)
+    return [
+        te.where(count > number, Load(first.tensor, [first.args[0] + number]), zero)
+        for number in range(load.lanes)
+    ]

@@ -92,6 +92,7 @@ def write_folder(
         errors=interface.errors,
         kernels=entry.calls,
         files=sorted([*texts, *others]),
+        float_nodes=list(program.float_nodes),
     )
     texts[f"{name}.h"] = render(
         "header.h",

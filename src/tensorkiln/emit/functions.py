@@ -11,7 +11,7 @@ from tensorkiln.loops import statements as ir
 from tensorkiln.loops.sharing import share_each
 from tensorkiln.loops.show import Names
 from tensorkiln.te import Expr, Size, Tensor
-from tensorkiln.te.expr import Load, Var
+from tensorkiln.te.expr import Load, Var, is_op
 
 INDENT = "    "
 
@@ -104,7 +104,14 @@ class BodyPrinter:
             return
         first, count = target.args
         kind = self._helpers.type(target.dtype, lanes)
-        if count.lo == lanes:
+        if is_op(value, "saturate") and value.lanes == lanes:
+            narrow, wide = self._helpers.narrow(target.dtype, lanes), text(value.args[0])
+            if count.lo == lanes:
+                yield f"{narrow}({text.address(first)}, {wide});"
+            else:
+                whole = f"{narrow}(({self._helpers.type(target.dtype, 1)}[{lanes}]){{0}}, {wide})"
+                yield f"memcpy({text.address(first)}, {whole}, {text(count * target.dtype.size)});"
+        elif count.lo == lanes:
             yield f"*({kind} *){text.address(first)} = {text(value, lanes)};"
         else:
             size = text(count * target.dtype.size)

@@ -113,6 +113,8 @@ class Manifest:
     errors: list[ErrorInfo]
     kernels: list[KernelInfo]
     files: list[str]
+    # The nodes of a quantized model that are not computed in integers.
+    float_nodes: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def ports(self) -> list[PortInfo]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from importlib import resources
 
 from tensorkiln.dtypes import BOOL, FLOAT32, INT32, DType
@@ -70,16 +71,40 @@ class Preamble:
         *steps, last = share([Let(Var("result", like.dtype), body(*parameters))])
         lines = printer.body(tuple(steps))
         lines.append(f"{INDENT}return {printer.text(last.expressions[0], like.lanes)};")
-        instruction = self.target.instructions.get(like.op)
-        if instruction and like.args[0].dtype is FLOAT32 and like.lanes == self.target.lanes:
-            self.include(instruction)
-            call = instruction.call.format(*map(printer.text, parameters))
-            lines = [
-                f"#if {instruction.condition}",
-                f"{INDENT}return {call};",
-                "#else",
-                *lines,
-                "#endif",
-            ]
-        header = f"INLINE {self.type(like.dtype, like.lanes)} {name}({listed})"
-        return "\n".join([header, "{", *lines, "}", ""])
+        floats = like.args[0].dtype is FLOAT32 and like.lanes == self.target.lanes
+        lines = self._preferring(like.op if floats else name, map(printer.text, parameters), lines)
+        return _function(f"{self.type(like.dtype, like.lanes)} {name}({listed})", lines)
+
+    def widen(self, dtype: DType, lanes: int) -> str:
+        """The function that reads small integers into 32-bit lanes."""
+        small, wide = self.type(dtype, lanes), self.type(INT32, lanes)
+        if (name := f"widen_{small}") not in self._functions:
+            plain = f"{INDENT}return __builtin_convertvector(*(const {small} *)p, {wide});"
+            signature = f"{wide} {name}(const {c_type(dtype)} *p)"
+            self._functions[name] = _function(signature, self._preferring(name, "p", [plain]))
+        return name
+
+    def narrow(self, dtype: DType, lanes: int) -> str:
+        """The function that writes 32-bit lanes as small integers, and returns where."""
+        small, element = self.type(dtype, lanes), c_type(dtype)
+        if (name := f"narrow_{small}") not in self._functions:
+            value = Apply("saturate", [Var("x", INT32, lanes=lanes)], dtype, lanes)
+            plain = f"{INDENT}*({small} *)p = {BodyPrinter(self, str).text(value)};"
+            lines = [*self._preferring(name, "px", [plain], ""), f"{INDENT}return p;"]
+            signature = f"{element} *{name}({element} *p, {self.type(INT32, lanes)} x)"
+            self._functions[name] = _function(signature, lines)
+        return name
+
+    def _preferring(
+        self, row: str, operands: Iterable[str], plain: list[str], verb: str = "return "
+    ) -> list[str]:
+        """The target's instruction, if it has one, and the plain lines for other compilers."""
+        if (instruction := self.target.instructions.get(row)) is None:
+            return plain
+        self.include(instruction)
+        call = f"{INDENT}{verb}{instruction.call.format(*operands)};"
+        return [f"#if {instruction.condition}", call, "#else", *plain, "#endif"]
+
+
+def _function(signature: str, lines: list[str]) -> str:
+    return "\n".join([f"INLINE {signature}", "{", *lines, "}", ""])

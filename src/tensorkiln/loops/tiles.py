@@ -66,6 +66,12 @@ def vector_strips(code: Builder, axis: Axis, lanes: int, vectors: int) -> Iterat
     extent, width = axis.extent, lanes * vectors
     for start, _ in strips(code, extent, [width], "n", parallel=True):
         yield spans(axis, start, width, lanes)
+    yield from last_strips(code, axis, lanes, vectors)
+
+
+def last_strips(code: Builder, axis: Axis, lanes: int, vectors: int) -> Iterator[list[Span]]:
+    """Cover what the whole strips leave of an axis."""
+    extent, width = axis.extent, lanes * vectors
     left = te.as_dim(extent % width)
     start = te.as_index(extent // width * width)
     if isinstance(left, int):

@@ -14,12 +14,13 @@ from dataclasses import dataclass
 from tensorkiln import te
 from tensorkiln.dtypes import BOOL, FLOAT32, INDEX, INT32, UINT8, UINT16, UINT32, DType
 from tensorkiln.loops.buffers import Scratch, Weights
+from tensorkiln.loops.promotion import SMALL_INTEGERS, promoted
 from tensorkiln.loops.statements import If, Statement, Store
-from tensorkiln.te import Axis, Dim, Expr, index, narrow
+from tensorkiln.te import Axis, Dim, Expr, fixed, index, narrow
 from tensorkiln.te.expr import Apply, Const, Load, Reduce, is_op
 from tensorkiln.te.reductions import neutral
 from tensorkiln.te.scalar import apply, binary
-from tensorkiln.te.traverse import loads, substitute, walk
+from tensorkiln.te.traverse import loads, replace, substitute, walk
 
 VECTOR_TYPES = (FLOAT32, INT32, UINT32)
 
@@ -28,8 +29,8 @@ _COMMON = {"add", "sub", "mul", "min", "max", "lt", "le", "eq", "bitcast"}
 _BITWISE = {"and", "or", "xor", "not"}
 _FLOAT = {"div", "neg", "abs", "smaller", "larger", "sqrt", "exp", "log", "erf", "tanh"}
 _VECTOR_OPERATIONS: dict[DType, set[str]] = {
-    FLOAT32: _COMMON | _FLOAT | {"floor", "ceil", "rint"},
-    INT32: _COMMON | _BITWISE,
+    FLOAT32: _COMMON | _FLOAT | {"floor", "ceil", "rint", "encode"},
+    INT32: _COMMON | _BITWISE | {"decode", "rescale", "saturate"},
     UINT32: _COMMON | _BITWISE,
     BOOL: _BITWISE,
 }
@@ -72,6 +73,8 @@ def lane(vector: Expr, number: int) -> Expr:
         return vector
     if is_op(vector, "pack"):
         return vector.args[number]
+    if is_op(vector, "saturate"):
+        return fixed.saturate(lane(vector.args[0], number), vector.dtype)
     return Apply("lane", (vector, te.as_index(number)), vector.dtype)
 
 
@@ -89,17 +92,38 @@ def vectorize(root: Expr, span: Span) -> Expr:
             return node
         if isinstance(node, Load):
             vector = span.contiguous(node, overread=isinstance(node.tensor, Weights | Scratch))
-            return scalarized(node) if vector is None else vector
+            return gathered(node) if vector is None else vector
+        if is_op(node, "dot"):
+            return _dot_across(node, span)
         if isinstance(node, Reduce) and node.dtype in VECTOR_TYPES and _in_step(node, span.axis):
             return node.rebuild([visit(arg) for arg in node.args])
-        if not isinstance(node, Apply) or node.dtype is INDEX or _guards_loads(node, span.axis):
+        if not isinstance(node, Apply) or INDEX in (node.dtype, node.args[0].dtype):
+            return scalarized(node)
+        if _guards_loads(node, span.axis):
             return scalarized(node)
         args = [visit(arg) for arg in node.args]
-        if _has_vector_form(node):
+        if _has_vector_form(node, args):
             return apply(node.op, args, node.dtype, max(arg.lanes for arg in args))
         return pack([node.rebuild([lane(arg, number) for arg in args]) for number in numbers])
 
-    return visit(narrow.spelled_out(root))
+    def gathered(load: Load) -> Expr:
+        """A code that is looked up in a table is still computed as a vector."""
+        codes = [x for x in walk(load) if x.dtype is INDEX and is_op(x, "cast")]
+        if len(codes) != 1 or not is_op(codes[0].args[0], "saturate"):
+            return scalarized(load)
+        vector = visit(promoted(te.cast(codes[0].args[0], INT32)))
+        filled = (index.minimum(number, span.count - 1) for number in numbers)
+        found = [te.as_index(Apply("lane", (vector, number), INT32)) for number in filled]
+        return pack([span.at(replace(load, {codes[0]: x}), n) for n, x in enumerate(found)])
+
+    return visit(promoted(narrow.spelled_out(root)))
+
+
+def _dot_across(dot: Expr, span: Span) -> Expr:
+    """The second operands of neighbouring points lie side by side, padded to whole vectors."""
+    a, b, _ = dot.args
+    count = b.lanes * span.lanes
+    return fixed.dot(a, Apply("load", (span.at(b.args[0], 0), te.as_index(count)), b.dtype, count))
 
 
 def store(target: Load, value: Expr, span: Span) -> list[Statement]:
@@ -154,19 +178,20 @@ def _in_step(reduction: Reduce, axis: Axis) -> bool:
 
 
 def _moves_as_vector(dtype: DType) -> bool:
-    return (dtype.is_float and dtype.is_narrow) or dtype in VECTOR_TYPES
+    return (dtype.is_float and dtype.is_narrow) or dtype in (*VECTOR_TYPES, *SMALL_INTEGERS)
 
 
-def _has_vector_form(node: Apply) -> bool:
+def _has_vector_form(node: Apply, vectors: Sequence[Expr]) -> bool:
     source = node.args[0].dtype
     if node.op == "where":
         return node.dtype in VECTOR_TYPES
     if node.op == "cast":
-        return {source, node.dtype} in _VECTOR_CASTS
+        widens = source in SMALL_INTEGERS and node.dtype is INT32 and is_op(vectors[0], "load")
+        return widens or {source, node.dtype} in _VECTOR_CASTS
     if node.op == "bitcast" and (source.is_narrow or node.dtype.is_narrow):
         return source.is_float or node.dtype.is_float
     if node.op in ("shl", "shr"):
-        return source in VECTOR_TYPES and isinstance(node.args[1], Const)
+        return source in VECTOR_TYPES and isinstance(vectors[1], Const)
     return node.op in _VECTOR_OPERATIONS.get(source, ())
 
 

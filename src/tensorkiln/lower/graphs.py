@@ -16,6 +16,7 @@ from tensorkiln.flow import Optional, Region, Value
 from tensorkiln.flow.values import content_of
 from tensorkiln.graph import constant_array, describe
 from tensorkiln.lower import functions, narrow, nodes
+from tensorkiln.lower.integers import Integers
 from tensorkiln.lower.missing import NotComputedError, refusal
 from tensorkiln.te import Tensor
 from tensorkiln.te.checks import tracing
@@ -26,8 +27,13 @@ from tensorkiln.te.tensor import Constant
 
 class Lowering:
     def __init__(
-        self, opsets: Mapping[str, int], max_size: int | None, max_sequence: int | None = None
+        self,
+        opsets: Mapping[str, int],
+        max_size: int | None,
+        max_sequence: int | None = None,
+        integers: Integers | None = None,
     ) -> None:
+        self._integers = integers
         self.opsets, self.max_size = opsets, max_size
         self.region = Region(max_sequence)
         self.values: dict[ir.Value, Any] = {}
@@ -116,15 +122,22 @@ class Lowering:
         with tracing(self.max_size, self.region.sizes) as trace:
             results = narrow.call_widened(definition, schema, inputs, attributes, context)
         results = results[: len(node.outputs)]
-        if self._worth_folding(node, inputs, results):
-            return self._fold(node, opset, inputs)
+        if self._integers is not None:
+            self._integers.convert(x for x in results if isinstance(x, Tensor))
+        if not any(map(self._is_dequantized, results)):
+            if self._worth_folding(node, inputs, results):
+                return self._fold(node, opset, inputs)
+            results = [_simplest(result) for result in results]
         self.region.replay(trace)
-        results = [_simplest(result) for result in results]
         for output, result in zip(node.outputs, results, strict=False):
             if isinstance(result, Tensor) and result.serial > start:
                 result.name = output.name or result.name
                 self.region.realize([result])
         return results
+
+    def _is_dequantized(self, result: Any) -> bool:
+        """Folding such a tensor would lose its codes."""
+        return self._integers is not None and self._integers.is_dequantized(result)
 
     def _undefined(self, node: ir.Node, opset: int, inputs: Sequence[Any]) -> list[Any]:
         if self._can_fold(node, inputs):

@@ -16,6 +16,7 @@ from tensorkiln.loops.statements import Assign
 from tensorkiln.lower import containers
 from tensorkiln.lower.bindings import Binder, Bindings, dimension_name
 from tensorkiln.lower.graphs import Lowering
+from tensorkiln.lower.integers import Integers, float_nodes, is_quantized
 from tensorkiln.lower.nodes import opset_of
 from tensorkiln.lower.ports import as_stored, receive
 from tensorkiln.lower.states import States
@@ -24,16 +25,23 @@ from tensorkiln.program import Port, Program
 from tensorkiln.te import Dim, Size, Tensor
 from tensorkiln.te.tensor import Constant
 
+_NODES_NAMED = 12
 
-def lower(model: ir.Model, bindings: Bindings, note: Callable[[str], None]) -> Program:
+
+def lower(
+    model: ir.Model, bindings: Bindings, note: Callable[[str], None], exact: bool = False
+) -> Program:
     _refuse_old_opsets(model)
     with dtypes.strings_of(bindings.max_string):
-        return _lower(model, bindings, note)
+        return _lower(model, bindings, note, exact)
 
 
-def _lower(model: ir.Model, bindings: Bindings, note: Callable[[str], None]) -> Program:
+def _lower(
+    model: ir.Model, bindings: Bindings, note: Callable[[str], None], exact: bool
+) -> Program:
     graph = model.graph
-    lowering = Lowering(model.opset_imports, bindings.max_size, bindings.max_sequence)
+    integers = Integers(exact) if is_quantized(graph) else None
+    lowering = Lowering(model.opset_imports, bindings.max_size, bindings.max_sequence, integers)
     region = lowering.region
     states = States(graph, bindings, region)
     inputs: list[Port] = []
@@ -65,7 +73,12 @@ def _lower(model: ir.Model, bindings: Bindings, note: Callable[[str], None]) -> 
             outputs.append((name, result, [dimension_name(size) for size in value.shape or ()]))
     program = finish(region, inputs, outputs, states.ports, states.next_sizes(results))
     states.update(results)
-    return dataclasses.replace(program, body=region.block)
+    floating = float_nodes(region.block) if integers else ()
+    if floating:
+        others = len(floating) - _NODES_NAMED
+        rest = f", and {others} more under float_nodes in the .json file" * (others > 0)
+        note(f"computed in floating point: {', '.join(floating[:_NODES_NAMED])}{rest}")
+    return dataclasses.replace(program, body=region.block, float_nodes=floating)
 
 
 def finish(

@@ -21,6 +21,7 @@ from tensorkiln.ops.shapes import reshaped, unsqueezed
 from tensorkiln.te import Expr, Tensor
 from tensorkiln.te.expr import Reduce
 from tensorkiln.te.reductions import reduce
+from tensorkiln.te.tensor import Compute
 
 
 def softmax_axes(x: Tensor, axis: int | None, opset: int) -> Sequence[int]:
@@ -35,12 +36,21 @@ def _largest(x: Tensor, axes: Sequence[int]) -> Tensor:
     return reduced(functools.partial(reduce, "larger"), x, axes)
 
 
+class Softmax(Compute):
+    """A tensor that remembers what it is the softmax of, for quantized scores to take a table."""
+
+    def __init__(self, shares: Tensor, scores: Tensor, along: Sequence[int]) -> None:
+        assert isinstance(shares, Compute)
+        super().__init__(shares.axes, shares.body, shares.name)
+        self.scores, self.along = scores, along
+
+
 @operator("Softmax")
 def softmax(x: Tensor, *, axis: int | None = None, opset: int = 13) -> Tensor:
     axes = softmax_axes(x, axis, opset)
     powers = elementwise(lambda value, peak: te.exp(value - peak), x, _largest(x, axes))
     scale = elementwise(lambda total: 1 / total, reduced(te.sum, powers, axes))
-    return elementwise(python.mul, powers, scale)
+    return Softmax(elementwise(python.mul, powers, scale), x, axes)
 
 
 def masked_softmax(x: Tensor, sink: Tensor | None = None) -> Tensor:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from tensorkiln import dtypes, te
 from tensorkiln.dtypes import FLOAT8E8M0, FLOAT32, INT32, INT64, UINT8, DType
 from tensorkiln.ops.axes import put, require_rank, resolve
 from tensorkiln.ops.broadcasting import elementwise
 from tensorkiln.ops.casting import convert
 from tensorkiln.ops.registry import operator
-from tensorkiln.te import Expr, Operand, Tensor
+from tensorkiln.te import Expr, Operand, Tensor, fixed
+from tensorkiln.te.tensor import Constant
 
 MICROSOFT = "com.microsoft"
 
@@ -19,14 +22,24 @@ def real(value: Operand) -> Expr:
     return te.cast(value, FLOAT32)
 
 
+def decoded(code: Expr, zero: Operand = 0) -> Expr:
+    """The steps from the zero point to a code, as a float."""
+    exact = code.dtype.bits < 32 or te.cast(zero, INT32) is te.const(0, INT32)
+    if code.dtype.is_float or not exact:
+        return real(code) - real(zero)
+    return fixed.decode(te.cast(code, INT32) - te.cast(zero, INT32))
+
+
 def rounded(steps: Expr, zero: Operand, dtype: DType, saturate: bool = True) -> Expr:
     """Round half to even, move to the zero point, and saturate. An integer's NaN is that point."""
     if dtype.is_float:
         # Adding 0 would lose the sign of -0.
         moved = te.where(te.equal(real(zero), 0), real(steps), real(steps) + real(zero))
         return convert(moved, dtype, saturate)
-    working = INT32 if dtype.bits < 32 else INT64
-    whole, offset = te.cast(te.rint(steps), working), te.cast(zero, working)
+    if dtype.bits < 32:
+        exact = steps if steps.dtype is FLOAT32 else te.rint(steps)
+        return fixed.saturate(fixed.encode(exact, zero), dtype)
+    whole, offset = te.cast(te.rint(steps), INT64), te.cast(zero, INT64)
     return te.cast(te.clamp(whole, dtype.lowest - offset, dtype.highest - offset) + offset, dtype)
 
 
@@ -37,6 +50,15 @@ def _spread(
     te.require(block_size >= 0, "block_size cannot be negative")
     if values is None or values.size == 1:
         return lambda _: 0 if values is None else values[(0,) * values.rank]
+    element = _varying(values, x, axis, block_size, what)
+    if isinstance(values, Constant) and len(distinct := np.unique(values.array)) == 1:
+        return lambda _: Constant(distinct)[0]
+    return element
+
+
+def _varying(
+    values: Tensor, x: Tensor, axis: int, block_size: int, what: str
+) -> Callable[[Sequence[Expr]], Operand]:
     axis = resolve(axis, x.rank)
     if not block_size:
         require_rank(values, 1, what)
@@ -92,7 +114,7 @@ def dequantize(
     scale_at = _spread(scale, x, axis, block_size, "the scale")
     zero_at = _spread(zero, x, axis, block_size, "the zero point")
     return te.compute(
-        x.shape, lambda *i: te.cast((real(x[i]) - real(zero_at(i))) * real(scale_at(i)), dtype)
+        x.shape, lambda *i: te.cast(decoded(x[i], zero_at(i)) * real(scale_at(i)), dtype)
     )
 
 

@@ -13,7 +13,7 @@ from tensorkiln.ops.convolution import conv, with_bias
 from tensorkiln.ops.movement import transpose
 from tensorkiln.ops.packing import unpack_bits
 from tensorkiln.ops.products import matmul
-from tensorkiln.ops.quantization import MICROSOFT, dynamic_quantize, real, rounded
+from tensorkiln.ops.quantization import MICROSOFT, decoded, dynamic_quantize, real, rounded
 from tensorkiln.ops.registry import operator
 from tensorkiln.te import Expr, Tensor
 
@@ -42,7 +42,7 @@ def _centered(x: Tensor, zero: Tensor | None, axis: int) -> Tensor:
 
 
 def _requantized(total: Tensor, factor: Tensor, zero: Tensor, dtype: DType) -> Tensor:
-    return elementwise(lambda t, f, z: rounded(real(t) * f, z, dtype), total, factor, zero)
+    return elementwise(lambda t, f, z: rounded(decoded(t) * f, z, dtype), total, factor, zero)
 
 
 def _ratio(a: Expr, b: Expr, y: Expr) -> Expr:
@@ -140,7 +140,7 @@ def qgemm(
     step = alpha * scalar(a_scale, "the scale of A")
     factor = elementwise(lambda column: step * column, _along(b_scale, -1, total))
     if y_scale is None:
-        return elementwise(lambda t, f: real(t) * f, total, factor)
+        return elementwise(lambda t, f: decoded(t) * f, total, factor)
     factor = elementwise(lambda f: f / scalar(y_scale, "the result's scale"), factor)
     return _requantized(total, factor, _along(y_zero, -1, total), (y_zero or a).dtype)
 
@@ -157,7 +157,7 @@ def matmul_integer_to_float(
 ) -> Tensor:
     total = matmul_integer(a, b, a_zero, b_zero)
     scales = _along(a_scale, -1, total), _along(b_scale, -1, total)
-    return _plus(elementwise(lambda t, p, q: real(t) * (p * q), total, *scales), bias)
+    return _plus(elementwise(lambda t, p, q: decoded(t) * (p * q), total, *scales), bias)
 
 
 @operator(MICROSOFT, "DynamicQuantizeMatMul")
@@ -213,6 +213,7 @@ def matmul_n_bits(
 
     def weight(k: Expr, n: Expr) -> Expr:
         block = k // block_size if groups is None else groups[k]
-        return (real(codes[n, k]) - real(offsets[n, block])) * steps[n, block]
+        code = te.cast(codes[n, k], f"uint{bits}")
+        return (decoded(code) - real(offsets[n, block])) * steps[n, block]
 
     return _plus(matmul(a, te.compute((K, N), weight)), bias)

@@ -32,7 +32,9 @@ def fold_into_sums(program: Program, exact: bool) -> Program:
 
 
 def _is_continuous(value: Expr) -> bool:
-    return not any(is_op(node, "cast", "rint", "floor", "ceil", "eq") for node in walk(value))
+    return not any(
+        is_op(node, "cast", "encode", "rint", "floor", "ceil", "eq") for node in walk(value)
+    )
 
 
 def _by_reciprocal(node: Expr) -> Expr | None:
@@ -60,7 +62,11 @@ def _fold(nest: Nest, exact: bool) -> Nest:
         folded = None
         if user.op == "add" or (user.op == "sub" and first):
             folded = total.rebuild([total.body, binary(user.op, total.initial, other)])
-        elif not exact and (user.op == "mul" or (user.op == "div" and first)):
+        elif (
+            total.dtype is FLOAT32
+            and not exact
+            and (user.op == "mul" or (user.op == "div" and first))
+        ):
             folded = _scaled(total, other if user.op == "mul" else 1 / other, nest)
         if folded is None:
             break

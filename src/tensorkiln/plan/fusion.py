@@ -55,6 +55,7 @@ class _Fusion:
         self._readers: dict[Tensor, dict[_Slot, None]] = defaultdict(dict)
         self._inner: dict[_Slot, list[list[_Slot]]] = {}
         self._constant: set[Tensor] = set()
+        self._reduced: set[Tensor] = set()
         nests = [each for each in statements(body) if isinstance(each, Nest)]
         self._reducing = {node for nest in nests if nest.reductions for node in nest.nodes}
         for nest in nests:
@@ -63,6 +64,8 @@ class _Fusion:
                 known = all(isinstance(each, Constant) or each in self._constant for each in read)
                 if known and not nest.reductions:
                     self._constant.add(tensor)
+                if nest.reductions:
+                    self._reduced.add(tensor)
 
     def run(self, body: Block) -> Block:
         return self._assemble(self._visit(body))
@@ -128,10 +131,24 @@ class _Fusion:
             reader = readers[0].statement
             if not isinstance(reader, Nest) or not _computes_once(nest, reader):
                 return False
+            if _narrows(nest) and self._is_an_epilogue(reader):
+                return False
         for slot in readers:
             slot.statement = _with_formula(slot.statement, tensor, nest.nodes)
             self._note_reads(slot)
         return True
+
+    def _is_an_epilogue(self, nest: Nest) -> bool:
+        """Whether it has a reduction, or may still be given one, and so can take no other."""
+        wide = (x.tensor for x in loads(nest.value) if x.dtype.size > nest.value.dtype.size)
+        return bool(nest.reductions) or not self._reduced.isdisjoint(wide)
+
+
+def _narrows(nest: Nest) -> bool:
+    """Whether it quantizes, so that storing its result is cheaper than storing what it reads."""
+    result = nest.target.tensor
+    read = [load.tensor for load in loads(nest.value) if load.tensor.capacity >= result.capacity]
+    return not nest.reductions and any(each.dtype.size > result.dtype.size for each in read)
 
 
 def _only_moves(value: Expr) -> bool:

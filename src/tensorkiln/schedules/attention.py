@@ -57,7 +57,9 @@ class Attention:
 
 def recognize(nests: Sequence[Nest], machine: Machine) -> Attention | None:
     first = as_contraction(vectors.in_memory_order(nests[0]))
-    if machine.exact or machine.lanes == 1 or first is None or len(first.nest.axes) < 2:
+    if machine.exact or machine.lanes == 1 or first is None or first.is_integer:
+        return None
+    if len(first.nest.axes) < 2:
         return None
     *heads, queries, keys = first.nest.axes
     count = next((n for n, nest in enumerate(nests[1:]) if nest.reductions), len(nests))

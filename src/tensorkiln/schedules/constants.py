@@ -1,20 +1,25 @@
-"""Working out at compile time whatever depends on constants alone, in the order it is read."""
+"""Working out at compile time whatever depends on constants alone, in the order it is read.
+
+Quantized weights are the exception: they keep their size, and kernels decode them.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from tensorkiln import te
-from tensorkiln.dtypes import BOOL, INDEX
+from tensorkiln.dtypes import BOOL, INDEX, INT32, Array
 from tensorkiln.loops.buffers import Weights
 from tensorkiln.loops.statements import Nest
 from tensorkiln.te import Axis, Dim, Expr
-from tensorkiln.te.expr import Load, Reduce
+from tensorkiln.te.expr import Load, Reduce, is_op
 from tensorkiln.te.interpret import tabulate
 from tensorkiln.te.tensor import Constant
-from tensorkiln.te.traverse import find, loads, rewrite
+from tensorkiln.te.traverse import find, loads, rewrite, walk
 
 _FREE_ELEMENTS = 1024
 
@@ -26,11 +31,24 @@ def is_constant(expr: Expr) -> bool:
     return bool(read) and known and all(isinstance(load.tensor, Constant) for load in read)
 
 
-def is_worth_a_table(expr: Expr, axes: Sequence[Axis]) -> bool:
+def fits_a_table(expr: Expr, axes: Sequence[Axis]) -> bool:
+    """Whether it is constant, and has hardly more elements than the constants that it reads."""
     if not expr.free.issubset(axes) or not is_constant(expr):
         return False
     size = math.prod(te.upper(axis.extent) for axis in axes if axis in expr.free)
     return size <= 2 * sum(load.tensor.capacity for load in loads(expr)) + _FREE_ELEMENTS
+
+
+def is_worth_a_table(expr: Expr, axes: Sequence[Axis]) -> bool:
+    return fits_a_table(expr, axes) and code_bits(expr) is None
+
+
+def code_bits(expr: Expr) -> int | None:
+    """If it widens the codes of a large constant: how many bits they have."""
+    codes = (node.args[0] for node in walk(expr) if is_op(node, "cast"))
+    narrower = (x for x in codes if x.dtype.is_integer and x.dtype.bits < min(expr.dtype.bits, 32))
+    large = (x for x in narrower if any(y.tensor.capacity > _FREE_ELEMENTS for y in loads(x)))
+    return min((x.dtype.bits for x in large), default=None)
 
 
 def table(expr: Expr, axes: Sequence[Axis], position: Sequence[Dim] | None = None) -> Load:
@@ -47,8 +65,16 @@ def pack_constants(nest: Nest, innermost: Axis | None = None) -> Nest:
     return dataclasses.replace(nest, value=packed(nest.value, order))
 
 
-def packed(root: Expr, order: Sequence[Axis] = ()) -> Expr:
-    """Replace each largest constant part by a table over those axes of `order` that it uses."""
+def packed(
+    root: Expr,
+    order: Sequence[Axis] = (),
+    layout: Callable[[Expr], Load] | None = None,
+    lanes: int = 1,
+) -> Expr:
+    """Replace each largest constant part by a table over those axes of `order` that it uses.
+
+    `layout` may make the tables instead, for vectors of `lanes` lanes to read.
+    """
     whole: dict[Constant, Weights] = {}
 
     def visit(node: Expr) -> Expr | None:
@@ -56,11 +82,40 @@ def packed(root: Expr, order: Sequence[Axis] = ()) -> Expr:
             return node
         storable = node.dtype not in (INDEX, BOOL) or isinstance(node, Load)
         if storable and is_worth_a_table(node, order):
-            return table(node, [axis for axis in order if axis in node.free])
+            return layout(node) if layout else table(node, [x for x in order if x in node.free])
         if isinstance(node, Load) and isinstance(source := node.tensor, Constant):
             weights = Weights(source.capacity, source.dtype, source.name, lambda: source.array)
             position = te.ravel([rewrite(i, visit) for i in node.args], source.shape)
             return Load(whole.setdefault(source, weights), [position])
+        if is_op(node, "cast") and node.dtype is INT32 and is_op(widened := node.args[0], "cast"):
+            code = widened.args[0]
+            if code.dtype.is_packed and code.dtype.is_integer:
+                read = rewrite(code, visit)
+                if isinstance(read, Load) and isinstance(read.tensor, Weights):
+                    return _sharing_bytes(read.tensor, read.args[0], lanes)
         return None
 
     return rewrite(root, visit)
+
+
+def _sharing_bytes(codes: Weights, position: Expr, distance: int) -> Expr:
+    """Read a code of less than a byte as an int32. Those in one byte are `distance` apart."""
+    bits, stored = codes.dtype.bits, codes.dtype.wide
+    fields = 8 // bits
+    group = fields * distance
+    size = -(-codes.capacity // group) * group
+
+    def make() -> Array:
+        values = np.zeros(size, np.uint8)
+        values[: codes.capacity] = codes.make().astype(stored.numpy).ravel().view(np.uint8)
+        shifted = (values.reshape(-1, fields, distance) & (1 << bits) - 1) << np.uint8(
+            np.arange(0, 8, bits)[:, None]
+        )
+        return np.asarray(np.bitwise_or.reduce(shifted, axis=1)).view(stored.numpy)
+
+    weights = Weights(size // fields, stored, codes.name, make)
+    byte = te.cast(Load(weights, [position // group * distance + position % distance]), INT32)
+    start = position // distance % fields * bits
+    if codes.dtype.lowest:
+        return byte << te.cast(32 - bits - start, INT32) >> 32 - bits
+    return byte >> te.cast(start, INT32) & (1 << bits) - 1

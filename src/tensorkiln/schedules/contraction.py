@@ -12,14 +12,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tensorkiln import te
-from tensorkiln.dtypes import FLOAT32
+from tensorkiln.dtypes import FLOAT32, INT32
 from tensorkiln.loops import Builder, steps, tiles
 from tensorkiln.loops.buffers import Scratch, Weights
+from tensorkiln.loops.promotion import SMALL_INTEGERS
 from tensorkiln.loops.statements import Nest, Statement, map_expressions
 from tensorkiln.loops.vectorize import Span, vectorize
 from tensorkiln.schedules import tiling
 from tensorkiln.schedules.access import activations, points, step
-from tensorkiln.schedules.constants import is_worth_a_table, pack_constants, packed, table
+from tensorkiln.schedules.constants import code_bits, fits_a_table, pack_constants, packed, table
 from tensorkiln.schedules.machine import Machine
 from tensorkiln.schedules.parallel import share_of
 from tensorkiln.schedules.prefetch import epilogue_data, next_panel
@@ -30,6 +31,8 @@ from tensorkiln.te.traverse import loads, replace, substitute
 # A panel that comes from memory must serve this many tiles to be worth the trip or the copy.
 _FEWEST_PASSES, _FEWEST_PASSES_STAGED = 8, 48
 _FEWEST_STREAMS = 3
+# With more rows, quantized weights are decoded once into scratch memory, not by each tile.
+_MOST_ROWS_DECODING = 4
 
 
 @dataclass(frozen=True)
@@ -65,8 +68,12 @@ class Contraction:
         return [axis for axis in self.nest.axes if axis in shared]
 
     @property
+    def is_integer(self) -> bool:
+        return self.sum.dtype is INT32
+
+    @property
     def has_constant_panel(self) -> bool:
-        return is_worth_a_table(self.panel, [*self.nest.axes, *self.sum.axes])
+        return fits_a_table(self.panel, [*self.nest.axes, *self.sum.axes])
 
     def __str__(self) -> str:
         """The problem, as a tuning record names it."""
@@ -90,8 +97,15 @@ def as_contraction(nest: Nest) -> Contraction | None:
     if len(nest.reductions) != 1:
         return None
     (total,) = nest.reductions
-    product = total.op == "add" and total.dtype is FLOAT32 and is_op(total.body, "mul")
-    return Contraction(nest) if product and all(x.reads_memory for x in total.body.args) else None
+    if total.op != "add" or not is_op(total.body, "mul"):
+        return None
+    fitting = (x.reads_memory and (x.dtype is FLOAT32 or _is_code(x)) for x in total.body.args)
+    return Contraction(nest) if all(fitting) else None
+
+
+def _is_code(factor: Expr) -> bool:
+    widened = factor.dtype is INT32 and is_op(factor, "cast")
+    return widened and factor.args[0].dtype in SMALL_INTEGERS
 
 
 def recognize(nest: Nest, machine: Machine) -> Contraction | None:
@@ -134,7 +148,11 @@ def candidates(product: Contraction, machine: Machine) -> dict[tiling.Tile, floa
         compute = tiling.cycles(tile, lines, columns, depth, target)
         return points(product.batch) * tiling.with_traffic(compute, weights, 1, target)
 
-    return {tile: cycles(tile) for tile in tiling.candidates(lines, columns, target)}
+    options = list(tiling.candidates(lines, columns, target))
+    # Codes that share a byte go to neighbouring vectors of a tile.
+    sharing = max(8 // (code_bits(product.panel) or 8), 1)
+    fitting = [tile for tile in options if tile.vectors % sharing == 0]
+    return {tile: cycles(tile) for tile in fitting or options}
 
 
 def emit(code: Builder, products: Mapping[Contraction, tiling.Tile], machine: Machine) -> str:
@@ -184,13 +202,19 @@ def _prepare(
     depth = points(product.sum.axes)
     width = tile.vectors * machine.lanes
     staged = None
+    is_coded = product.has_constant_panel and code_bits(product.panel) is not None
     if product.has_constant_panel:
         # One core draws more from memory through several streams than through one.
         large = depth * points([column]) * FLOAT32.size > machine.target.level2_bytes
         streams = large and points(product.rows) <= tile.rows and tile.vectors >= _FEWEST_STREAMS
-        panels = _packed_panels(product, column, machine.lanes if streams else width)
+        across = machine.lanes if streams and not is_coded else width
+        panels = _packed_panels(product, column, across, machine.lanes)
         product = product.with_factors(product.broadcast, panels)
-    elif _needs_staging(product, column, tile):
+    if (
+        points(product.rows) > _MOST_ROWS_DECODING
+        if is_coded
+        else not contraction.has_constant_panel and _needs_staging(product, column, tile)
+    ):
         staged = product
         scratch = Scratch(depth * width, FLOAT32, "panel")
         position = te.ravel(product.sum.axes, [axis.extent for axis in product.sum.axes])
@@ -211,14 +235,21 @@ def _merged_extents(product: Contraction) -> list[Dim]:
     return [axis.extent for axis in merged.axes if axis not in keep]
 
 
-def _packed_panels(product: Contraction, column: Axis, width: int) -> Load:
+def _packed_panels(product: Contraction, column: Axis, width: int, lanes: int) -> Expr:
     count = te.upper(column.extent)
     panel, lane = Axis("panel", -(-count // width)), Axis("lane", width)
     position = panel * width + lane
-    value = te.where(position < count, substitute(product.panel, {column: position}), 0)
-    inner = product.sum.axes
-    read_at = [*product.batch, column // width, *inner, column % width]
-    return table(value, [*product.batch, panel, *inner, lane], read_at)
+
+    def layout(part: Expr) -> Load:
+        batch, inner = ([x for x in axes if x in part.free] for axes in groups)
+        if column not in part.free:
+            return table(part, [*batch, *inner])
+        value = substitute(part, {column: te.minimum(position, count - 1)})
+        read_at = [*batch, column // width, *inner, column % width]
+        return table(value, [*batch, panel, *inner, lane], read_at)
+
+    groups = product.batch, product.sum.axes
+    return packed(product.panel, [*product.batch, column, *product.sum.axes], layout, lanes)
 
 
 def _needs_staging(product: Contraction, column: Axis, tile: tiling.Tile) -> bool:

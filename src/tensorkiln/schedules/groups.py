@@ -82,7 +82,7 @@ def _siblings(nests: Sequence[Nest], private: Private, machine: Machine) -> Grou
     signatures = set()
     for nest in nests:
         product = contraction.recognize(vectors.in_memory_order(nest), machine)
-        if product is None or product.batch or not product.has_constant_panel:
+        if product is None or product.is_integer or product.batch or not product.has_constant_panel:
             break
         sources = frozenset(load.tensor for load in activations(product.broadcast))
         signatures.add((sources, points(product.rows), points(product.sum.axes)))

@@ -20,7 +20,8 @@ def schedule(group: Group, machine: Machine) -> Kernel:
     name = group.write(code)
     nodes = dict.fromkeys(node for nest in group.nests for node in nest.nodes)
     work = sum(map(operations, group.nests))
-    heavy = work >= _WORTH_A_MODE_SWITCH and any(map(as_contraction, group.nests))
+    products = map(as_contraction, group.nests)
+    heavy = work >= _WORTH_A_MODE_SWITCH and any(x and not x.is_integer for x in products)
     flush = heavy and machine.lanes > 1 and not machine.exact
     kernel = Kernel(code.block, name, tuple(nodes), work, flushes_denormals=flush)
     kernel = parallel.divide(kernel, machine.threads, sum(points(x.axes) for x in group.nests))

@@ -5,9 +5,9 @@ from __future__ import annotations
 from tensorkiln.dtypes import FLOAT32
 from tensorkiln.loops import Builder, tiles
 from tensorkiln.loops.statements import Nest, map_expressions
-from tensorkiln.schedules import contraction, vectors, winograd
+from tensorkiln.schedules import contraction, integer_products, vectors, winograd
 from tensorkiln.schedules.access import points
-from tensorkiln.schedules.constants import pack_constants, packed
+from tensorkiln.schedules.constants import code_bits, pack_constants, packed
 from tensorkiln.schedules.contraction import Contraction
 from tensorkiln.schedules.machine import Machine
 from tensorkiln.schedules.tiling import Tile
@@ -28,6 +28,8 @@ def emit_nest(code: Builder, nest: Nest, machine: Machine) -> str:
     product = contraction.recognize(nest, machine)
     if product is None:
         return vectors.emit(code, nest, machine)
+    if product.is_integer:
+        return integer_products.emit(code, product, machine)
     plan = choose(product, machine)
     if isinstance(plan, winograd.Plan):
         return winograd.emit(code, plan, machine)
@@ -37,7 +39,8 @@ def emit_nest(code: Builder, nest: Nest, machine: Machine) -> str:
 def choose(product: Contraction, machine: Machine) -> Tile | winograd.Plan:
     costs: dict[Tile | winograd.Plan, float] = {}
     costs.update(contraction.candidates(product, machine).items())
-    for plan in winograd.candidates(product, machine):
+    # Transformed weights would no longer be as small as their codes.
+    for plan in winograd.candidates(product, machine) if not code_bits(product.panel) else ():
         costs[plan] = winograd.cycles(plan, machine) * points(product.batch) / _WINOGRAD_MARGIN
     ranked = sorted(costs, key=costs.__getitem__)
     # The cost model is least sure between algorithms, so the best of each come first.
@@ -54,4 +57,4 @@ def is_cheap_to_repeat(nest: Nest, machine: Machine) -> bool:
     weights = points([*product.batch, *product.columns, *product.sum.axes]) * FLOAT32.size
     if not product.has_constant_panel or weights > machine.target.level2_bytes // 8:
         return False
-    return not isinstance(choose(product, machine), winograd.Plan)
+    return product.is_integer or not isinstance(choose(product, machine), winograd.Plan)

@@ -10,6 +10,7 @@ import dataclasses
 
 from tensorkiln import te
 from tensorkiln.loops import Builder, steps, tiles
+from tensorkiln.loops.promotion import promoted
 from tensorkiln.loops.statements import Nest
 from tensorkiln.loops.vectorize import VECTOR_TYPES, across_lanes
 from tensorkiln.schedules.access import activations, points, step
@@ -17,21 +18,25 @@ from tensorkiln.schedules.constants import pack_constants
 from tensorkiln.schedules.machine import Machine
 from tensorkiln.schedules.prefetch import LINE
 from tensorkiln.te import Axis, Expr, index
-from tensorkiln.te.expr import Apply, Load, Reduce
+from tensorkiln.te.expr import Apply, Load, Reduce, is_op
 from tensorkiln.te.traverse import rewrite, walk
 
 # Enough independent sums to hide the latency of an addition.
 _ACCUMULATORS = 6
 _PARTIAL_VECTORS = 4
-_UNROLLED_TAPS = 9
+_UNROLLED_TAPS, _LARGEST_WINDOW = 9, 49
+# What a microcontroller has left for values, of its core registers.
+_CORE_REGISTERS = 10
 
 
 def emit(code: Builder, nest: Nest, machine: Machine) -> str:
     """Write the loops, and say what kind of kernel it was."""
-    nest = in_memory_order(nest)
+    nest = in_memory_order(dataclasses.replace(nest, value=promoted(nest.value)))
     if not nest.reductions:
         nest = steps.coalesce(pack_constants(nest))
     axis = _best_axis(nest, machine.lanes)
+    if machine.lanes == 1 and len(nest.axes) > 1 and _is_windowed(nest):
+        axis = nest.axes[-1]
     if axis is None or axis not in nest.axes:
         nest = steps.coalesce(pack_constants(nest, axis))
         if axis is not None:
@@ -43,7 +48,7 @@ def emit(code: Builder, nest: Nest, machine: Machine) -> str:
     if crossing is not None:
         _transposing(code, pack_constants(nest, axis), axis, crossing, machine.lanes)
         return "transpose"
-    _along(code, pack_constants(nest, axis), axis, machine.lanes)
+    _along(code, pack_constants(nest, axis), axis, machine)
     return "stencil" if nest.reductions else "elementwise"
 
 
@@ -60,7 +65,7 @@ def in_memory_order(nest: Nest) -> Nest:
 
 def _best_axis(nest: Nest, lanes: int) -> Axis | None:
     """The axis whose vectors are estimated to be cheapest, unless scalars are cheaper still."""
-    types = [reduction.dtype for reduction in nest.reductions] or [nest.value.dtype]
+    types = [reduction.dtype for reduction in nest.reductions] or [_computed(nest.value).dtype]
     if lanes == 1 or not all(dtype in VECTOR_TYPES for dtype in types):
         return None
     work = [(nest.value, 1), (nest.target, 1)]
@@ -78,6 +83,15 @@ def _best_axis(nest: Nest, lanes: int) -> Axis | None:
 
     innermost = [reduction.axes[-1] for reduction in nest.reductions[-1:]]
     return min([None, *reversed(nest.axes), *innermost], key=cost)
+
+
+def _computed(value: Expr) -> Expr:
+    return value.args[0] if is_op(value, "saturate") else value
+
+
+def _is_windowed(nest: Nest) -> bool:
+    """Whether it sums over a small window, which is worth sliding even without vectors."""
+    return len(nest.reductions) == 1 and points(nest.reductions[0].axes) <= _LARGEST_WINDOW
 
 
 def _access_cost(load: Load, axis: Axis | None, share: float) -> float:
@@ -114,7 +128,12 @@ def _transposing(code: Builder, nest: Nest, axis: Axis, crossing: Axis, lanes: i
                 tiles.register_tile(code, nest, vectors=spans)
 
 
-def _along(code: Builder, nest: Nest, axis: Axis, lanes: int) -> None:
+def _along(code: Builder, nest: Nest, axis: Axis, machine: Machine) -> None:
+    lanes, registers = machine.lanes, machine.target.registers
+    if lanes == 1 and any(reduction.dtype.is_integer for reduction in nest.reductions):
+        registers = _CORE_REGISTERS
+    # Each result takes a register for its sum, and one for the element that it passes on.
+    most = min(_ACCUMULATORS, (registers - 2) // 2)
     outer = [other for other in nest.axes if other is not axis]
     # Neighbouring windows overlap, so computing them together saves loads.
     sliding = bool(nest.reductions and outer) and te.upper(outer[-1].extent) > 1
@@ -125,7 +144,7 @@ def _along(code: Builder, nest: Nest, axis: Axis, lanes: int) -> None:
                 tiles.register_tile(code, nest, vectors=spans)
             return
         row = outer[-1]
-        for start, width in tiles.balanced_strips(code, row.extent, _ACCUMULATORS, "x", True):
+        for start, width in tiles.balanced_strips(code, row.extent, most, "x", True):
             neighbours = [{row: start + number} for number in range(width)]
             for spans in tiles.vector_strips(code, axis, lanes, 1):
                 tiles.register_tile(code, nest, neighbours, spans, _UNROLLED_TAPS)

@@ -3,6 +3,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from tensorkiln.dtypes import DType
+
 KIB = 1024
 
 
@@ -15,6 +17,22 @@ class Instruction:
     # For the preprocessor. Where it does not hold, the operation is written out in plain C.
     condition: str
     header: str = ""
+
+
+@dataclass(frozen=True)
+class Dot:
+    """An instruction that adds, to each of `lanes` sums, `depth` products with int8 weights."""
+
+    operand: DType
+    depth: int
+    lanes: int
+    # The largest tiles that fit in registers, as rows and vectors.
+    tiles: tuple[tuple[int, int], ...]
+    # The machine instructions that it takes, and those that each operand takes once it is loaded.
+    cost: int = 1
+    unpacking: int = 0
+    # The most steps of a sum that are worth writing out.
+    unroll: int = 1
 
 
 @dataclass(frozen=True)
@@ -33,7 +51,9 @@ class Target:
     multiplies_by_lane: bool = False
     level1_bytes: int = 32 * KIB
     level2_bytes: int = 512 * KIB
-    # By operation, for float32 vectors.
+    # The best come first.
+    dots: tuple[Dot, ...] = ()
+    # By operation for float32 vectors, and by function for integers.
     instructions: Mapping[str, Instruction] = field(default_factory=dict, hash=False)
 
     @property

@@ -7,7 +7,7 @@ import importlib
 import platform
 
 from tensorkiln.errors import ModelError
-from tensorkiln.targets import floats
+from tensorkiln.targets import floats, integers
 from tensorkiln.targets.description import KIB, Target
 
 _AVX512 = ("F", "CD", "BW", "DQ", "VL", "VNNI")
@@ -23,7 +23,8 @@ def _cortex_m(name: str, summary: str, *flags: str, lanes: int = 1, registers: i
         registers=registers,
         # All memory is equally near, so nothing is gained by blocking or prefetching.
         level2_bytes=1 << 30,
-        instructions=floats.HELIUM if lanes > 1 else {},
+        dots=integers.HELIUM_DOTS if lanes > 1 else integers.DSP_DOTS,
+        instructions=floats.HELIUM | integers.HELIUM if lanes > 1 else integers.DSP,
     )
 
 
@@ -40,7 +41,8 @@ TARGETS = {
             lanes=16,
             registers=32,
             level2_bytes=1024 * KIB,
-            instructions=floats.AVX512,
+            dots=integers.AVX512_DOTS,
+            instructions=floats.AVX512 | integers.AVX512,
         ),
         Target(
             "x86-64-v3",
@@ -49,14 +51,16 @@ TARGETS = {
             features=frozenset({"AVX2", "FMA3"}),
             flags=("-mavx2", "-mfma"),
             lanes=8,
-            instructions=floats.AVX,
+            dots=integers.AVX2_DOTS,
+            instructions=floats.AVX | integers.AVX2,
         ),
         Target(
             "x86-64",
             "SSE2: every 64-bit x86 processor",
             machine="x86_64",
             fused_multiply_add=False,
-            instructions=floats.SSE2,
+            dots=integers.SSE2_DOTS,
+            instructions=floats.SSE2 | integers.SSE2,
         ),
         Target(
             "aarch64-dotprod",
@@ -66,7 +70,8 @@ TARGETS = {
             flags=("-march=armv8.2-a+dotprod",),
             registers=32,
             multiplies_by_lane=True,
-            instructions=floats.NEON,
+            dots=integers.DOTPROD_DOTS,
+            instructions=floats.NEON | integers.DOTPROD,
         ),
         Target(
             "aarch64",
@@ -74,7 +79,8 @@ TARGETS = {
             machine="aarch64",
             registers=32,
             multiplies_by_lane=True,
-            instructions=floats.NEON,
+            dots=integers.NEON_DOTS,
+            instructions=floats.NEON | integers.NEON,
         ),
         Target(
             "wasm32",
@@ -83,7 +89,8 @@ TARGETS = {
             flags=("-msimd128", "-mbulk-memory", "-mnontrapping-fptoint", "-msign-ext"),
             # Engines keep two of the sixteen registers of x86 for themselves.
             registers=14,
-            instructions=floats.WASM,
+            dots=integers.WASM_DOTS,
+            instructions=floats.WASM | integers.WASM,
             fused_multiply_add=False,
         ),
         _cortex_m("cortex-m55", "Helium, for integers and floats", lanes=4, registers=8),

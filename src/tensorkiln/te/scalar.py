@@ -136,6 +136,8 @@ def apply(op: str, args: Sequence[Expr], dtype: DType, lanes: int = 1) -> Expr:
         return cast(apply(op, [cast(x, x.dtype.wide) for x in args], dtype.wide, lanes), dtype)
     if len(args) == 2 and (simpler := _identity(op, *args) or _on_sizes(op, args, dtype)):
         return simpler[0]
+    if op == "add" and is_op(args[0], "dot") and args[0].args[2] is Const(0, INT32):
+        return Apply("dot", (*args[0].args[:2], args[1]), dtype, lanes)
     if op == "not" and is_op(args[0], "not"):
         return args[0].args[0]
     return Apply(op, args, dtype, lanes)

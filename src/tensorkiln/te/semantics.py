@@ -45,6 +45,18 @@ def convert(x: Array, dtype: DType) -> Array:
     return np.where(x >= dtype.highest, highest, np.where(x <= dtype.lowest, lowest, inside))
 
 
+# Every type that is quantized to has saturated long before this many steps.
+MOST_STEPS = 1 << 22
+
+
+def _encode(steps: Array, zero: Array) -> Any:
+    return np.rint(np.clip(np.nan_to_num(steps), -MOST_STEPS, MOST_STEPS)).astype(np.int32) + zero
+
+
+def _rescale(x: Array, multiplier: Array, addend: Array) -> Any:
+    return ((x.astype(np.int64) * multiplier + (1 << 31)) >> 32).astype(np.int32) + addend
+
+
 # Operations that the C library has under the same name.
 LIBRARY: dict[str, Callable[..., Any]] = {
     "sqrt": np.sqrt,
@@ -96,12 +108,16 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "shl": lambda a, count: _shift(a, count, np.left_shift),
     "shr": lambda a, count: _shift(a, count, np.right_shift),
     "where": np.where,
+    "decode": lambda steps: steps,
+    "encode": _encode,
+    "rescale": _rescale,
     **LIBRARY,
 }
 
 
 def is_defined(op: str) -> bool:
-    return op in OPERATIONS or op in string_semantics.OPERATIONS or op in ("cast", "bitcast")
+    conversion = op in ("cast", "bitcast", "saturate")
+    return conversion or op in OPERATIONS or op in string_semantics.OPERATIONS
 
 
 def perform(op: str, arguments: list[Array], dtype: DType) -> Array:
@@ -115,4 +131,6 @@ def perform(op: str, arguments: list[Array], dtype: DType) -> Array:
             return convert(arguments[0], dtype)
         if op == "bitcast":
             return arguments[0].view(dtype.numpy)
+        if op == "saturate":
+            return np.asarray(np.clip(arguments[0], dtype.lowest, dtype.highest), dtype.numpy)
         return np.asarray(OPERATIONS[op](*arguments), dtype.numpy)

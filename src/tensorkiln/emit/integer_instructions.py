@@ -1,0 +1,66 @@
+"""What quantized arithmetic is in plain C, for wherever the target has no instruction for it."""
+
+from __future__ import annotations
+
+import functools
+import operator
+
+from tensorkiln import te
+from tensorkiln.dtypes import INT32, INT64, DType
+from tensorkiln.emit.c_types import short_name
+from tensorkiln.emit.expansions import Expansion
+from tensorkiln.loops.promotion import SMALL_INTEGERS
+from tensorkiln.loops.vectorize import lane, pack
+from tensorkiln.te import Expr
+from tensorkiln.te.expr import Apply, is_op
+from tensorkiln.te.semantics import MOST_STEPS
+
+# Adding this leaves a small float's nearest integer in the low bits.
+_ROUNDER = 1.5 * 2**23
+
+
+def selected(node: Apply) -> tuple[str, Expansion] | None:
+    """The name and the body of the C function that performs the operation."""
+    name = f"{node.op}_{short_name(node.dtype, node.lanes)}"
+    match node.op:
+        case "dot":
+            first = node.args[0]
+            return name.replace("_", f"_{short_name(first.dtype, first.lanes)}_"), _dot
+        case "saturate":
+            return name, functools.partial(_saturate, node.dtype)
+        case "rescale":
+            return name, _rescale
+        case "encode":
+            return name, _encode
+    return None
+
+
+def is_widening_load(node: Expr) -> bool:
+    source = node.args[0] if is_op(node, "cast") and node.dtype is INT32 else node
+    return source is not node and is_op(source, "load") and source.dtype in SMALL_INTEGERS
+
+
+def _dot(a: Expr, b: Expr, start: Expr) -> Expr:
+    def product(column: int, k: int) -> Expr:
+        return te.cast(lane(a, k), INT32) * te.cast(lane(b, column * a.lanes + k), INT32)
+
+    columns = ([product(n, k) for k in range(a.lanes)] for n in range(start.lanes))
+    return pack([functools.reduce(operator.add, terms) for terms in columns]) + start
+
+
+def _saturate(dtype: DType, x: Expr) -> Expr:
+    return te.cast(te.clamp(x, dtype.lowest, dtype.highest), dtype)
+
+
+def _rescale(x: Expr, multiplier: Expr, addend: Expr) -> Expr:
+    def one(number: int) -> Expr:
+        product = te.cast(lane(x, number), INT64) * te.cast(lane(multiplier, number), INT64)
+        return te.cast((product + (1 << 31)) >> 32, INT32)
+
+    return pack([one(number) for number in range(x.lanes)]) + addend
+
+
+def _encode(steps: Expr, zero: Expr) -> Expr:
+    bounded = te.clamp(te.where(te.equal(steps, steps), steps, 0), -MOST_STEPS, MOST_STEPS)
+    rounder = te.const(_ROUNDER, steps.dtype)
+    return te.bitcast(bounded + rounder, INT32) + (zero - te.bitcast(rounder, INT32))

@@ -1,0 +1,68 @@
+"""Turning what depends only on constants into arrays, and arrays back into expressions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensorkiln import te
+from tensorkiln.dtypes import INT32, Array, DType
+from tensorkiln.te import Axis, Expr
+from tensorkiln.te.expr import Reduce
+from tensorkiln.te.interpret import tabulate
+from tensorkiln.te.tensor import Constant
+from tensorkiln.te.traverse import find, loads, replace
+
+
+def is_known(expr: Expr) -> bool:
+    """Whether the compiler can work out its value at every position."""
+    constant = all(isinstance(load.tensor, Constant) for load in loads(expr))
+    return constant and all(isinstance(x, Axis) for x in expr.free) and not find(Reduce, expr)
+
+
+def axes_of(*exprs: Expr) -> list[Axis]:
+    free = {x for expr in exprs for x in expr.free if isinstance(x, Axis)}
+    return sorted(free, key=lambda axis: axis.serial)
+
+
+def _points(axes: Sequence[Axis]) -> int:
+    return math.prod(te.upper(axis.extent) for axis in axes)
+
+
+class Grid:
+    """The positions that tell the values of some known expressions apart."""
+
+    def __init__(self, *exprs: Expr) -> None:
+        # After a reshape a channel is `i // 49`, which takes far fewer values than `i`.
+        positions = dict.fromkeys(i for load in loads(*exprs) for i in load.args)
+        indices = {i: Axis("i", i.hi + 1) for i in positions if i.free and i.lo == 0}
+        own, merged = axes_of(*exprs), axes_of(*(replace(expr, indices) for expr in exprs))
+        self._indices = indices if _points(merged) < _points(own) else {}
+        self._axes = merged if self._indices else own
+
+    def values(self, expr: Expr) -> Array:
+        return tabulate(replace(expr, self._indices), self._axes).astype(np.float64)
+
+    def read(self, values: Array, name: str, dtype: DType = INT32) -> Expr:
+        """The expression that has these values. It is a table over the axes that matter."""
+        origins = {axis: index for index, axis in self._indices.items()}
+        positions = [origins.get(axis, axis) for axis in self._axes]
+        return lookup(values.astype(dtype.numpy), positions, name)
+
+
+def lookup(values: Array, positions: Sequence[Expr], name: str) -> Expr:
+    for axis in reversed(range(values.ndim)):
+        if values.shape[axis] and (values == values.take([0], axis)).all():
+            values, positions = values.take(0, axis), [*positions[:axis], *positions[axis + 1 :]]
+    return Constant(np.asarray(values), name)[positions]
+
+
+def function_of(code: Expr, values: Array, name: str) -> Expr:
+    """`values` has the result for each value of an 8-bit code, from the lowest on."""
+    return Constant(values, name)[te.as_index(code) - int(code.dtype.lowest)]
+
+
+def all_codes(dtype: DType) -> Array:
+    return np.arange(int(dtype.lowest), int(dtype.highest) + 1).astype(dtype.numpy)

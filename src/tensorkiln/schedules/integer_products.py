@@ -1,0 +1,227 @@
+"""Sums of products of small integers, on the target's dot-product instruction.
+
+A tile of rows runs across all the panels of a block of columns. Its rows are read where they lie
+if they come in runs that the instruction takes. Otherwise they are first gathered into scratch
+memory, in the instruction's element type. Panels are 8 bits wide in either case.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorkiln import te
+from tensorkiln.dtypes import INT8, INT32
+from tensorkiln.loops import Builder, steps, tiles
+from tensorkiln.loops.buffers import Scratch
+from tensorkiln.loops.statements import Nest
+from tensorkiln.loops.vectorize import Span
+from tensorkiln.schedules import staging
+from tensorkiln.schedules.access import points
+from tensorkiln.schedules.constants import pack_constants, table
+from tensorkiln.schedules.contraction import Contraction
+from tensorkiln.schedules.machine import Machine
+from tensorkiln.schedules.parallel import in_order, share_of
+from tensorkiln.schedules.tiling import Tile
+from tensorkiln.targets import Dot
+from tensorkiln.te import Axis, Dim, Expr, fixed
+from tensorkiln.te.expr import Apply, Load, Reduce
+from tensorkiln.te.interpret import tabulate
+from tensorkiln.te.traverse import replace, substitute
+
+# In instructions.
+_TILE_SETUP, _LOOP, _DIVISION = 12, 2, 8
+
+
+def emit(code: Builder, product: Contraction, machine: Machine) -> str:
+    dot = _instruction(product, machine)
+    nest, column = steps.fuse(product.nest, product.columns, "n")
+    batch = product.batch
+    nest = steps.coalesce(nest, keep=[*batch, column, *product.sum.axes])
+    rows = [axis for axis in nest.axes if axis is not column and axis not in batch]
+    tile = _choose(product, dot, rows, machine)
+    nest, line = steps.fuse(nest, [] if tile.crosses_lines else rows[:-1], "y")
+    nest, row = steps.fuse(nest, rows if tile.crosses_lines else rows[-1:], "m")
+    with code.nested(batch, parallel=True):
+        _Loops(code, Contraction(nest), dot, tile, batch, line, row, column, machine).write()
+    return f"integer {tile.rows}x{tile.vectors * dot.lanes}"
+
+
+def _codes(factor: Expr) -> Expr:
+    return factor.args[0]
+
+
+def _instruction(product: Contraction, machine: Machine) -> Dot:
+    """Changing the sign of a type takes the sums of the panel, so that must be constant."""
+    given = _codes(product.broadcast).dtype
+    for dot in machine.target.dots if _codes(product.panel).dtype is INT8 else ():
+        shift = staging.shift(given, dot.operand)
+        if shift == 0 or (shift is not None and product.has_constant_panel):
+            return dot
+    sums = 4 if machine.target.is_microcontroller else 8
+    return Dot(given, depth=1, lanes=machine.lanes, tiles=((sums // 2, 2), (1, sums)), cost=2)
+
+
+def _choose(product: Contraction, dot: Dot, rows: Sequence[Axis], machine: Machine) -> Tile:
+    vectors, depth = -(-points(product.columns) // dot.lanes), points(product.sum.axes)
+
+    def instructions(tile: Tile) -> float:
+        run = points(list(rows if tile.crosses_lines else rows[-1:]))
+        whole, left = divmod(vectors, tile.vectors)
+        total = 0.0
+        for count, height in tiles.even_strips(run, tile.rows):
+            total += count * tile.crosses_lines * height * (len(rows) - 1) * _DIVISION
+            for panels, width in ((whole, tile.vectors), (bool(left), left)):
+                operands = (height + width) * (1 + dot.unpacking)
+                step = height * width * dot.cost + operands + _LOOP / dot.unroll
+                total += count * panels * (_TILE_SETUP + step * -(-depth // dot.depth))
+        return total / run
+
+    shapes = {
+        Tile(height, width, crosses)
+        for most_rows, most_vectors in dot.tiles
+        for height in range(1, min(most_rows, points(list(rows))) + 1)
+        for width in range(1, min(most_vectors, vectors) + 1)
+        for crosses in {False, len(rows) > 1}
+    }
+    ranked = {str(tile): tile for tile in sorted(sorted(shapes, key=str), key=instructions)}
+    return ranked[machine.choices.pick(f"integer {product}", list(ranked), product.nest.nodes)]
+
+
+@dataclass
+class _Loops:
+    code: Builder
+    product: Contraction
+    dot: Dot
+    tile: Tile
+    batch: Sequence[Axis]
+    line: Axis
+    row: Axis
+    column: Axis
+    machine: Machine
+
+    def __post_init__(self) -> None:
+        axes, source = self.product.sum.axes, _codes(self.product.broadcast)
+        run = staging.run_of(source, axes)
+        whole = isinstance(length := te.product(x.extent for x in run), int)
+        in_place = whole and length % self.dot.depth == 0 and source.dtype is self.dot.operand
+        self.is_staged = not in_place and self.dot.depth > 1
+        # Each step of the sum takes `dot.depth` points of `run`, at one point of `outer`.
+        self.run = axes if self.is_staged else run
+        self.outer = axes[: len(axes) - len(self.run)]
+        self.length = te.product(axis.extent for axis in self.run)
+        self.step = Axis("k", te.ceildiv(self.length, self.dot.depth))
+        self.width = self.tile.vectors * self.dot.lanes
+        # Which row of its tile a row is, and where it is staged.
+        self.slot, self.pitch = Axis("slot", self.tile.rows), points([self.step]) * self.dot.depth
+        self.scratch = Scratch(self.tile.rows * self.pitch, self.dot.operand, "rows")
+
+    def write(self) -> None:
+        code = self.code
+        if self.product.has_constant_panel:
+            self._write_blocks(self._constant_panels())
+            return
+        with in_order(code):
+            self._write_blocks(self._staged_panels())
+
+    def _write_blocks(self, panels: Load) -> None:
+        code, nest = self.code, self._in_dots(panels)
+        block = Axis("block", self._blocks)
+        with code.nested([block, self.line], parallel=True):
+            extent, height = self.row.extent, self.tile.rows
+            for start, count in tiles.balanced_strips(code, extent, height, "m", parallel=True):
+                places: list[dict[Axis, Dim]] = [{self.row: start + n, self.slot: n} for n in range(count)]
+                self._stage(start, count)
+                for spans in self._panels_of(block):
+                    tiles.register_tile(code, nest, places, spans, self.dot.unroll)
+
+    @property
+    def _blocks(self) -> int:
+        """Into how many parts the columns go, for each to stay in cache while the rows go by."""
+        panels = te.lower(self.column.extent) // self.width
+        passes = -(-points([self.line, self.row]) // self.tile.rows)
+        size = points([*self.product.sum.axes, self.column])
+        for_cache = -(-size // (self.machine.target.level2_bytes // 2)) if passes > 1 else 1
+        threads = self.machine.threads if passes < 4 * self.machine.threads else 1
+        return max(min(-(-for_cache // threads) * threads, panels), 1)
+
+    def _panels_of(self, block: Expr) -> Iterator[list[Span]]:
+        code, column, lanes = self.code, self.column, self.dot.lanes
+        if self._blocks == 1:
+            yield from tiles.vector_strips(code, column, lanes, self.tile.vectors)
+            return
+        first, count = share_of(column.extent // self.width, block, self._blocks)
+        with code.over(Axis("n", count)) as number:
+            yield tiles.spans(column, (first + number) * self.width, self.width, lanes)
+        with code.if_(te.equal(block, self._blocks - 1)):
+            yield from tiles.last_strips(code, column, lanes, self.tile.vectors)
+
+    def _stage(self, start: Dim, count: int) -> None:
+        if self.is_staged:
+            slot = Axis("slot", count)
+            source = substitute(_codes(self.product.broadcast), {self.row: start + slot})
+            place = Load(self.scratch, [slot * self.pitch])
+            staging.gather(self.code, place, source, slot, self.run, self.machine)
+
+    def _in_dots(self, panels: Load) -> Nest:
+        """The nest, with one dot product for each step of its sum."""
+        depth, total = self.dot.depth, self.product.sum
+        source, initial = _codes(self.product.broadcast), total.initial
+        if self.is_staged:
+            if shift := staging.shift(source.dtype, self.dot.operand):
+                initial = initial - shift * self._panel_sums()
+            source = Load(self.scratch, [self.slot * self.pitch + self.step * depth])
+        else:
+            source = self._along_run(source, self.step * depth)
+        if depth == 1:
+            term = te.cast(source, INT32) * te.cast(panels, INT32)
+        else:
+            term = fixed.dot(_vector_at(source, depth), _vector_at(panels, depth))
+        summed = Reduce("add", term, initial, [*self.outer, self.step])
+        nest = self.product.nest
+        nest = dataclasses.replace(nest, value=replace(nest.value, {total: summed}))
+        count = self.step.extent if isinstance(self.step.extent, int) else 1
+        factor = max(n for n in range(1, self.dot.unroll + 1) if count % n == 0)
+        nest = steps.split(nest, self.step, factor)[0] if 1 < factor < count else nest
+        return pack_constants(nest, self.column)
+
+    def _along_run(self, expr: Expr, position: Expr) -> Expr:
+        digits = te.unravel(position, [axis.extent for axis in self.run])
+        return substitute(expr, dict(zip(self.run, digits, strict=True)))
+
+    def _panel_layout(self) -> tuple[Expr, list[Axis], list[Dim]]:
+        """The element of the panels, the axes that they are laid out along, and where to read."""
+        panel = Axis("panel", te.ceildiv(self.column.extent, self.width))
+        lane, part = Axis("lane", self.width), Axis("part", self.dot.depth)
+        n, k = panel * self.width + lane, self.step * self.dot.depth + part
+        element = self._along_run(substitute(_codes(self.product.panel), {self.column: n}), k)
+        element = te.where((n < self.column.extent) & (k < self.length), element, 0)
+        inner = [*self.outer, self.step]
+        read_at: list[Dim] = [self.column // self.width, *inner, self.column % self.width, 0]
+        return element, [panel, *inner, lane, part], read_at
+
+    def _constant_panels(self) -> Load:
+        element, axes, read_at = self._panel_layout()
+        return table(element, [*self.batch, *axes], [*self.batch, *read_at])
+
+    def _staged_panels(self) -> Load:
+        element, axes, read_at = self._panel_layout()
+        shape = [te.upper(axis.extent) for axis in axes]
+        scratch = Scratch(points(axes), element.dtype, "panels")
+        nest = pack_constants(Nest(tuple(axes), Load(scratch, [te.ravel(axes, shape)]), element))
+        with self.code.nested(axes[:-1]):
+            tiles.register_tile(self.code, nest, [{axes[-1]: n} for n in range(self.dot.depth)])
+        return Load(scratch, [te.ravel(read_at, shape)])
+
+    def _panel_sums(self) -> Expr:
+        outer = [*self.batch, self.column]
+        values = tabulate(_codes(self.product.panel), [*outer, *self.product.sum.axes])
+        sums = values.sum(tuple(range(len(outer), values.ndim)), np.int32)
+        return te.constant(sums, name="sums")[outer]
+
+
+def _vector_at(first: Expr, lanes: int) -> Expr:
+    return Apply("load", (first, te.as_index(lanes)), first.dtype, lanes)

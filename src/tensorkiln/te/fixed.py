@@ -1,0 +1,46 @@
+"""The primitives of quantized arithmetic. `semantics` says what each one means."""
+
+from __future__ import annotations
+
+from tensorkiln.dtypes import FLOAT32, INT32, DType
+from tensorkiln.te.expr import Apply, Const, Expr, Operand, is_op
+from tensorkiln.te.scalar import apply, cast, clamp
+
+
+def decode(steps: Expr) -> Expr:
+    """A count of quantization steps as a float. Lowering may keep its readers in integers."""
+    return apply("decode", [cast(steps, INT32)], FLOAT32)
+
+
+def encode(steps: Expr, zero: Operand) -> Expr:
+    """The nearest whole number of steps, ties to even, plus a zero point. NaN counts as none."""
+    return apply("encode", [cast(steps, FLOAT32), cast(zero, INT32)], INT32)
+
+
+def rescale(x: Expr, multiplier: Expr, addend: Operand = 0) -> Expr:
+    """`x * multiplier / 2**32`, ties upwards, plus `addend`. The multiplier must be even.
+
+    It is one instruction on Arm: SMMLAR, VRMULH, or SQRDMULH with half the multiplier.
+    """
+    return apply("rescale", [x, multiplier, cast(addend, INT32)], INT32)
+
+
+def saturate(x: Expr, dtype: DType) -> Expr:
+    """The value of `dtype` that is nearest to an int32."""
+    if dtype.is_narrow:
+        return cast(clamp(x, dtype.lowest, dtype.highest), dtype)
+    if is_op(x, "cast") and x.args[0].dtype is dtype:
+        return x.args[0]
+    if is_op(x, "min") and isinstance(limit := x.args[1], Const) and limit.value >= dtype.highest:
+        return saturate(x.args[0], dtype)
+    if is_op(x, "max") and isinstance(limit := x.args[1], Const) and limit.value <= dtype.lowest:
+        return saturate(x.args[0], dtype)
+    return apply("saturate", [x], dtype)
+
+
+def dot(a: Expr, b: Expr) -> Expr:
+    """Each lane is the dot product of the small integers `a` with as many of `b`.
+
+    A third argument, which an addition fills in, is what the sums start from.
+    """
+    return Apply("dot", [a, b, Const(0, INT32)], INT32, b.lanes // a.lanes)
