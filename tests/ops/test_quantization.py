@@ -7,6 +7,10 @@ import pytest
 import tensorkiln as tk
 import zoo
 from harness import assert_same, check, floats, model_of, node, onnx_runtime
+from tensorkiln.analysis.subject import Subject
+from tensorkiln.analysis.verification import verify
+from tensorkiln.builds import machine_for
+from tensorkiln.compiler import Options
 from tensorkiln.ops.gguf import FORMATS
 
 MICROSOFT = "com.microsoft"
@@ -231,9 +235,6 @@ def test_real_models(name):
         path = zoo.local(f"{name}.onnx")()
     except zoo.UnavailableError as error:
         pytest.skip(str(error))
-    compiled = tk.compile(path)
-    inputs = {
-        port.name: floats(*port.shape) if "float" in port.dtype else codes(port.dtype, *port.shape)
-        for port in compiled._manifest.inputs
-    }
-    assert_same(compiled.run(inputs), tk.evaluate(path, inputs))
+    subject = Subject(path, Options("net", machine_for("native", 1, exact=False)))
+    assert verify(subject, against="reference").passed
+    assert len(subject.compiled.manifest.float_nodes) == (2 if "qoperator" in name else 0)

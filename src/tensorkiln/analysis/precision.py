@@ -53,9 +53,14 @@ def _after(node: ir.Node, sources: list[Precision]) -> Precision:
     if name == "Cast":
         sources = [*sources, _stored_as(node.attributes.get_int("to"))]
     precision = _joined(sources)
-    if name.startswith(("QLinear", "QGemm", "QuantizeLinear", "DynamicQuantize", "QAttention")):
+    if is_quantizer(node):
         return dataclasses.replace(precision, quantized=True, steps=True)
     return dataclasses.replace(precision, steps=name in MOVEMENTS and sources[0].steps)
+
+
+def is_quantizer(node: ir.Node) -> bool:
+    prefixes = ("QLinear", "QGemm", "QuantizeLinear", "DynamicQuantize", "QAttention")
+    return node.op_type.startswith(prefixes)
 
 
 def _stored_as(code: int | None) -> Precision:

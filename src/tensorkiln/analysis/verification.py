@@ -13,6 +13,7 @@ import numpy as np
 from tensorkiln.analysis import calls
 from tensorkiln.analysis.comparison import Difference, compare_all, is_float
 from tensorkiln.analysis.divergence import NodeReport, compare_nodes
+from tensorkiln.analysis.layerwise import by_layer
 from tensorkiln.analysis.oracles import Oracle, choose_oracle
 from tensorkiln.analysis.precision import precisions
 from tensorkiln.analysis.samples import sample_inputs, trial_sizes
@@ -69,7 +70,7 @@ def verify(
         for case in _cases(subject, oracle, inputs, seed):
             if all(trial.passed for trial in trials):
                 examined = case
-            trials.append(_try(subject, case, sanitizer))
+            trials.append(_try(subject, oracle, case, sanitizer))
             _remark_on(subject, case, trials[-1])
     assert examined is not None
     passed = all(trial.passed for trial in trials)
@@ -115,7 +116,7 @@ def _cases(
             yield Case(sizes, values, wanted)
 
 
-def _try(subject: Subject, case: Case, sanitizer: Sanitizer | None) -> Trial:
+def _try(subject: Subject, oracle: Oracle, case: Case, sanitizer: Sanitizer | None) -> Trial:
     # The sanitized program goes first, since a fault that it finds could end this process.
     if sanitizer and (findings := sanitizer.findings(case.inputs, case.wanted)):
         return Trial(case.sizes, False, [], findings)
@@ -124,6 +125,8 @@ def _try(subject: Subject, case: Case, sanitizer: Sanitizer | None) -> Trial:
     except InputError as error:
         return Trial(case.sizes, False, [], f"the compiled model refuses the inputs: {error}")
     outputs = compare_all(got, case.wanted, precisions(subject.graph))
+    if any(not output.passed and output.rule == "quantized" for output in outputs):
+        outputs = by_layer(subject, oracle.name, case.inputs, got) or outputs
     return Trial(case.sizes, all(output.passed for output in outputs), outputs)
 
 

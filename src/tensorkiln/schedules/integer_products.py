@@ -133,7 +133,9 @@ class _Loops:
         with code.nested([block, self.line], parallel=True):
             extent, height = self.row.extent, self.tile.rows
             for start, count in tiles.balanced_strips(code, extent, height, "m", parallel=True):
-                places: list[dict[Axis, Dim]] = [{self.row: start + n, self.slot: n} for n in range(count)]
+                places: list[dict[Axis, Dim]] = [
+                    {self.row: start + n, self.slot: n} for n in range(count)
+                ]
                 self._stage(start, count)
                 for spans in self._panels_of(block):
                     tiles.register_tile(code, nest, places, spans, self.dot.unroll)

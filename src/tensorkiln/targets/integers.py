@@ -152,6 +152,15 @@ DSP = _rows(
 DSP_DOTS = (Dot(INT8, depth=4, lanes=1, tiles=((2, 2), (1, 4)), cost=2, unpacking=2, unroll=4),)
 
 
+def _fenced(access: str) -> str:
+    """gcc 12 takes these loads and stores to touch one byte, and would move others across them."""
+    return f'__extension__({{{{ __asm__("" ::: "memory"); {access}; }}}})'
+
+
+def _stored(call: str) -> str:
+    return _fenced(f'{call}; __asm__("" ::: "memory")')
+
+
 def _clamped(dtype: DType) -> str:
     return f"vminq_s32(vmaxq_s32({_B}, vdupq_n_s32({dtype.lowest})), vdupq_n_s32({dtype.highest}))"
 
@@ -163,11 +172,11 @@ HELIUM = DSP | _rows(
     rescale_i32x4=f"(i32x4)vaddq_s32(vrmulhq_s32({_A}, {_B}), {_C})",
     min_i32x4=f"(i32x4)vminq_s32({_A}, {_B})",
     max_i32x4=f"(i32x4)vmaxq_s32({_A}, {_B})",
-    widen_i8x4="(i32x4)vldrbq_s32({0})",
-    widen_u8x4="(i32x4)vldrbq_u32({0})",
-    widen_i16x4="(i32x4)vldrhq_s32({0})",
-    narrow_i8x4=f"vstrbq_s32({{0}}, {_clamped(INT8)})",
-    narrow_u8x4=f"vstrbq_s32((int8_t *){{0}}, {_clamped(UINT8)})",
-    narrow_i16x4=f"vstrhq_s32({{0}}, {_clamped(INT16)})",
+    widen_i8x4=_fenced("(i32x4)vldrbq_s32({0})"),
+    widen_u8x4=_fenced("(i32x4)vldrbq_u32({0})"),
+    widen_i16x4=_fenced("(i32x4)vldrhq_s32({0})"),
+    narrow_i8x4=_stored(f"vstrbq_s32({{0}}, {_clamped(INT8)})"),
+    narrow_u8x4=_stored(f"vstrbq_s32((int8_t *){{0}}, {_clamped(UINT8)})"),
+    narrow_i16x4=_stored(f"vstrhq_s32({{0}}, {_clamped(INT16)})"),
 )
 HELIUM_DOTS = (Dot(INT8, depth=16, lanes=1, tiles=((2, 2), (1, 4)), unroll=9),)
