@@ -124,15 +124,14 @@ class CustomSparseConv3DLayer(Module):
     def forward(self, *inputs: Any) -> Tensor | SparseTensor:
         x = _received(inputs, self.spatial_shape, self.batch_size)
         x = _all_active(x) if isinstance(x, Tensor) and self.keep_sparse else x
-        weights, window = (self.weight, self.bias), (self.stride, self.padding, self.dilation)
-        settings: Any = (*window, self.groups, self.subm)
-        if isinstance(x, Tensor):
-            return functions.sparse_convolution_to_dense(None, x, *weights, _grid_of(x), *settings)
-        arguments = (x.indices, x.features, *weights, x.grid, *settings)
+        given = (None, x) if isinstance(x, Tensor) else (x.indices, x.features)
+        grid = _grid_of(x) if isinstance(x, Tensor) else x.grid
+        window = self.stride, self.padding, self.dilation
+        arguments: Any = (*given, self.weight, self.bias, grid, *window, self.groups, self.subm)
         if not self.keep_sparse:
             return functions.sparse_convolution_to_dense(*arguments)
-        indices, features = functions.sparse_convolution(*arguments, self.max_sites)
-        batch, *sizes = functions.result_grid(x.grid, self.weight, *window, self.subm)
+        indices, features = functions.sparse_convolution(*arguments, max_sites=self.max_sites)
+        batch, *sizes = functions.result_grid(grid, self.weight, *window, self.subm)
         return SparseTensor(features, indices, tuple(sizes), batch)
 
     def extra_repr(self) -> str:
