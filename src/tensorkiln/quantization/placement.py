@@ -69,6 +69,9 @@ class Placement:
             sinks=self.outputs if has_products else outputs,
         )
         self.producers = {value: group for group in self.groups for value in group.outputs}
+        if not has_products:
+            # Only a product turns integers into floats by itself.
+            self.outputs = [x for x in outputs if integer_outputs or x in self.producers]
 
         # A root is a tensor with a range of its own. Others have that of the root they come from.
         self.roots = {value: value for value in self.inputs}
