@@ -88,11 +88,16 @@ def test_compiled_calibration_gives_a_model_that_every_runtime_agrees_on():
 
 def test_samples_of_different_sizes_are_compiled_for_once():
     nodes = [node("MatMul", "x w", "h"), node("Mul", "h gain", "g"), node("MatMul", "g v")]
-    inputs, constants = {"x": floats(1, 3, 8), "gain": floats(1)}, {"w": floats(8, 6), "v": floats(6, 4)}
+    inputs, constants = (
+        {"x": floats(1, 3, 8), "gain": floats(1)},
+        {"w": floats(8, 6), "v": floats(6, 4)},
+    )
     model = model_of(nodes, inputs, constants, shapes={"x": ("batch", "tokens", 8)})
     report, data = {}, [floats(length, 8) for length in (3, 9, 20)]
     quantized = tk.quantize(model, data, consts={"gain": 2}, report=report.update)
-    assert report["measured_with"] == "compiled C" and report["quality"]["outputs"][0]["sqnr_db"] > 30
+    assert (
+        report["measured_with"] == "compiled C" and report["quality"]["outputs"][0]["sqnr_db"] > 30
+    )
     (x,) = quantized.graph.input
     assert [size.dim_param for size in x.type.tensor_type.shape.dim] == ["batch", "tokens", ""]
 

@@ -16,7 +16,12 @@ LAYERS = {
     "conv": ("Conv", (4, 7, 6), (6, 4, 3, 2), {"strides": [2, 1], "pads": [1, 0, 2, 1]}),
     "grouped": ("Conv", (12, 9), (6, 6, 3), {"group": 2, "dilations": [2]}),
     "depthwise": ("Conv", (6, 5, 5), (6, 1, 3, 3), {"group": 6, "auto_pad": "SAME_UPPER"}),
-    "transposed": ("ConvTranspose", (5, 4, 3), (5, 6, 3, 2), {"strides": [2, 2], "pads": [1, 0, 0, 1]}),
+    "transposed": (
+        "ConvTranspose",
+        (5, 4, 3),
+        (5, 6, 3, 2),
+        {"strides": [2, 2], "pads": [1, 0, 0, 1]},
+    ),
     "grouped transposed": ("ConvTranspose", (10, 5), (10, 3, 3), {"group": 2, "dilations": [2]}),
     "gemm": ("Gemm", (10,), (10, 6), {}),
     "transposed gemm": ("Gemm", (10,), (6, 10), {"transB": 1}),

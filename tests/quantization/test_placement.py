@@ -75,7 +75,11 @@ def test_a_batch_norm_that_cannot_fold_runs_in_integers():
 def test_a_concat_shares_its_range_unless_that_is_costly(factor, shared):
     nodes = [node("Conv", "x w3", "c"), node("Concat", "a c", "b", axis=1)]
     graph = between_convolutions(nodes, {"w3": factor * weights(4, 3, 1, 1)}, channels=8)
-    first, second, whole = graph.operands("Concat"), graph.operands("Concat", 1), graph.operands("last")
+    first, second, whole = (
+        graph.operands("Concat"),
+        graph.operands("Concat", 1),
+        graph.operands("last"),
+    )
     assert second[1:] == whole[1:] and (first[1:] == whole[1:]) == shared
 
 
@@ -157,4 +161,4 @@ def test_an_output_that_a_layer_reads_too():
     constants = {"w1": weights(4, 3, 1, 1), "w2": weights(2, 4, 1, 1)}
     model = model_of(nodes, {"x": IMAGES}, constants, outputs="r y")
     want, got = (onnx_runtime(each, {"x": IMAGES}) for each in (model, tk.quantize(model, IMAGES)))
-    assert list(got) == ["r", "y"] and all(30 < sqnr(want[name], got[name]) for name in want)
+    assert list(got) == ["r", "y"] and all(sqnr(want[name], got[name]) > 30 for name in want)

@@ -66,6 +66,8 @@ def test_every_form_gives_the_same_calls(form, batch, tmp_path):
 def test_a_fixed_batch_is_filled():
     assert [call["x"].shape[0] for call in calls(X, (5, 3, 4, 5))] == [5, 5]
     assert [call["x"].shape[0] for call in calls(list(X), (5, 3, 4, 5))] == [5, 5]
+    with pytest.raises(tk.InputError, match="12 samples, too few"):
+        calls(X, (16, 3, 4, 5))
 
 
 def test_the_one_channel_of_a_picture_may_be_left_out():

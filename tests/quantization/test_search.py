@@ -68,7 +68,9 @@ def test_four_bits_are_raised_to_eight():
     assert fidelity(convnet(), quantized, IMAGES) >= 42
 
 
-@pytest.mark.parametrize("options", [{"min_sqnr": 30, "raise_to": "int8"}, {"min_sqnr": 200}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"min_sqnr": 30, "raise_to": "int8"}, {"min_sqnr": 200}], ids=str
+)
 def test_a_floor_out_of_reach_is_an_error(options):
     with pytest.raises(tk.ModelError, match="no mixture of precisions"):
         tk.quantize(fragile(), X, **options)

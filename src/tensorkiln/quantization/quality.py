@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.analysis.archives import read_array
-from tensorkiln.analysis.comparison import is_float
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
 from tensorkiln.quantization.reading import opened
@@ -96,6 +95,13 @@ class Judge:
                 answers[name] += 0 if (given := _answers(x)) is None else given.size
         self._labels = labels
         self._labelled = None if labels is None else _labelled_output(answers, labels)
+        if labels is not None and self._labelled is not None:
+            classes = _classes(next(iter(self._wanted))[self._labelled])
+            if classes and labels.max() >= classes:
+                raise InputError(
+                    f"there is a label {labels.max()}, but {self._labelled!r} scores the classes "
+                    f"from 0 to {classes - 1}"
+                )
 
     def assess(self, run: Run, most: int | None = None) -> Quality:
         """On all the samples, or on `most` that are evenly spaced, which leaves out accuracy."""
@@ -146,13 +152,17 @@ def _is_numeric(value: Any) -> bool:
 
 
 def _answers(output: Array) -> Array | None:
-    """The best class of each sample, for scores [batch, classes] with any axes of size 1."""
-    if not is_float(output.dtype):
+    """The best class of each sample. Whole numbers are answers as they are."""
+    if output.dtype.kind != "f":
         return output.ravel()
+    classes = _classes(output)
+    return np.asarray(output.reshape(-1, classes).argmax(1)) if classes else None
+
+
+def _classes(output: Array) -> int:
+    """The classes of scores [batch, classes] with any more axes of size 1, and otherwise 0."""
     sizes = [size for size in output.shape[output.ndim > 1 :] if size != 1]
-    if len(sizes) != 1 or not output.size:
-        return None
-    return np.asarray(output.reshape(-1, sizes[0]).argmax(1))
+    return sizes[0] if len(sizes) == 1 and output.dtype.kind == "f" else 0
 
 
 def _labelled_output(answers: Mapping[str, int], labels: Array) -> str:

@@ -50,12 +50,15 @@ class Stored:
             self._whole = stored.T if self._is_transposed else stored
         return self._whole
 
-    def _read(self, offset: int, shape: tuple[int, ...]) -> Array:
+    def require_plain(self) -> None:
         if self.dtype.hasobject:
             raise InputError(
                 f"{self._path} holds Python objects, which are never unpickled. Save plain "
                 "arrays, with a file for each sample if their shapes differ."
             )
+
+    def _read(self, offset: int, shape: tuple[int, ...]) -> Array:
+        self.require_plain()
         with _explained(self._path):
             self._file.seek(self._start + offset * self.dtype.itemsize)
             content = self._file.read(math.prod(shape) * self.dtype.itemsize)

@@ -65,9 +65,16 @@ class Samples(Spool):
         self._ports = _ports(graph)
         # The least and the greatest size on each axis of each input.
         self.extents: dict[str, list[tuple[int, int]]] = {}
+        self._waiting: list[dict[str, Array]] = []
         for where, item in items_of(data):
             for call in self._calls(where, self._by_name(where, item)):
-                self._record(call)
+                self._gather(call)
+        if self._waiting and not len(self):
+            raise InputError(
+                f"the data holds {len(self._waiting)} samples, too few for the model's fixed batch"
+            )
+        if self._waiting:
+            note(f"the last {len(self._waiting)} samples do not fill a batch, and are left out")
         if not len(self):
             raise InputError("the data holds no samples. Give a hundred or so typical inputs.")
 
@@ -108,6 +115,21 @@ class Samples(Spool):
                 call[port.name] = port.converted(piece(position % count), label)
             yield call
 
+    def _gather(self, call: dict[str, Array]) -> None:
+        """Single samples are joined into the batch that the model has fixed."""
+        short = {
+            port.name: port.shape[0]
+            for port in self._ports
+            if port.shape and port.shape[0] and len(call[port.name]) < port.shape[0]
+        }
+        self._waiting.append(call)
+        if len(self._waiting) >= max(short.values(), default=1):
+            rows = {name: [each[name] for each in self._waiting] for name in short}
+            if any(len({x.shape for x in parts}) > 1 for parts in rows.values()):
+                raise InputError("samples of different shapes cannot fill the model's fixed batch")
+            self._record(call | {name: np.concatenate(parts) for name, parts in rows.items()})
+            self._waiting = []
+
     def _record(self, call: dict[str, Array]) -> None:
         for name, array in call.items():
             known = self.extents.setdefault(name, [(size, size) for size in array.shape])
@@ -126,6 +148,7 @@ class Samples(Spool):
 
 def _as_array(value: Any, where: str) -> Array | Stored:
     if isinstance(value, Stored):
+        value.require_plain()
         return value
     try:
         return np.asarray(value.detach() if hasattr(value, "detach") else value)
@@ -157,10 +180,12 @@ class _Port:
         if shape and not shape[0]:
             return 0, lambda _: whole()
         rows = self.shape[0] if self.shape else None
-        if rows and shape and shape[0] >= rows and _fits(shape[1:], self.shape[1:]):
-            if shape[0] % rows:
-                note(f"samples that do not fill a batch of {rows} are left out")
-            return shape[0] // rows, lambda n: array[n * rows : (n + 1) * rows]
+        if rows == 1 or (rows and len(self.shape) > 1):
+            # Fewer rows than a fixed batch wait for the next ones.
+            if shape and _fits(shape[1:], self.shape[1:]):
+                return shape[0], lambda n: array[n : n + 1]
+            if _fits(shape, self.shape[1:]):
+                return 1, lambda _: whole()[None]
         if full := _with_unit_axes(shape, self.shape):
             return 1, lambda _: whole().reshape(full)
         if shape and (each := _with_unit_axes(shape[1:], self.shape)) is not None:
