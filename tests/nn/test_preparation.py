@@ -101,3 +101,15 @@ def test_a_child_that_cannot_be_traced_stays_whole():
     assert torch.equal(prepared(x), original(x))
     with pytest.raises(tk.ModelError, match=r"Branching cannot be traced .* child module"):
         nn.prepare(Branching())
+
+
+class Variadic(torch.nn.Module):
+    def forward(self, *tensors):
+        return sum(tensors[1:], tensors[0])
+
+
+def test_an_example_says_how_many_arguments_there_are():
+    with pytest.raises(tk.ModelError, match=r"how many \*tensors"):
+        nn.prepare(Variadic())
+    x = sample()
+    assert torch.equal(nn.prepare(Variadic(), (x, x))(x, -x), torch.zeros_like(x))

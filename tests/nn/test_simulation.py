@@ -210,6 +210,7 @@ class Mistraced(Branching):
             "matches nothing. The candidates are stem",
         ),
         (torch.nn.LayerNorm(8), [images()], {}, "nothing to quantize"),
+        (nn.FakeQuantizer(Encoding.of_range(0, 1, INT4)), [images()], {}, "simulated already"),
         (Mistraced(), [images()], {}, "no longer computes what it did"),
     ],
 )

@@ -36,7 +36,7 @@ def prepare(module: Module, example: Any = None) -> Module:
         )
     except tracing.UntraceableError as error:
         raise ModelError(
-            f"{error}. Move that step into a child module, which stays whole."
+            f"{error}. Give an example, or move that step into a child module, which stays whole."
         ) from None
 
 

@@ -67,6 +67,8 @@ def simulate(
         percentile=percentile,
     )
     module = copy_of(module)
+    if _quantizers(module):
+        raise ModelError("the module is simulated already. Give the original.")
     single = isinstance(batches, Tensor | Mapping) or hasattr(batches, "__array__")
     stream = (arguments_of(module, batch) for batch in ([batches] if single else batches))
     if (first := next(stream, None)) is None:
@@ -97,6 +99,10 @@ def simulate(
     insert_quantizers(simulated, sketch, planner.plan(precisions))
     _require_same_function(simulated, first, expected)
     return simulated
+
+
+def _quantizers(module: Module) -> list[FakeQuantizer]:
+    return [each for each in module.modules() if isinstance(each, FakeQuantizer)]
 
 
 def _traced(module: Module, example: Batch) -> Module:
@@ -196,7 +202,7 @@ def _not_kept(groups: list[Group], sketch: Sketch, patterns: Sequence[str]) -> l
 
 def _require_same_function(simulated: Module, example: Batch, expected: Any) -> None:
     """Tracing goes wrong in silence where code tests an argument's type or relies on aliases."""
-    quantizers = [each for each in simulated.modules() if isinstance(each, FakeQuantizer)]
+    quantizers = _quantizers(simulated)
     for each in quantizers:
         each.enabled = False
     with _inferring(simulated):

@@ -127,10 +127,19 @@ class CustomSparseConv3DLayer(Module):
         given = (None, x) if isinstance(x, Tensor) else (x.indices, x.features)
         grid = _grid_of(x) if isinstance(x, Tensor) else x.grid
         window = self.stride, self.padding, self.dilation
-        arguments: Any = (*given, self.weight, self.bias, grid, *window, self.groups, self.subm)
+        arguments: list[Any] = [
+            *given,
+            self.weight,
+            self.bias,
+            grid,
+            *window,
+            self.groups,
+            self.subm,
+        ]
         if not self.keep_sparse:
             return functions.sparse_convolution_to_dense(*arguments)
-        indices, features = functions.sparse_convolution(*arguments, max_sites=self.max_sites)
+        arguments.append(self.max_sites)
+        indices, features = functions.sparse_convolution(*arguments)
         batch, *sizes = functions.result_grid(grid, self.weight, *window, self.subm)
         return SparseTensor(features, indices, tuple(sizes), batch)
 

@@ -138,7 +138,7 @@ class _Tracer(fx.Tracer):
             return {key: self._input(key, value) for key, value in example.get(name, {}).items()}
         if parameter.kind is Parameter.VAR_POSITIONAL:
             if self._example is None:
-                return self.create_proxy("placeholder", f"*{name}", (), {})
+                raise TypeError(f"only an example can say how many *{name} are")
             return [self._input(f"{name}{n}", x) for n, x in enumerate(example.get(name, ()))]
         defaults = () if parameter.default is Parameter.empty else (parameter.default,)
         return self._input(name, example.get(name, parameter.default), *defaults)
