@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import onnx_ir as ir
@@ -62,6 +62,7 @@ def compile_graph(model: ir.Model, options: Options, folder: Path, observer: Obs
     observer.progress("Rewriting the graph")
     graph.normalize(model)
     _forget_overridden_sizes(model.graph, options.bindings)
+    quantization = graph.boundary_quantization(model.graph)
     patterns = rewrite.BUILT_IN if options.patterns is None else options.patterns
     wanted = [
         each
@@ -74,7 +75,7 @@ def compile_graph(model: ir.Model, options: Options, folder: Path, observer: Obs
 
     observer.progress("Lowering the graph")
     program = lower(model, options.bindings, observer.note, options.machine.exact)
-    return compile_program(program, options, folder, observer)
+    return compile_program(replace(program, quantization=quantization), options, folder, observer)
 
 
 def _forget_overridden_sizes(model: ir.Graph, bindings: Bindings) -> None:

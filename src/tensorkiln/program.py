@@ -57,6 +57,8 @@ class Program:
     body: Block
     states: tuple[Port, ...] = ()
     updated_dims: Mapping[Size, Size] = field(default_factory=dict)
+    # The scale and the zero point of quantized inputs and outputs, by name.
+    quantization: Mapping[str, tuple[float, int]] = field(default_factory=dict)
     # Fields of the caller's context that `body` reads and writes.
     context: tuple[Port, ...] = ()
     # The nodes of a quantized model that are not computed in integers.

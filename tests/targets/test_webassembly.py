@@ -2,8 +2,10 @@
 
 import json
 import math
+import shlex
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -49,17 +51,17 @@ def in_node(folder, graph, body, **options):
     return json.loads(done.stdout)
 
 
-@pytest.mark.parametrize("compiler", ["ziglang", "clang"])
-@pytest.mark.parametrize("weights", ["source", "incbin", "file"])
-def test_the_module_imports_nothing_and_gets_the_right_answer(
-    compiler, weights, tmp_path, monkeypatch
-):
-    if compiler == "ziglang":
+@pytest.fixture(params=["found", pytest.param("ziglang", marks=pytest.mark.slow)])
+def compiler(request, monkeypatch):
+    """Zig takes half a minute to build its C library, once."""
+    if request.param == "ziglang":
         pytest.importorskip("ziglang")
-    elif shutil.which("wasm-ld") and Path("/usr/include/wasm32-wasi").is_dir():
-        monkeypatch.setenv("TENSORKILN_CC_WASM32", "clang --target=wasm32-wasi")
-    else:
-        pytest.skip("clang cannot build for WebAssembly here")
+        command = [sys.executable, "-m", "ziglang", "cc", "--target=wasm32-wasi"]
+        monkeypatch.setenv("TENSORKILN_CC_WASM32", shlex.join(command))
+
+
+@pytest.mark.parametrize("weights", ["source", "incbin", "file"])
+def test_the_module_imports_nothing_and_gets_the_right_answer(compiler, weights, tmp_path):
     body = f"""
         const module = new WebAssembly.Module(readFileSync("net.wasm"));
         const {{ y }} = (await load(module)).run({ARGUMENTS});

@@ -58,7 +58,10 @@ class Interface:
         # A tensor's macros end in _SHAPE, _CAPACITY and _BYTES, as some of the model's own do.
         macros = ["error", *["weight", "string"] * any(x.dtype.is_packed for x in program.ports)]
         words = identifiers((x.name for x in program.ports), "tensor", name, [*taken, *macros])
-        self.ports = [_describe(*pair) for pair in zip(program.ports, words, strict=True)]
+        self.ports = [
+            _describe(port, word, program.quantization.get(port.name))
+            for port, word in zip(program.ports, words, strict=True)
+        ]
         described = iter(self.ports)
         self.states, self.inputs, self.outputs = (
             [next(described) for _ in ports]
@@ -102,7 +105,7 @@ class Interface:
         return f"{self.name}_string" if port.max_string else c_type(port.element_type)
 
 
-def _describe(port: Port, c_name: str) -> PortInfo:
+def _describe(port: Port, c_name: str, quantization: tuple[float, int] | None) -> PortInfo:
     shape = [size.name if isinstance(size, Size) else int(str(size)) for size in port.shape]
     capacity = math.prod(map(te.upper, port.shape)) if port.packed else port.tensor.capacity
     container = None
@@ -110,6 +113,5 @@ def _describe(port: Port, c_name: str) -> PortInfo:
         limits = held.max_count, list(held.min_shape)
         container = ContainerInfo(held.optional, held.sequence, *limits, list(held.members))
     name, max_string = port.dtype.name, port.dtype.max_string
-    return PortInfo(
-        port.name, c_name, name, list(shape), capacity, max_string, container, port.source
-    )
+    fields = port.name, c_name, name, list(shape), capacity, max_string, container, port.source
+    return PortInfo(*fields, *quantization or (None, None))

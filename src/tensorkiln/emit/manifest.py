@@ -45,6 +45,9 @@ class PortInfo:
     container: ContainerInfo | None = None
     # For a state, the output that is its next value.
     source: str = ""
+    # If it is quantized, an integer stands for scale * (integer - zero_point).
+    scale: float | None = None
+    zero_point: int | None = None
 
     @classmethod
     def of(cls, container: dict[str, Any] | None = None, **fields: Any) -> PortInfo:

@@ -1,5 +1,6 @@
 """Checking and tidying an `onnx_ir` graph, inferring its shapes and folding its constants."""
 
+from tensorkiln.graph.boundary import boundary_quantization
 from tensorkiln.graph.check import check_structure, describe
 from tensorkiln.graph.facts import Facts
 from tensorkiln.graph.folding import fold
@@ -9,6 +10,7 @@ from tensorkiln.graph.normalize import constant_array, normalize
 __all__ = [
     "Facts",
     "Inference",
+    "boundary_quantization",
     "check_structure",
     "constant_array",
     "describe",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -19,6 +20,8 @@ from tensorkiln.targets import Target
 SUPPORT = Path(__file__).with_name("support")
 # QEMU's clock advances by 2^7 ns with each instruction, which is several ticks of any counter.
 _ICOUNT_SHIFT = 7
+# WASI gives the headers and the mathematics of a C library. None of its system calls is linked.
+_WASI = "--target=wasm32-wasi"
 
 
 class Platform(ABC):
@@ -158,6 +161,22 @@ class CortexM(Platform):
         ]
 
 
+def _clang_for_wasi() -> list[str]:
+    """The command, if this clang has the linker and the libraries."""
+    clang = shutil.which("clang")
+    return ["clang", _WASI] if clang and _has_wasi(clang) else []
+
+
+@functools.cache
+def _has_wasi(clang: str) -> bool:
+    questions = ("-print-prog-name=wasm-ld", "-print-file-name=libc.a", "-print-libgcc-file-name")
+    toolchain = Toolchain((clang, _WASI), "")
+    with contextlib.suppress(ToolchainError, OSError):
+        answers = [Path(toolchain.run([each], SUPPORT).strip()) for each in questions]
+        return all(path.is_absolute() and path.is_file() for path in answers)
+    return False
+
+
 class WebAssembly(Platform):
     variable = "TENSORKILN_CC_WASM32"
     get_compiler = (
@@ -167,9 +186,7 @@ class WebAssembly(Platform):
 
     def __init__(self, target: Target) -> None:
         super().__init__(target)
-        # WASI gives the headers and the mathematics of a C library, and none of its system calls.
-        clang = ["clang", "--target=wasm32-wasi"] if shutil.which("wasm-ld") else []
-        self.compilers = (ziglang("--target=wasm32-wasi"), clang)
+        self.compilers = (_clang_for_wasi(), ziglang(_WASI))
 
     def link(self, inputs: Sequence[str], manifest: Manifest, image: Path) -> None:
         self.link_module(inputs, ["serve"], image)

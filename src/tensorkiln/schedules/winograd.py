@@ -38,6 +38,7 @@ from tensorkiln.te.traverse import loads, replace, substitute
 # Rounding errors multiply across dimensions, so two of them get smaller tiles than one.
 _LARGEST_TILE = {1: 8, 2: 6}
 _CYCLES_PER_TRANSFORMED_VECTOR = {1: 2.5, 2: 4.0}
+_MOST_HELD_ON_NEON = 20
 
 
 @dataclass(frozen=True)
@@ -213,7 +214,7 @@ class _Writer:
     def _transform_input(self, tile: Expr, corner: dict[Axis, Expr]) -> None:
         plan = self.plan
 
-        def source(offsets: Sequence[int]) -> Expr:
+        def source(offsets: Sequence[Dim]) -> Expr:
             where: dict[Axis, Dim] = dict(corner)
             for slide, offset in zip(plan.slides, offsets, strict=True):
                 # Past the edge any finite value will do: it only reaches results that are dropped.
@@ -222,13 +223,28 @@ class _Writer:
                 where[slide.tap] = 0
             return substitute(self.product.broadcast, where)
 
-        for (span,) in tiles.vector_strips(self.code, plan.channel, self.machine.lanes, 1):
-            data = [
-                vectorize(source(at), span) for at in itertools.product(*map(range, plan.sizes))
-            ]
-            first = tile * self.depth + plan.channel
-            places = [Load(self.inputs, [first + n * self.input_stride]) for n in range(self.size)]
-            self._transform(data, Transform.of_input, places, span)
+        def place(offsets: Sequence[Dim]) -> Load:
+            point = te.ravel(offsets, plan.sizes)
+            return Load(self.inputs, [point * self.input_stride + tile * self.depth + plan.channel])
+
+        def transform(
+            read: Callable[[Sequence[Dim]], Expr],
+            points: Sequence[Sequence[Dim]],
+            slides: Sequence[Slide],
+        ) -> None:
+            for (span,) in tiles.vector_strips(self.code, plan.channel, self.machine.lanes, 1):
+                data = [vectorize(read(at), span) for at in points]
+                self._transform(data, Transform.of_input, [*map(place, points)], span, slides)
+
+        if not self.machine.target.multiplies_by_lane or self.size <= _MOST_HELD_ON_NEON:
+            transform(source, list(itertools.product(*map(range, plan.sizes))), plan.slides)
+            return
+        # One dimension at a time, since NEON would spill a whole tile and has no memory operands.
+        height, width = plan.sizes
+        with self.code.over(Axis("column", width)) as x:
+            transform(source, [(y, x) for y in range(height)], plan.slides[:1])
+        with self.code.over(Axis("row", height)) as y:
+            transform(place, [(y, x) for x in range(width)], plan.slides[1:])
 
     def _transform_output(self, tile: Expr) -> None:
         lane = Axis("lane", self.width)
@@ -236,7 +252,8 @@ class _Writer:
             first = tile * self.size * self.width + lane
             data = [Load(self.products, [first + n * self.width]) for n in range(self.size)]
             places = [Load(self.outputs, [lane + n * self.width]) for n in range(self.size)]
-            self._transform([vectorize(x, span) for x in data], Transform.of_output, places, span)
+            vectors = [vectorize(x, span) for x in data]
+            self._transform(vectors, Transform.of_output, places, span, self.plan.slides)
 
     def _transform(
         self,
@@ -244,9 +261,10 @@ class _Writer:
         along: Callable[[Transform, Sequence[Expr]], list[Expr]],
         places: Sequence[Load],
         span: Span,
+        slides: Sequence[Slide],
     ) -> None:
         """Transform along each dimension in turn, and store the results in row-major order."""
-        *outer, inner = (slide.transform for slide in self.plan.slides)
+        *outer, inner = (slide.transform for slide in slides)
         rows = [data]
         if outer:
             columns = [
