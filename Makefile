@@ -31,6 +31,7 @@ bench: .venv/has-bench
 
 fuzz: .venv/has-dev
 	$(BIN)/python tests/fuzz/run.py --graphs 5000
+	$(BIN)/python tests/fuzz/damage.py --files 10000
 
 clean:
 	rm -rf build dist

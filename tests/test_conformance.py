@@ -19,8 +19,24 @@ EXCUSED = {
     ),
 }
 REFUSED = "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
-# Where the answer is 0, these expect the 1.9e-7 that NumPy's float32 transform leaves, to 1e-7.
-NOISY = ("dft_inverse", "dft_inverse_opset19")
+
+
+def inverse_transform(x, axis=1):
+    spectrum = np.fft.ifft(x @ [1, 1j], axis=int(axis))
+    return np.stack([spectrum.real, spectrum.imag], -1)
+
+
+def causal_attention(q, k, v):
+    powers = np.exp(q @ k.mT / np.sqrt(q.shape[-1])) * np.tri(q.shape[-2], k.shape[-2])
+    return powers / powers.sum(-1, keepdims=True) @ v
+
+
+# These expect NumPy's own rounding errors, so they are held to the exact answer instead.
+NOISY = {
+    "dft_inverse": inverse_transform,
+    "dft_inverse_opset19": inverse_transform,
+    "attention_4d_causal_fp16_expanded": causal_attention,
+}
 
 CASES = {case.name.removeprefix("test_"): case for case in node_cases()}
 
@@ -55,10 +71,11 @@ def test_the_case_that_contradicts_onnx_runtime_is_refused():
 
 
 @pytest.mark.parametrize("name", NOISY)
-def test_a_case_that_expects_rounding_noise_gets_the_exact_answer(name):
+def test_a_case_that_expects_rounding_errors_gets_a_better_answer(name):
     case = CASES[name]
     ((inputs, (want,)),) = case.data_sets
-    spectrum = np.fft.ifft(inputs[0].astype(np.float64) @ [1, 1j], axis=1)
-    exact = np.stack([spectrum.real, spectrum.imag], -1).astype(np.float32)
-    assert not np.allclose(exact, want, case.rtol, case.atol)
-    assert_matches(list(tk.backend.prepare(case.model).run(inputs)), [exact], case)
+    exact = NOISY[name](*(x.astype(np.float64) for x in inputs))
+    (got,) = tk.backend.prepare(case.model).run(inputs)
+    np.testing.assert_allclose(got.astype(np.float64), exact, case.rtol, case.atol)
+    misses = ~np.isclose(got.astype(np.float64), want, case.rtol, case.atol)
+    assert np.linalg.norm((got - exact)[misses]) <= np.linalg.norm((want - exact)[misses])

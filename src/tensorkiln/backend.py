@@ -24,8 +24,8 @@ from tensorkiln.lower.missing import RefusedNodesError
 from tensorkiln.runtime import Model
 from tensorkiln.te import Dim, Expr, Size, Tensor
 from tensorkiln.te.checks import UnboundedSizeError
-from tensorkiln.te.known import SMALL, NotConstantError
-from tensorkiln.te.tensor import Assembly, Compute, Placeholder
+from tensorkiln.te.known import NotConstantError
+from tensorkiln.te.tensor import SMALL, Assembly, Compute, Placeholder
 from tensorkiln.te.traverse import loads
 
 # A bound that the caller does not give grows until the run fits.

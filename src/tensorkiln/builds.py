@@ -110,5 +110,5 @@ def _ingredients(source: ModelSource, options: Options) -> Iterator[bytes | str 
     elif isinstance(source, bytes):
         yield source
     else:
-        yield (content := Path(source).read_bytes())
-        yield from external_files(Path(source), content)
+        others = external_files(Path(source))
+        yield from (Path(source), *others)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from tensorkiln import graph, plan, rewrite
+from tensorkiln import graph, limits, plan, rewrite
 from tensorkiln.emit import EmitOptions, Manifest, write_folder
 from tensorkiln.emit.kernels import Call
 from tensorkiln.files import replacing
@@ -85,11 +85,20 @@ def _forget_overridden_sizes(model: ir.Graph, bindings: Bindings) -> None:
             value.shape = ir.Shape([None if isinstance(x, int) else x for x in value.shape])
 
 
+def _check_ports(program: Program) -> None:
+    for port in program.ports:
+        tensors = [port.tensor, *(port.container.members.values() if port.container else ())]
+        room = sum(tensor.capacity * tensor.dtype.size for tensor in tensors)
+        limit = limits.CONTAINER if port.container else limits.MEMORY
+        limit.check(room, f"{port.name!r} would take", "Use smaller sizes or ranges.")
+
+
 def compile_program(
     program: Program, options: Options, folder: Path, observer: Observer
 ) -> Manifest:
     machine = options.machine
     observer.show("2-tensors.txt", lambda: show(program.body))
+    _check_ports(program)
 
     observer.progress("Fusing and laying out")
     fused = plan.fold_into_sums(plan.fuse(program), machine.exact)
@@ -102,6 +111,7 @@ def compile_program(
     observer.show("5-loops.txt", lambda: show(scheduled.body))
     arena = plan.allocate(scheduled, machine.threads)
     observer.show("6-arena.txt", lambda: str(arena))
+    limits.MEMORY.check(arena.size, "the arena would take", "Use smaller sizes or ranges.")
 
     observer.progress("Writing C and packing weights")
     if machine.choices.recorded:

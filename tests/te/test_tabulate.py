@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 from tensorkiln import te
 from tensorkiln.te import Axis, Size
 from tensorkiln.te.expr import Reduce
-from tensorkiln.te.interpret import tabulate
+from tensorkiln.te.interpret import tabulate, tabulate_in_pieces
 from tensorkiln.te.traverse import substitute
 
 DATA = np.arange(24, dtype=np.float32).reshape(4, 6)
@@ -52,6 +52,15 @@ def test_one_constant_indexes_another():
 def test_an_axis_runs_to_its_bound(extent):
     i = Axis("i", extent)
     assert_array_equal(tabulate(te.constant(DATA)[2, i], [i]), DATA[2, : te.upper(extent)])
+
+
+@pytest.mark.parametrize("most", [1, 2, 5, 9, 100])
+def test_pieces_make_up_the_whole(most):
+    i, j, k = Axis("i", 3), Axis("j", 4), Axis("k", 2)
+    value = te.where(j < 3, te.constant(DATA)[j, i], -1)
+    pieces = list(tabulate_in_pieces(value, [i, j, k], most))
+    assert max(piece.size for piece in pieces) <= most
+    assert_array_equal(np.concatenate(pieces, None), tabulate(value, [i, j, k]).ravel())
 
 
 def test_inputs_have_no_value():

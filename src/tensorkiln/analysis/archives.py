@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
+import warnings
 import zipfile
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -42,14 +42,17 @@ def read_array(path: Path) -> Array:
 
 def _read(path: Path) -> dict[str, Array]:
     try:
-        with path.open("rb") as file:
+        file = path.open("rb")
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+    try:
+        with file, warnings.catch_warnings(action="ignore"):
             content = np.load(file, allow_pickle=False)
             stored = {"arr_0": content} if isinstance(content, np.ndarray) else dict(content)
         if not all(isinstance(array, np.ndarray) for array in stored.values()):
             raise ValueError
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
+    except Exception:
+        # NumPy passes on whatever its tokenizer, `zipfile` or a decompressor raises.
         raise InputError(
             f"{path} is not a NumPy file of plain arrays. Write it with numpy.savez(path, "
             "name=array), with strings as dtype str."
@@ -60,7 +63,9 @@ def _read(path: Path) -> dict[str, Array]:
 def _typed(array: Array, wanted: np.dtype[Any] | None) -> Array:
     """NumPy's files hold strings at a fixed width, and types that it lacks as raw bytes."""
     if array.dtype.kind in "SU":
-        return (np.char.decode(array) if array.dtype.kind == "S" else array).astype(object)
+        return (
+            np.char.decode(array, errors="replace") if array.dtype.kind == "S" else array
+        ).astype(object)
     raw = array.dtype.kind == "V" and wanted is not None and wanted.isbuiltin != 1
     return array.view(wanted) if raw and wanted and wanted.itemsize == array.itemsize else array
 

@@ -39,7 +39,7 @@ class Subject:
     @property
     def files(self) -> list[Path]:
         """All that the model is read from."""
-        return [self.path, *external_files(self.path, self.path.read_bytes())]
+        return [self.path, *external_files(self.path)]
 
     @property
     def input_types(self) -> dict[str, np.dtype[Any] | None]:

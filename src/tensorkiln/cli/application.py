@@ -93,7 +93,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def _fail(error: BaseException, message: str, status: Status, words: Sequence[str]) -> NoReturn:
     if os.environ.get("TENSORKILN_TRACEBACK"):
-        traceback.print_exception(error)
+        print(terminal.printable("".join(traceback.format_exception(error))), file=sys.stderr)
     terminal.say("error", message)
     if "--json" in words:
         terminal.print_json({"error": {"type": type(error).__name__, "message": message}})

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tensorkiln.cli.options import AsJson, Plugins, listed, patterns_with
+from tensorkiln.cli.terminal import one_line
 
 if TYPE_CHECKING:
     from tensorkiln.rewrite import Report
@@ -107,6 +108,6 @@ def _print_near_matches(report: "Report", name: str) -> None:
     print(f"\n{name} fired {report.counts[name]} times; near matches left: {len(near_matches)}")
     for near in near_matches[:_MOST_NEAR_MATCHES]:
         print(f"  {near.matched} nodes matched, ending in {near.end}")
-        print(f"    at {near.node}: {near.reason}")
+        print(one_line(f"    at {near.node}: {near.reason}"))
     if len(near_matches) > _MOST_NEAR_MATCHES:
         print("  --json lists the rest")

@@ -14,7 +14,6 @@ from tensorkiln.emit.kernels import Call, Function
 from tensorkiln.emit.manifest import FORMAT_VERSION, Manifest
 from tensorkiln.emit.preamble import Preamble, support_text
 from tensorkiln.emit.rendering import render
-from tensorkiln.errors import ModelError
 from tensorkiln.loops.buffers import ALIGNMENT
 from tensorkiln.plan import Arena
 from tensorkiln.program import Program
@@ -37,10 +36,9 @@ def write_folder(
     program: Program, arena: Arena, options: EmitOptions, folder: Path
 ) -> tuple[Manifest, list[Call]]:
     """Fill an empty folder. There is a call for each of the manifest's kernels."""
-    if options.weights not in (None, *weights.MODES):
-        raise ModelError(f"weights must be one of {', '.join(weights.MODES)}")
+    wish = "file" if weights.stay_in_a_file(program, options.weights) else options.weights
     name, target = options.name, options.target
-    context = ["weights"] * (options.weights == "file")
+    context = ["weights"] * (wish == "file")
     context += ["parallel_for", "pool"] * (options.threads > 1)
     interface = Interface(program, name, context)
     preamble = Preamble(target)
@@ -50,7 +48,7 @@ def write_folder(
         entry = EntryPrinter(interface, arena, preamble, writer, options.profile)
         run = entry.definition()
         weight_bytes, digest = writer.finish()
-    mode = options.weights or ("source" if weight_bytes <= weights.LARGEST_SOURCE else "incbin")
+    mode = wish or ("source" if weight_bytes <= weights.LARGEST_SOURCE else "incbin")
     declarations = [function.declaration for function in entry.kernels.functions]
     if weight_bytes and mode != "file":
         weights.embed(block, name, mode, digest)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -10,11 +11,26 @@ import numpy as np
 
 from tensorkiln.emit.encoding import in_memory
 from tensorkiln.emit.rendering import render
+from tensorkiln.errors import ModelError
 from tensorkiln.loops.buffers import ALIGNMENT, Weights
+from tensorkiln.loops.statements import tensors_used
+from tensorkiln.program import Program
 
 MODES = ("source", "incbin", "file")
 LARGEST_SOURCE = 4 << 20
+# Code reaches its data by offsets of 32 bits, so a program can hold no more than this.
+LARGEST_LINKED = (1 << 31) - (1 << 27)
 _WORDS_IN_A_LINE = 5
+
+
+def stay_in_a_file(program: Program, mode: str | None) -> bool:
+    """Whether the caller is to load them, as `mode` may ask and their size may force."""
+    if mode not in (None, *MODES):
+        raise ModelError(f"weights must be one of {', '.join(MODES)}")
+    size = sum(each.nbytes for each in tensors_used(program.body) if isinstance(each, Weights))
+    if size > LARGEST_LINKED and mode not in (None, "file"):
+        raise ModelError(f"{size:,} bytes of weights are too many to link. Use --weights file.")
+    return size > LARGEST_LINKED or mode == "file"
 
 
 class WeightWriter:
@@ -27,15 +43,23 @@ class WeightWriter:
 
     def offset(self, weights: Weights) -> int:
         if weights not in self._offsets:
-            content = in_memory(weights.make(), weights.dtype).data
-            fingerprint = hashlib.sha256(content).digest()
-            if fingerprint not in self._offsets:
-                self._offsets[fingerprint] = self._file.tell()
-                self._file.write(content)
-                self._file.write(bytes(-len(content) % ALIGNMENT))
+            start, fingerprint = self._file.tell(), self._write(weights)
+            if fingerprint in self._offsets:
+                self._file.truncate(self._file.seek(start))
+            else:
+                self._offsets[fingerprint] = start
+                self._file.write(bytes(-self._file.tell() % ALIGNMENT))
                 self._digest.update(fingerprint)
             self._offsets[weights] = self._offsets[fingerprint]
         return self._offsets[weights]
+
+    def _write(self, weights: Weights) -> bytes:
+        made, digest = weights.make(), hashlib.sha256()
+        for piece in made if isinstance(made, Iterator) else [made]:
+            content = in_memory(piece, weights.dtype).data
+            digest.update(content)
+            self._file.write(content)
+        return digest.digest()
 
     def finish(self) -> tuple[int, str]:
         """The size of the block, with room to read a vector past its end, and its digest."""

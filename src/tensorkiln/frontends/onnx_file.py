@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 import os
-from collections.abc import Callable
+import stat
+import warnings
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeAlias
 
@@ -11,14 +14,19 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
+from tensorkiln import limits
 from tensorkiln.errors import ModelError
 from tensorkiln.frontends import pytorch, tflite
 from tensorkiln.frontends.maps import without_maps
 from tensorkiln.frontends.sparse import densified
 from tensorkiln.frontends.spconv import spell_out_sites
+from tensorkiln.frontends.validation import validated
 from tensorkiln.graph import check_structure
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
+
+# It would print a file's names as they are, about faults that get a message of ours.
+logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
 
 _LOOKALIKES = {
     b"version https://git-lfs": "is a Git LFS pointer, not the model. Run `git lfs pull`.",
@@ -49,8 +57,9 @@ def load_model(source: ModelSource) -> ir.Model:
     if not source.opset_import:
         raise ModelError(f"{label} names no operator set; it may be truncated. Fetch it again.")
     try:
-        model = ir.from_proto(densified(without_maps(source)))
-    except (ir.serde.SerdeError, ValueError, TypeError) as error:
+        with warnings.catch_warnings(action="ignore"):
+            model = ir.from_proto(densified(without_maps(validated(source))))
+    except (ir.serde.SerdeError, ValueError, TypeError, KeyError, RecursionError) as error:
         raise ModelError(f"{label} is not valid ONNX: {_root_cause(error)}") from error
     if "ai.onnx" in model.opset_imports:
         model.opset_imports.setdefault("", model.opset_imports.pop("ai.onnx"))
@@ -60,10 +69,10 @@ def load_model(source: ModelSource) -> ir.Model:
     return model
 
 
-def external_files(path: Path, content: bytes) -> list[Path]:
+def external_files(path: Path) -> list[Path]:
     """The other files that the model in `path` keeps weights in."""
     # Each external tensor has this key, so most models need not be parsed to find out.
-    if b"\x0a\x08location" not in content:
+    if b"\x0a\x08location" not in _read(path):
         return []
     tensors = _map_external_tensors(load_model(path), lambda tensor: tensor)
     return sorted({Path(tensor.path) for tensor in tensors})
@@ -71,11 +80,17 @@ def external_files(path: Path, content: bytes) -> list[Path]:
 
 def _read(path: Path) -> bytes:
     try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            kind = "a folder" if path.is_dir() else "a pipe or a device"
+            raise ModelError(f"{path} is {kind}. Give the .onnx file itself.")
+        with path.open("rb") as file:
+            start = file.read(16)
+        if not start.startswith(b"PK") and not tflite.is_tflite(start):
+            limits.FILE.check(status.st_size, f"{path} has", "Export it with external data.")
         return path.read_bytes()
     except FileNotFoundError:
         raise ModelError(f"{path} does not exist. Check the path.") from None
-    except IsADirectoryError:
-        raise ModelError(f"{path} is a folder. Give the .onnx file itself.") from None
     except OSError as error:
         raise ModelError(f"{path} cannot be read: {error.strerror}") from None
 
@@ -105,18 +120,28 @@ def _map_external_tensors(
     model: ir.Model, change: Callable[[ir.ExternalTensor], ir.ExternalTensor]
 ) -> list[ir.ExternalTensor]:
     changed = []
-    for graph in model.graphs():
+    roots = [model.graph, *(function.graph for function in model.functions.values())]
+    for graph in (graph for root in roots for graph in (root, *root.subgraphs())):
         for value in graph.initializers.values():
             if isinstance(value.const_value, ir.ExternalTensor):
                 changed.append(change(value.const_value))
                 value.const_value = changed[-1]
-    for body in (model.graph, *(function.graph for function in model.functions.values())):
-        for node in body.all_nodes():
+        for node in graph:
             for name, attribute in list(node.attributes.items()):
                 if isinstance(attribute.value, ir.ExternalTensor):
                     changed.append(change(attribute.value))
                     node.attributes[name] = ir.AttrTensor(name, changed[-1])
+                elif attribute.type is ir.AttributeType.TENSORS:
+                    _refuse_external(attribute.value or (), f"the list {name!r}")
+    for function in model.functions.values():
+        defaults = (attribute.value for attribute in function.attributes.values())
+        _refuse_external(defaults, f"a default of the function {function.name!r}")
     return changed
+
+
+def _refuse_external(tensors: Iterable[object], place: str) -> None:
+    if any(isinstance(tensor, ir.ExternalTensor) for tensor in tensors):
+        raise ModelError(f"{place} holds external data. Save that tensor in the model's own file.")
 
 
 def _located(tensor: ir.ExternalTensor, path: Path | None, label: str) -> ir.ExternalTensor:
@@ -127,11 +152,15 @@ def _located(tensor: ir.ExternalTensor, path: Path | None, label: str) -> ir.Ext
             f"{label} keeps weights in the file {location}. Give the model's path, "
             "so that the file can be found beside it."
         )
-    if location.is_absolute() or ".." in location.parts:
+    if location.anchor or ".." in location.parts:
         raise ModelError(f"{label} points outside its own folder for weights: {location}")
     file = path.parent / location
-    if not file.is_file():
+    if not os.path.isfile(file):  # noqa: PTH113, as `is_file` raises on a name that is too long
         raise ModelError(f"{label} keeps weights in {file}, which is missing. Copy it there.")
+    if (tensor.offset or 0) < 0 or tensor.length not in (None, tensor.nbytes):
+        raise ModelError(
+            f"the place of the tensor {tensor.name!r} in {file} does not fit its shape"
+        )
     if file.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
         raise ModelError(f"{file} is too short for the weights of {label}. Fetch it again.")
     # A model hub links the model and its data into one folder of blobs.

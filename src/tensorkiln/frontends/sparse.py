@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from tensorkiln import limits
 from tensorkiln.errors import ModelError
-
-# What one protobuf message can hold.
-_LARGEST_BYTES = (1 << 31) - 1
 
 
 def densified(model: onnx.ModelProto) -> onnx.ModelProto:
     """The model itself if it has no sparse tensor, and else a copy."""
-    graphs = _graphs(model.graph)
-    if not any(graph.sparse_initializer or any(_sparse_values(graph)) for graph in graphs):
+    found = [tensor for graph in _graphs(model.graph) for tensor in _sparse_tensors(graph)]
+    if not found:
         return model
+    # Pruning keeps one weight in a hundred at the very least.
+    excess = sum(_dense_bytes(tensor) - 100 * tensor.ByteSize() for tensor in found)
+    limits.MADE_CONSTANTS.check(excess, "written out, the sparse tensors would add over")
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
     for graph in _graphs(copy.graph):
@@ -41,12 +43,24 @@ def _sparse_values(graph: onnx.GraphProto) -> Iterator[onnx.AttributeProto]:
     return (each for node in constants for each in node.attribute if each.name == "sparse_value")
 
 
+def _sparse_tensors(graph: onnx.GraphProto) -> list[onnx.SparseTensorProto]:
+    return [*graph.sparse_initializer, *(each.sparse_tensor for each in _sparse_values(graph))]
+
+
+def _dense_bytes(sparse: onnx.SparseTensorProto) -> int:
+    limits.check_shape(sparse.dims, f"the sparse tensor {sparse.values.name!r}")
+    if onnx.TensorProto.EXTERNAL in (sparse.values.data_location, sparse.indices.data_location):
+        raise ModelError(
+            f"the sparse tensor {sparse.values.name!r} must be in the model's own file"
+        )
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(sparse.values.data_type)
+    return math.prod(sparse.dims) * int(dtype.itemsize)
+
+
 def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
     name = sparse.values.name
     try:
         values, indices = map(numpy_helper.to_array, (sparse.values, sparse.indices))
-        if np.prod(sparse.dims, dtype=float) * values.itemsize > _LARGEST_BYTES:
-            raise ValueError("it is above 2 GB when written out")
         array = np.full(tuple(sparse.dims), "" if values.dtype == object else 0, values.dtype)
         flat = indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), array.shape)
         array.reshape(-1)[flat] = values

@@ -24,11 +24,11 @@ _RANDOM = frozenset(
 )
 # Folding these would turn a quantized model into a float one.
 _QUANTIZING = frozenset({"QuantizeLinear", "DequantizeLinear", "DequantizePacked"})
+_VIEWS = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Split", "Transpose"})
 # Once their shapes have been inferred these cannot fail, so they can wait.
-_DEFERRABLE = frozenset(
-    {"Add", "Sub", "Mul", "Div", "Neg", "Cast", "Concat", "Slice", "Split", "Transpose"}
-    | {"Reshape", "Flatten", "Squeeze", "Unsqueeze"}
-)
+_DEFERRABLE = _VIEWS | {"Add", "Sub", "Mul", "Div", "Neg", "Cast", "Concat"}
+# The sizes of their results depend on the data, but the inputs bound them.
+_SELECTING = frozenset({"NonZero", "Unique", "Compress"})
 
 
 def is_pure(node: ir.Node, inference: Inference) -> bool:
@@ -67,12 +67,17 @@ def fold(
     if any(facts.dtype in (None, ir.DataType.STRING) for facts in results):
         return None
     shapes = [facts.fixed_shape for facts in results]
+    if None in shapes and node.op_type not in _SELECTING:
+        return None
     size = sum(math.prod(shape or ()) for shape in shapes)
-    if size > LARGE:
-        stored = sum(tensor.nbytes for tensor in tensors if tensor is not None)
-        needed = size * max(facts.dtype.itemsize for facts in results if facts.dtype)
-        if needed > stored or any(len(weight.consumers()) > 1 for weight in weights):
-            return None
+    stored = sum(tensor.nbytes for tensor in {id(x): x for x in tensors if x is not None}.values())
+    needed = int(size * max(facts.dtype.itemsize for facts in results if facts.dtype))
+    if size > LARGE and (needed > stored or any(len(x.consumers()) > 1 for x in weights)):
+        return None
+    # In a file the result replaces its sources, but the compiler comes to hold both.
+    made = 0 if node.op_type in _VIEWS else needed if defer else needed - stored
+    if not inference.allowance.spend(made):
+        return None
 
     compute = _computation(node, tensors, inference)
     if defer and (weights or size > LARGE):

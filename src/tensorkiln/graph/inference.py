@@ -15,6 +15,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from tensorkiln import limits
 from tensorkiln.graph import symbolic
 from tensorkiln.graph.facts import SIZE_TYPES, Content, Facts
 from tensorkiln.graph.shape_rules import CONTENTS, SHAPES, Site
@@ -44,6 +45,8 @@ class Inference:
 
     def __init__(self, model: ir.Model) -> None:
         self.opsets = imported_opsets(model)
+        # What folding may still make.
+        self.allowance = limits.Allowance(limits.MADE_CONSTANTS.most)
         self._facts = {value: _declared(value) for value in model.graph.inputs}
         self._visited_with: dict[ir.Node, list[Facts | None]] = {}
         self._answers: dict[Hashable, list[_Sketch] | str] = {}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -38,9 +38,11 @@ class Scratch(Buffer):
 
 
 class Weights(Buffer):
-    """Read-only data. It is made only when it is written out, one buffer at a time."""
+    """Read-only data. It is made only when it is written out: whole, or in pieces."""
 
-    def __init__(self, capacity: int, dtype: DType, name: str, make: Callable[[], Array]) -> None:
+    def __init__(
+        self, capacity: int, dtype: DType, name: str, make: Callable[[], Array | Iterator[Array]]
+    ) -> None:
         super().__init__(capacity, dtype, name)
         self.make = make
 

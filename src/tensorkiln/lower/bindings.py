@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
-from tensorkiln import dtypes, te
+from tensorkiln import dtypes, limits, te
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontends.ranges import Range
@@ -92,6 +92,7 @@ class Binder:
         if stated is not None and len(stated) != len(declared):
             raise ModelError(f"the input {name!r} has rank {len(declared)}, not {len(stated)}")
         shape = [self._size(name, declared, axis, stated) for axis in range(len(declared))]
+        limits.check_shape(list(map(te.upper, shape)), f"the input {name!r}")
         return te.placeholder(shape, dtype, name)
 
     def _size(

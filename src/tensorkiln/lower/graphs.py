@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from tensorkiln import ops, reference, te
+from tensorkiln import limits, ops, reference, te
 from tensorkiln.errors import Error, ModelError, UnsupportedError
 from tensorkiln.flow import Optional, Region, Value
 from tensorkiln.flow.values import content_of
@@ -21,8 +21,8 @@ from tensorkiln.lower.missing import NotComputedError, refusal
 from tensorkiln.te import Tensor
 from tensorkiln.te.checks import tracing
 from tensorkiln.te.expr import serial_numbers
-from tensorkiln.te.known import SMALL, static_shape, symbolic_values
-from tensorkiln.te.tensor import Constant
+from tensorkiln.te.known import static_shape, symbolic_values
+from tensorkiln.te.tensor import SMALL, Constant
 
 
 class Lowering:
@@ -41,6 +41,7 @@ class Lowering:
         # Nodes that need no definition: they were folded, or lie in a branch that is never taken.
         self._settled: set[ir.Node] = set()
         self._inlining = False
+        self._allowance = limits.Allowance(limits.MADE_CONSTANTS.most)
 
     def main_graph(self, graph: ir.Graph, inputs: Sequence[Any]) -> list[Any]:
         try:
@@ -122,6 +123,8 @@ class Lowering:
         with tracing(self.max_size, self.region.sizes) as trace:
             results = narrow.call_widened(definition, schema, inputs, attributes, context)
         results = results[: len(node.outputs)]
+        for result in (each for each in results if isinstance(each, Tensor)):
+            limits.check_shape(list(map(te.upper, result.shape)), "its result")
         if self._integers is not None:
             self._integers.convert(x for x in results if isinstance(x, Tensor))
         if not any(map(self._is_dequantized, results)):
@@ -173,7 +176,9 @@ class Lowering:
             return False
         budget = 2 * sum(tensor.capacity for tensor in inputs if tensor is not None) + 16 * SMALL
         static = all(isinstance(result.size, int) for result in results)
-        return not static or sum(result.capacity for result in results) <= budget
+        if static and sum(result.capacity for result in results) > budget:
+            return False
+        return self._allowance.spend(sum(x.capacity * x.dtype.size for x in results))
 
     def _fold(self, node: ir.Node, opset: int, inputs: Sequence[Any]) -> list[Any]:
         self._settled.add(node)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import onnx_ir as ir
 
-from tensorkiln import dtypes, te
+from tensorkiln import dtypes, limits, te
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.flow import Region, Value
 from tensorkiln.flow.values import content_of
@@ -17,7 +17,7 @@ from tensorkiln.lower import containers
 from tensorkiln.lower.bindings import Binder, Bindings, dimension_name
 from tensorkiln.lower.graphs import Lowering
 from tensorkiln.lower.integers import Integers, float_nodes, is_quantized
-from tensorkiln.lower.nodes import opset_of
+from tensorkiln.lower.nodes import opset_of, schema_of
 from tensorkiln.lower.ports import as_stored, receive
 from tensorkiln.lower.states import States
 from tensorkiln.ops.registry import OLDEST_OPSET
@@ -32,7 +32,7 @@ def lower(
     model: ir.Model, bindings: Bindings, note: Callable[[str], None], exact: bool = False
 ) -> Program:
     _refuse_old_opsets(model)
-    with dtypes.strings_of(bindings.max_string):
+    with dtypes.strings_of(bindings.max_string), limits.rationing_tables():
         return _lower(model, bindings, note, exact)
 
 
@@ -134,7 +134,11 @@ def finish(
 
 def _refuse_old_opsets(model: ir.Model) -> None:
     for node in model.graph.all_nodes():
-        if not node.domain and (opset := opset_of(node, model.opset_imports)) < OLDEST_OPSET:
+        if node.domain or (opset := opset_of(node, model.opset_imports)) >= OLDEST_OPSET:
+            continue
+        # An operator that has not changed since means the same.
+        schema = schema_of("", node.op_type, OLDEST_OPSET)
+        if schema is None or schema.since_version > opset:
             raise UnsupportedError(
                 f"the model uses opset {opset}, and the oldest supported is {OLDEST_OPSET}. "
                 "Convert it with onnx.version_converter."

@@ -15,6 +15,8 @@ from tensorkiln.flow import Optional, TensorList, Value
 from tensorkiln.graph import constant_array
 from tensorkiln.te import Tensor
 
+_OPTIONAL = onnx.defs.OpSchema.FormalParameterOption.Optional
+
 
 def opset_of(node: ir.Node, opsets: Mapping[str, int]) -> int:
     return node.version or opsets.get(node.domain, 1)
@@ -65,6 +67,9 @@ def check_against(schema: onnx.defs.OpSchema, node: ir.Node, inputs: Sequence[An
     formals = schema.inputs
     for position, tensor in enumerate(inputs):
         formal = formals[min(position, len(formals) - 1)]
+        # Exporters leave out Resize's roi and scales even in the opsets that require them.
+        if tensor is None and formal.option != _OPTIONAL and node.op_type != "Resize":
+            raise ModelError(f"its input {formal.name!r} is missing")
         if tensor is not None and not any(x.startswith(kind_text(tensor)) for x in formal.types):
             kind = "a sequence" if isinstance(tensor, TensorList) else "a tensor"
             kind = "optional" if isinstance(tensor, Optional) else kind

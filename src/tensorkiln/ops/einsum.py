@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tensorkiln import te
+from tensorkiln import limits, te
 from tensorkiln.ops.broadcasting import broadcast_shapes, read
 from tensorkiln.ops.registry import operator
 from tensorkiln.te import Dim, Expr, Tensor
@@ -67,6 +67,7 @@ def _contract(
 
 @operator("Einsum")
 def einsum(*tensors: Tensor, equation: str) -> Tensor:
+    limits.FACTORS.check(len(tensors), "it has")
     operands, result = _parse(equation, tensors)
     sizes: dict[str, Dim] = {}
     for operand in operands:

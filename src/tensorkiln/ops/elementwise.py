@@ -17,6 +17,9 @@ from tensorkiln.te import Expr, Tensor
 from tensorkiln.te.expr import Const
 from tensorkiln.te.functions import function
 
+# More terms are combined as a tree, which keeps the formula shallow.
+_LONGEST_CHAIN = 32
+
 
 def through_float64(formula: Callable[..., Expr]) -> Callable[..., Expr]:
     """Let a floating-point function take integers too."""
@@ -79,7 +82,12 @@ _VARIADIC: dict[str, Callable[[Expr, Expr], Expr]] = {
 
 
 def _folding(combine: Callable[[Expr, Expr], Expr]) -> Callable[..., Expr]:
-    return lambda *terms: functools.reduce(combine, terms)
+    def fold(*terms: Expr) -> Expr:
+        if len(terms) <= _LONGEST_CHAIN:
+            return functools.reduce(combine, terms)
+        return combine(fold(*terms[: len(terms) // 2]), fold(*terms[len(terms) // 2 :]))
+
+    return fold
 
 
 def _define(name: str, element: Callable[..., Expr]) -> None:

@@ -10,8 +10,9 @@ import math
 
 import numpy as np
 
-from tensorkiln import te
+from tensorkiln import limits, te
 from tensorkiln.dtypes import FLOAT64, Array, DType
+from tensorkiln.errors import UnsupportedError
 from tensorkiln.loops import Procedure
 from tensorkiln.ops.heads import merge_axes, resized, split_axis
 from tensorkiln.ops.movement import sliced, transpose
@@ -20,11 +21,18 @@ from tensorkiln.te import Dim, Expr, Tensor
 _LARGEST_RADIX = 32
 # Past this, one more pass over the data costs less than the larger matrices.
 _USUAL_RADIX = 20
+# While the tables are made.
+_BYTES_A_POINT = 64
 
 
 def fft(x: Tensor, sign: int) -> Tensor:
     """y[k] = sum of x[j] exp(sign 2 pi i j k / n)"""
     n = x.shape[-1]
+    if not limits.table_allowance().spend(_BYTES_A_POINT * te.upper(n)):
+        raise UnsupportedError(
+            f"the tables for a transform of {te.upper(n):,} points would pass the limit on "
+            "constants. Transform shorter frames, or bound the length more tightly."
+        )
     if not isinstance(n, int):
         return _by_convolution(x, sign)
     if n <= _LARGEST_RADIX:

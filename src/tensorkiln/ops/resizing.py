@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorkiln import te
+from tensorkiln import limits, te
 from tensorkiln.dtypes import FLOAT32, FLOAT64
 from tensorkiln.loops import Procedure
 from tensorkiln.ops.axes import put, put_all, require_choice, require_shape, resolve_all
@@ -85,7 +85,9 @@ def _table(shape: Sequence[Dim], element: Callable[..., Expr]) -> Tensor:
     axes = [Axis("i", size) for size in shape]
     value = element(*axes)
     known = all(isinstance(load.tensor, Constant) for load in loads(value))
-    if known and value.free <= set(axes) and all(isinstance(size, int) for size in shape):
+    fixed = known and value.free <= set(axes) and all(isinstance(size, int) for size in shape)
+    # Each step of the formula is an array of doubles while the table is made.
+    if fixed and limits.table_allowance().spend(64 * te.upper(te.product(shape))):
         return te.constant(np.array(tabulate(value, axes)), name="resize_table")
     return Procedure().copy(te.compute(shape, element, "resize_table"))
 

@@ -17,7 +17,8 @@ from tensorkiln.ops.movement import concat, sliced
 from tensorkiln.ops.registry import operator
 from tensorkiln.ops.shapes import unsqueezed
 from tensorkiln.te import Dim, Expr, Status, Tensor
-from tensorkiln.te.known import SMALL, symbolic_values
+from tensorkiln.te.known import symbolic_values
+from tensorkiln.te.tensor import SMALL
 
 
 @operator("SequenceEmpty")

@@ -27,11 +27,13 @@ from tensorkiln.loops.statements import (
 from tensorkiln.program import Program
 from tensorkiln.te import Expr, Tensor, index
 from tensorkiln.te.expr import Load, is_op
-from tensorkiln.te.tensor import Assembly, Compute, Constant
+from tensorkiln.te.tensor import Assembly, Compute, Constant, is_unwieldy
 from tensorkiln.te.traverse import loads, replace_loads, unguarded, walk
 
 # Bounds the work of fusing a long chain, and the size of what is unrolled later.
 _LARGEST_FORMULA = 120
+# Every later stage recurses, several calls to a level.
+_DEEPEST_FORMULA = 72
 
 
 def fuse(program: Program) -> Program:
@@ -125,6 +127,8 @@ class _Fusion:
         if nest.schedule is not None:
             return False
         readers = list(self._readers[tensor])
+        if any(_is_full(slot.statement, nest) for slot in readers):
+            return False
         if not (tensor in self._constant or _only_moves(nest.value)):
             if len(readers) != 1 or readers[0].region is not region:
                 return False
@@ -149,6 +153,13 @@ def _narrows(nest: Nest) -> bool:
     result = nest.target.tensor
     read = [load.tensor for load in loads(nest.value) if load.tensor.capacity >= result.capacity]
     return not nest.reductions and any(each.dtype.size > result.dtype.size for each in read)
+
+
+def _is_full(reader: Statement, producer: Nest) -> bool:
+    """Views of views, and formulas that read their neighbours, can double at every step."""
+    reads = [load for load in loads(*reader.expressions) if load.tensor is producer.target.tensor]
+    deep = any(expr.depth + producer.value.depth > _DEEPEST_FORMULA for expr in reader.expressions)
+    return deep or len(reads) > _LARGEST_FORMULA or any(map(is_unwieldy, reads))
 
 
 def _only_moves(value: Expr) -> bool:

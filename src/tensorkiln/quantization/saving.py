@@ -37,7 +37,7 @@ class Companions:
         paths = [Path(each) for each in (model, *inputs) if isinstance(each, str | os.PathLike)]
         sources = [file for path in paths for file in files_of(path)]
         if isinstance(model, str | os.PathLike):
-            sources += external_files(Path(model), Path(model).read_bytes())
+            sources += external_files(Path(model))
         models = [path for path in (output, self.float_model) if path]
         outputs = [*models, *map(rewrite.data_file, models), *filter(None, [self.encodings])]
         for position, path in enumerate(outputs):

@@ -17,7 +17,7 @@ from tensorkiln.loops.buffers import Weights
 from tensorkiln.loops.statements import Nest
 from tensorkiln.te import Axis, Dim, Expr
 from tensorkiln.te.expr import Load, Reduce, is_op
-from tensorkiln.te.interpret import tabulate
+from tensorkiln.te.interpret import tabulate_in_pieces
 from tensorkiln.te.tensor import Constant
 from tensorkiln.te.traverse import find, loads, rewrite, walk
 
@@ -55,7 +55,7 @@ def table(expr: Expr, axes: Sequence[Axis], position: Sequence[Dim] | None = Non
     """The read, at `position`, of the expression's values laid out along `axes`."""
     shape = [te.upper(axis.extent) for axis in axes]
     name = max((load.tensor for load in loads(expr)), key=lambda tensor: tensor.capacity).name
-    weights = Weights(math.prod(shape), expr.dtype, name, lambda: tabulate(expr, axes))
+    weights = Weights(math.prod(shape), expr.dtype, name, lambda: tabulate_in_pieces(expr, axes))
     return Load(weights, [te.ravel(axes if position is None else position, shape)])
 
 

@@ -34,6 +34,9 @@ class Expr:
     lanes: int = 1
     free: frozenset[Var] = frozenset()
     reads_memory: bool = False
+    # Of the tree that it would be, if written out with no part shared.
+    depth: int = 1
+    tree_size: int = 1
     # The inclusive range of an index expression.
     lo: int = -UNBOUNDED
     hi: int = UNBOUNDED
@@ -52,6 +55,9 @@ class Expr:
             node.dtype, node.args = dtype, args
             node.free = frozenset().union(*[arg.free for arg in args])
             node.reads_memory = any(arg.reads_memory for arg in args)
+            for arg in args:
+                node.depth = max(node.depth, arg.depth + 1)
+                node.tree_size += arg.tree_size
             node.__dict__.update(fields)
             _interned[key] = node
         return node

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -12,6 +12,7 @@ from tensorkiln.dtypes import Array
 from tensorkiln.te import index, semantics
 from tensorkiln.te.expr import Apply, Axis, Const, Expr, Load, Sum, Var
 from tensorkiln.te.tensor import Constant
+from tensorkiln.te.traverse import substitute
 
 
 def tabulate(expr: Expr, axes: Sequence[Axis]) -> Array:
@@ -19,6 +20,19 @@ def tabulate(expr: Expr, axes: Sequence[Axis]) -> Array:
     shape = [index.upper(axis.extent) for axis in axes]
     grid = dict(zip(axes, np.indices(shape, sparse=True), strict=True))
     return np.broadcast_to(interpret(expr, grid), shape)
+
+
+def tabulate_in_pieces(expr: Expr, axes: Sequence[Axis], most: int = 1 << 22) -> Iterator[Array]:
+    """The same values in row-major order, at most `most` at a time."""
+    shape = [index.upper(axis.extent) for axis in axes]
+    if math.prod(shape) <= most:
+        yield tabulate(expr, axes)
+        return
+    step = max(most // math.prod(shape[1:]), 1)
+    for start in range(0, shape[0], step):
+        rows = [Axis("row", count)] if (count := min(step, shape[0] - start)) > 1 else []
+        shifted = substitute(expr, {axes[0]: sum(rows, index.as_index(start))})
+        yield from tabulate_in_pieces(shifted, [*rows, *axes[1:]], most)
 
 
 def interpret(root: Expr, values: Mapping[Axis, Array] | Mapping[Var, Array]) -> Array:

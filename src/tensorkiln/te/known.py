@@ -5,13 +5,12 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+from tensorkiln import limits
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.te.expr import Const, Expr, Load, Reduce
 from tensorkiln.te.ratios import without_floats
-from tensorkiln.te.tensor import Assembly, Compute, Constant, Tensor, positions
+from tensorkiln.te.tensor import SMALL, Assembly, Compute, Constant, Tensor, positions
 from tensorkiln.te.traverse import find, replace_loads
-
-SMALL = 64
 
 
 class NotConstantError(UnsupportedError):
@@ -68,7 +67,9 @@ def values(tensor: Tensor, what: str) -> list[Expr]:
     known = symbolic_values(tensor)
     if known is not None:
         return known
-    elements = [tensor[position] for position in positions(static_shape(tensor, what))]
+    shape = static_shape(tensor, what)
+    limits.LIST.check(tensor.capacity, f"{what} has")
+    elements = [tensor[position] for position in positions(shape)]
     pairs = zip(elements, map(unfolded, elements), strict=True)
     return [read if formula.reads_memory else formula for read, formula in pairs]
 

@@ -134,8 +134,13 @@ def _corners(function: Callable[..., float], first: Range, second: Range | None 
     else:
         values = [function(a, b) for a in first for b in second]
     # Infinities that cancel lie between the other corners.
-    numbers = [value for value in values if not math.isnan(value)]
+    numbers = [_bounded(value) for value in values if value == value]
     return (min(numbers), max(numbers)) if numbers else _ANYTHING
+
+
+def _bounded(value: float) -> float:
+    """Integers could grow past what a float holds."""
+    return value if abs(value) < 2**128 else math.inf if value > 0 else -math.inf
 
 
 def _hull(ranges: Iterable[Range]) -> Range:

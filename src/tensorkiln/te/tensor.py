@@ -15,6 +15,9 @@ from tensorkiln.te.expr import Axis, Const, Dim, Expr, Load, Operand, Shape, ser
 from tensorkiln.te.scalar import all_of, as_expr, cast, equal, where
 from tensorkiln.te.traverse import substitute
 
+# A tensor of up to this many elements may be a shape, or a list of axes.
+SMALL = 64
+
 
 class Tensor:
     # If set, it is made in the corner of this tensor, which already holds what it starts from.
@@ -90,7 +93,8 @@ class Compute(Tensor):
         return substitute(self.body, dict(zip(self.axes, indices, strict=True)))
 
     def element(self, indices: tuple[Expr, ...]) -> Expr:
-        return Load(self, indices) if self.body.reads_memory else self.at(indices)
+        stored = self.body.reads_memory or (is_unwieldy(self.body) and self.capacity > SMALL)
+        return Load(self, indices) if stored else self.at(indices)
 
 
 class Assembly(Tensor):
@@ -111,6 +115,11 @@ class Assembly(Tensor):
             if not isinstance(inside, Const) or inside.value:
                 element = piece[inner] if element is None else where(inside, piece[inner], element)
         return as_expr(0, self.dtype) if element is None else element
+
+
+def is_unwieldy(expr: Expr) -> bool:
+    """Whether it has grown so far that nothing more should be written into it, or it into more."""
+    return expr.depth > 48 or expr.tree_size > 2000
 
 
 def product(sizes: Iterable[Dim]) -> Dim:
