@@ -55,11 +55,6 @@ def _wrapped(index: Value, size: Size) -> Value:
     return index if op.opset >= 11 else tensor(from_end(index, size))
 
 
-@aten("embedding")
-def embedding(weight: Value, indices: Value, padding_idx: int) -> Value:
-    return op.Gather(weight, indices)
-
-
 @aten("index_select")
 def index_select(x: Value, dim: Axis, index: Value) -> Value:
     return op.Gather(x, index if index.rank else unsqueeze(index, 0), axis=dim)
@@ -301,29 +296,3 @@ def repeat_interleave(x: Value, repeats: Size, dim: Axis | None, output_size: Si
     before, size, after = x.shape[:dim], x.size(dim), x.shape[dim + 1 :]
     copies = expand(unsqueeze(x, dim + 1), [*before, size, count, *after])
     return reshape(copies, [*before, size * count, *after])
-
-
-@aten("embedding_bag", "_embedding_bag", "_embedding_bag_forward_only", folds=False)
-def embedding_bag(
-    weight: Value,
-    indices: Value,
-    offsets: Value,
-    mode: int,
-    per_sample_weights: Value | None,
-    include_last_offset: bool,
-    padding_idx: int | None = None,
-) -> list[Value | None]:
-    """Its other results serve only the gradient."""
-    starts = offsets.to(INT64)
-    count = offsets.size(0) - int(include_last_offset)
-    begun = starts <= unsqueeze(positions(indices.size(0)), 1)
-    bags = op.ReduceSum(begun.to(INT64), [1], keepdims=0) - 1
-    # Padding goes into a spare bag.
-    if padding_idx is not None and padding_idx >= 0:
-        bags = op.Where(op.Equal(indices, padding_idx), tensor(count), bags)
-    rows = op.Gather(weight, indices)
-    if per_sample_weights is not None:
-        rows = rows * unsqueeze(per_sample_weights, 1)
-    empty = full([count + 1, weight.size(1)], 0, weight.dtype)
-    pooled = index_reduce(empty, 0, bags, rows, ("sum", "mean", "amax")[mode], mode == 0)
-    return [cut(pooled, 0, 0, count), None, None, None]

@@ -13,6 +13,7 @@ from tensorkiln.frontends.pytorch.values import (
     Operand,
     Size,
     Value,
+    cut,
     expand,
     is_fixed,
     op,
@@ -68,12 +69,22 @@ def _define_max_pool(count: int) -> None:
                 ends, ceil_mode = longer.tolist(), False
         window = {"kernel_shape": kernel, "strides": strides, "pads": pads + ends}
         options = {"dilations": gaps if max(gaps) > 1 else None, "ceil_mode": ceil_mode or None}
-        values = batched(x, count, lambda x: op.MaxPool(x, **window, **options))
+
+        def pooled(output: int) -> Value:
+            y = batched(
+                x,
+                count,
+                lambda x: op.several("MaxPool", output + 1, x, **window, **options)[output],
+            )
+            # Before opset 22, `ceil_mode` keeps a last window that begins in the padding.
+            for axis, size in enumerate(result.dims if ceil_mode else ()):
+                y = cut(y, axis, 0, size) if isinstance(size, int) else y
+            return y
+
         if result.count == 1:
-            return values
+            return pooled(0)
         # ONNX counts positions through the whole batch, and PyTorch within each plane.
-        places = batched(x, count, lambda x: op.several("MaxPool", 2, x, **window, **options)[1])
-        return [values, op.Mod(places, product(x.shape[-count:]))]
+        return [pooled(0), op.Mod(pooled(1), product(x.shape[-count:]))]
 
 
 def _define_avg_pool(count: int) -> None:

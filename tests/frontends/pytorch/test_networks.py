@@ -1,0 +1,60 @@
+"""Whole networks, from their modules to C and to old opsets."""
+
+import runpy
+
+import numpy as np
+import pytest
+import torch
+from torch.utils import _pytree as pytree
+
+import exporting
+import networks
+import tensorkiln as tk
+from exports import assert_same, check, eager, in_c, inputs_of, operators
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("opset", [9, 13, 21])
+def test_resnet18_runs_in_onnxruntime(opset):
+    model = check(networks.ResNet18(), torch.randn(1, 3, 64, 64), opset=opset)
+    assert [each.version for each in model.opset_import] == [opset]
+
+
+@pytest.mark.parametrize("opset", [9, 13, 21])
+def test_a_bidirectional_lstm_runs_in_onnxruntime_at_any_length(opset):
+    case = exporting.lstm()
+    others = [(torch.randn(2, length, 64),) for length in (1, 77)]
+    options = {"dynamic_shapes": case.dynamic_shapes, "opset": opset, "as_c": opset == 21}
+    model = check(case.module, *case.args, others=others, **options)
+    assert operators(model).count("LSTM") == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["resnet50", "vit", "bert", "whisper_encoder", "distilgpt2"])
+def test_a_pretrained_network_compiles(name):
+    pytest.importorskip("transformers")
+    case = exporting.CASES[name]()
+    compiled = tk.compile(case.module, args=case.args, dynamic_shapes=case.dynamic_shapes)
+    trials = [case.args]
+    for length in (1, 45) if case.dynamic_shapes else ():
+        trials.append(pytree.tree_map(lambda x, n=length: x.repeat(1, 4)[:, :n], case.args))
+    for args in trials:
+        assert_same(in_c(compiled, inputs_of(args)), eager(case.module.eval(), args))
+
+
+@pytest.mark.slow
+def test_the_example_generates_what_pytorch_does():
+    transformers = pytest.importorskip("transformers")
+    example = runpy.run_path(str(exporting.TEXT_EXAMPLE))
+    network = transformers.AutoModelForCausalLM.from_pretrained(example["MODEL"])
+    step = example["compile_step"](network)
+    prompt = list(range(1000, 1040))
+    text = prompt + list(example["continuation"](step, prompt, 8))
+    with torch.no_grad():
+        logits = network(torch.tensor([[*text, 13]])).logits[0].numpy()
+    assert text[len(prompt) :] == logits[len(prompt) - 1 : -2].argmax(1).tolist()
+    assert_same([step(np.array([[13]]))], [logits[-1]])

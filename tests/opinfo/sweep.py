@@ -1,0 +1,139 @@
+"""Export PyTorch's own OpInfo samples, run them, and compare with PyTorch.
+
+python tests/opinfo/sweep.py --record sweep.json
+"""
+
+import argparse
+import copy
+import json
+import random
+import warnings
+from collections import Counter
+from pathlib import Path
+
+import onnx
+import torch
+from torch.export import Dim
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils import _pytree as pytree
+
+import tensorkiln as tk
+from exports import Function, arrays, assert_same, in_c, in_onnxruntime, inputs_of, operators
+
+CLASSIC = Path(__file__).with_name("classic.txt").read_text().partition("\n")[2].split()
+# Functions whose operators have other names.
+_OTHER_NAMES = {
+    *("interpolate", "upsample_bilinear", "upsample_nearest", "logsigmoid", "unique"),
+    *("dropout2d", "dropout3d", "__rsub__", "__rpow__", "__rmod__", "__rdiv__"),
+    *("byte", "char", "short", "int", "long", "half", "float", "double"),
+}
+# Capturing has a fixed cost, so samples go through in groups until one fails.
+_GROUP = 40
+
+
+def is_classic(info):
+    name = info.name.removeprefix("nn.functional.").replace(".", "_")
+    return name in CLASSIC or name in _OTHER_NAMES
+
+
+def infos(classic=True, dtype=torch.float32):
+    usable = (x for x in op_db if dtype in x.supported_dtypes("cpu"))
+    return {x.full_name: x for x in usable if is_classic(x) == classic}
+
+
+def samples_of(info, limit=None, dtype=torch.float32):
+    samples = list(info.sample_inputs("cpu", dtype, requires_grad=False))
+    if limit and len(samples) > limit:
+        samples = random.Random(info.full_name).sample(samples, limit)
+    return [((sample.input, *sample.args), sample.kwargs) for sample in samples]
+
+
+def _as_module(info, samples):
+    """A module that makes every call, with all their tensors as its inputs."""
+    leaves, structure = pytree.tree_flatten(samples, is_leaf=lambda x: isinstance(x, torch.Size))
+
+    def calls(*tensors):
+        given = iter(tensors)
+        filled = [next(given) if torch.is_tensor(leaf) else leaf for leaf in leaves]
+        return [info.op(*args, **kwargs) for args, kwargs in structure.unflatten(filled)]
+
+    return Function(calls), tuple(filter(torch.is_tensor, leaves))
+
+
+def _trial(info, samples, opset=21, as_c=False, dynamic=False):
+    module, tensors = _as_module(info, samples)
+    shapes = [tuple([Dim.AUTO] * x.ndim for x in tensors)] if dynamic and tensors else None
+    try:
+        model = tk.export(module, copy.deepcopy(tensors), opset=opset, dynamic_shapes=shapes)
+    except tk.Error as error:
+        return "refused", str(error)
+    onnx.checker.check_model(model, full_check=True)
+    inputs = inputs_of(tensors)
+    want = arrays(module(*copy.deepcopy(tensors)))
+    if as_c:
+        try:
+            got = in_c(tk.compile(model, max_size=4096), inputs)
+        except tk.UnsupportedError as error:
+            return "refused", str(error)
+    else:
+        got = in_onnxruntime(model, inputs)
+    # Inputs that the call changes come last.
+    got = got[: len(want)]
+    if "empty" in info.name or any(
+        x.startswith(("Random", "Multinomial")) for x in operators(model)
+    ):
+        assert [(x.dtype, x.shape) for x in got] == [(x.dtype, x.shape) for x in want]
+        return "unspecified", ""
+    assert_same(got, want)
+    return "matched", ""
+
+
+def outcomes(info, samples, **options):
+    """For each sample a verdict and a reason. "unspecified" is random or uninitialised."""
+    if len(samples) <= _GROUP:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                verdict, reason = _trial(info, samples, **options)
+        except Exception as error:
+            verdict, reason = "wrong", f"{type(error).__name__}: {error}"
+        if verdict == "matched" or len(samples) == 1:
+            shown = pytree.tree_map_only(torch.Tensor, lambda x: f"T{list(x.shape)}", samples[:1])
+            return [(verdict, reason and f"{reason} {shown}")] * len(samples)
+    step = _GROUP if len(samples) > _GROUP else 5 if len(samples) > 10 else 1
+    groups = (samples[start : start + step] for start in range(0, len(samples), step))
+    return [each for group in groups for each in outcomes(info, group, **options)]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="run these, even if the record has them")
+    parser.add_argument("--record", type=Path, help="resume from this file, and keep it current")
+    parser.add_argument("--retry", action="store_true", help="run again what did not all match")
+    parser.add_argument("--others", action="store_true", help="take the operators not listed")
+    parser.add_argument("--c", action="store_true", help="run as C, not in ONNX Runtime")
+    parser.add_argument("--dynamic", action="store_true", help="export with varying sizes")
+    parser.add_argument("--opset", type=int, default=21)
+    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--limit", type=int, help="samples for each operator")
+    options = parser.parse_args()
+    is_resumed = options.record and options.record.exists()
+    record = json.loads(options.record.read_text()) if is_resumed else {}
+    dtype = getattr(torch, options.dtype)
+    table = infos(not options.others, dtype)
+    done = {
+        name for name, x in record.items() if not options.retry or not {"wrong", "refused"} & {*x}
+    }
+    for name in options.names or [name for name in table if name not in done]:
+        samples = samples_of(table[name], options.limit, dtype)
+        how = {"opset": options.opset, "as_c": options.c, "dynamic": options.dynamic}
+        results = outcomes(table[name], samples, **how) if samples else []
+        record[name] = Counter(verdict for verdict, _ in results)
+        for verdict, reason in {verdict: x for verdict, x in results if x}.items():
+            print(name, record[name][verdict], verdict, " ".join(reason.split()), flush=True)
+        if options.record:
+            options.record.write_text(json.dumps(record))
+    print(len(record), "functions:", dict(sum(map(Counter, record.values()), Counter())))
+
+
+if __name__ == "__main__":
+    main()
