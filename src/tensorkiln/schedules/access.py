@@ -43,7 +43,7 @@ def operations(nest: Nest) -> int:
             if isinstance(node, Reduce) and node not in inner:
                 total += points(node.axes) * (1 + count(node.body))
             elif isinstance(node, Apply) and node not in inner and node.reads_memory:
-                total += bool(activations(node))
+                total += node.op != "cast" and bool(activations(node))
         return total
 
     return points(nest.axes) * count(nest.value)

@@ -8,6 +8,7 @@ memory, in the instruction's element type. Panels are 8 bits wide in either case
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -34,6 +35,8 @@ from tensorkiln.te.traverse import replace, substitute
 
 # In instructions.
 _TILE_SETUP, _LOOP, _DIVISION = 12, 2, 8
+# Panels come from further away than the rows do.
+_PANEL_LOAD = 1.5
 
 
 def emit(code: Builder, product: Contraction, machine: Machine) -> str:
@@ -59,10 +62,20 @@ def _instruction(product: Contraction, machine: Machine) -> Dot:
     given = _codes(product.broadcast).dtype
     for dot in machine.target.dots if _codes(product.panel).dtype is INT8 else ():
         shift = staging.shift(given, dot.operand)
-        if shift == 0 or (shift is not None and product.has_constant_panel):
+        fits = shift == 0 or (shift is not None and product.has_constant_panel)
+        if fits and (dot.pair_limit is None or _largest_pair(product) <= dot.pair_limit):
             return dot
     sums = 4 if machine.target.is_microcontroller else 8
     return Dot(given, depth=1, lanes=machine.lanes, tiles=((sums // 2, 2), (1, sums)), cost=2)
+
+
+def _largest_pair(product: Contraction) -> float:
+    """The magnitude that the weights of two neighbouring terms of the sum reach together."""
+    if not product.has_constant_panel:
+        return math.inf
+    axes = [*product.batch, *product.columns, *product.sum.axes]
+    weights = tabulate(_codes(product.panel), axes).reshape(-1, points(product.sum.axes))
+    return int(np.abs(weights[:, :-1:2].astype(np.int16) + weights[:, 1::2]).max(initial=0))
 
 
 def _choose(product: Contraction, dot: Dot, rows: Sequence[Axis], machine: Machine) -> Tile:
@@ -75,7 +88,7 @@ def _choose(product: Contraction, dot: Dot, rows: Sequence[Axis], machine: Machi
         for count, height in tiles.even_strips(run, tile.rows):
             total += count * tile.crosses_lines * height * (len(rows) - 1) * _DIVISION
             for panels, width in ((whole, tile.vectors), (bool(left), left)):
-                operands = (height + width) * (1 + dot.unpacking)
+                operands = (height + width * _PANEL_LOAD) * (1 + dot.unpacking)
                 step = height * width * dot.cost + operands + _LOOP / dot.unroll
                 total += count * panels * (_TILE_SETUP + step * -(-depth // dot.depth))
         return total / run

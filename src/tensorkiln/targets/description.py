@@ -33,6 +33,8 @@ class Dot:
     unpacking: int = 0
     # The most steps of a sum that are worth writing out.
     unroll: int = 1
+    # If it could saturate: the magnitude within which each two neighbouring weights must sum.
+    pair_limit: int | None = None
 
 
 @dataclass(frozen=True)

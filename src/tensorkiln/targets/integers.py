@@ -1,8 +1,8 @@
 """The instructions for quantized arithmetic, by the name of the C function that they stand for.
 
 `dot(a, b, c)` and `rescale(a, b, c)` are those of `te.fixed`. `widen(p)` reads small integers into
-32-bit lanes, and `narrow(p, x)` writes them back, saturating. Every dot product is exact, which
-rules out x86's `vpmaddubsw`.
+32-bit lanes, and `narrow(p, x)` writes them back, saturating. Every dot product is exact: AVX2's
+`vpmaddubsw` serves only for weights with which it cannot saturate.
 """
 
 from __future__ import annotations
@@ -59,12 +59,18 @@ AVX2 = _rows(
     **_x86(256),
     dot_i16x2_i32x8="(i32x8)_mm256_add_epi32((__m256i){2}, "
     "_mm256_madd_epi16(_mm256_set1_epi32((int){0}), _mm256_cvtepi8_epi16((__m128i){1})))",
+    dot_u8x4_i32x8="(i32x8)_mm256_add_epi32((__m256i){2}, _mm256_madd_epi16("
+    "_mm256_maddubs_epi16(_mm256_set1_epi32((int){0}), (__m256i){1}), _mm256_set1_epi16(1)))",
     narrow_i8x8=f"_mm_storel_epi64((void *){{0}}, _mm_packs_epi16({_SHORTS}, {_SHORTS}))",
     narrow_u8x8=f"_mm_storel_epi64((void *){{0}}, _mm_packus_epi16({_SHORTS}, {_SHORTS}))",
     narrow_i16x8=f"_mm_storeu_si128((void *){{0}}, {_SHORTS})",
     narrow_u16x8=f"_mm_storeu_si128((void *){{0}}, _mm_packus_epi32({_HALVES}))",
 )
-AVX2_DOTS = (Dot(INT16, depth=2, lanes=8, tiles=((8, 1), (6, 2), (3, 3), (1, 8)), cost=2),)
+AVX2_DOTS = (
+    # 255 * 128 fits in 16 bits.
+    Dot(UINT8, depth=4, lanes=8, tiles=((8, 1), (5, 2), (3, 3), (1, 8)), cost=3, pair_limit=128),
+    Dot(INT16, depth=2, lanes=8, tiles=((8, 1), (6, 2), (3, 3), (1, 8)), cost=2),
+)
 
 _POSITIVE = "_mm512_max_epi32((__m512i){1}, _mm512_setzero_si512())"
 AVX512 = _rows(
