@@ -28,7 +28,9 @@ def wheel(tmp_path_factory):
 def test_the_wheel_holds_every_file_of_the_package(wheel):
     files = (path for path in (ROOT / "src" / "tensorkiln").rglob("*.*") if path.suffix != ".pyc")
     names = {path.relative_to(ROOT / "src").as_posix() for path in files}
-    assert names <= set(zipfile.ZipFile(wheel).namelist())
+    held = set(zipfile.ZipFile(wheel).namelist())
+    assert {*names, "tensorkiln/py.typed"} <= held
+    assert any(name.endswith("/share/cmake/Tensorkiln/TensorkilnConfig.cmake") for name in held)
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """The table of commands, and how each kind of failure ends the process."""
 
+import io
 import os
 import sys
 import traceback
@@ -12,6 +13,7 @@ import typer
 from tensorkiln.cli import (
     building,
     caching,
+    examples,
     exporting,
     inspecting,
     listing,
@@ -25,7 +27,7 @@ from tensorkiln.errors import Error, ToolchainError
 
 app = typer.Typer(
     name="tensorkiln",
-    add_completion=False,
+    epilog=examples.epilog(),
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -45,7 +47,7 @@ for command in (
     listing.targets,
     caching.cache,
 ):
-    app.command()(command)
+    app.command(epilog=examples.epilog(command.__name__))(command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -56,10 +58,22 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
+def _print_cmake_folder(wanted: bool) -> None:
+    if wanted:
+        print((Path(__file__).parents[1] / "cmake").absolute().as_posix())
+        raise typer.Exit
+
+
 @app.callback()
 def _overview(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+    cmake_dir: Annotated[
+        bool,
+        typer.Option(
+            "--cmake-dir", callback=_print_cmake_folder, help="Print Tensorkiln_DIR for CMake."
+        ),
     ] = False,
 ) -> None:
     """Compile neural networks to plain C, with no runtime and no heap.
@@ -71,6 +85,9 @@ def _overview(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     words = list(sys.argv[1:] if arguments is None else arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name in a script that the terminal's encoding lacks is spelled out.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with terminal.unwinding_on_termination():
             app(words, prog_name="tensorkiln")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tensorkiln.cli import terminal
+from tensorkiln.cli.completion import one_of
 from tensorkiln.cli.options import (
     AsJson,
     Build,
@@ -65,7 +66,11 @@ def compile(
     inputs: Inputs = None,
     weights: Annotated[
         str | None,
-        typer.Option(metavar="source|incbin|file", help="Default: source to 4 MB, then incbin."),
+        typer.Option(
+            metavar="source|incbin|file",
+            help="Default: source to 4 MB, then incbin.",
+            autocompletion=one_of("source", "incbin", "file"),
+        ),
     ] = None,
     max_ram: Annotated[
         str | None, typer.Option(metavar="BYTES", help="Fail if more RAM is needed: 64K, 2M.")
@@ -90,6 +95,7 @@ def compile(
     with terminal.observing(dump) as observer, tempfile.TemporaryDirectory() as scratch:
         subject, given = prepare(model, inputs, build, observer, name=name, weights=weights)
         compiled = subject.compiled
+        sources = [*subject.files, *build.files, *filter(None, [inputs])]
         costs = Costs.of(compiled.manifest)
         excesses = costs.excesses(*budgets)
         manifest, built = compiled.manifest, Footprint()
@@ -97,7 +103,6 @@ def compile(
             compiled = add_testbench(subject, Path(scratch), given) if testbench else compiled
             observer.progress("Building the C")
             folder, manifest = packaged(compiled.folder, compiled.manifest)
-            sources = [*subject.files, inputs]
             for file in manifest.files:
                 refuse_overwriting(output / file, sources)
             publish(folder, manifest, output)
@@ -106,6 +111,7 @@ def compile(
     if as_json:
         written = None if excesses else str(output)
         result = {"folder": written, "over_budget": excesses, **terminal.fields(costs)}
+        result["read_from"] = [file.absolute().as_posix() for file in sources]
         terminal.print_json(result | terminal.fields(built) | manifest.as_json())
     else:
         _print_costs(manifest, costs, built)

@@ -7,6 +7,7 @@ import typer
 
 from tensorkiln.cli import terminal
 from tensorkiln.cli.building import prepare
+from tensorkiln.cli.completion import one_of
 from tensorkiln.cli.options import AsJson, Build, Inputs, ModelFile, listed, with_build_options
 
 if TYPE_CHECKING:
@@ -29,7 +30,9 @@ def verify(
     against: Annotated[
         str | None,
         typer.Option(
-            metavar="onnxruntime|reference|litert", help="Default: ONNX Runtime, if installed."
+            metavar="onnxruntime|reference|litert",
+            autocompletion=one_of("onnxruntime", "reference", "litert"),
+            help="Default: ONNX Runtime, if installed.",
         ),
     ] = None,
     per_node: Annotated[
@@ -110,6 +113,7 @@ def bench(
         list[str] | None,
         typer.Option(
             metavar="PEER,...",
+            autocompletion=one_of("onnxruntime", "openvino", "ncnn", "none"),
             help="Of onnxruntime, openvino, ncnn and litert, or none. Default: ONNX Runtime.",
         ),
     ] = None,

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from tensorkiln.cli import completion
 from tensorkiln.errors import ModelError
 from tensorkiln.files import bytes_in
 
@@ -70,7 +71,13 @@ class Build:
         int | None, _option("--max-string", "N", "The most bytes in a string.", min=1)
     ] = None
     target: Annotated[
-        str, _option("--target", "NAME", "The processor; `tensorkiln targets` lists them.")
+        str,
+        _option(
+            "--target",
+            "NAME",
+            "The processor; `tensorkiln targets` lists them.",
+            autocompletion=completion.targets,
+        ),
     ] = "native"
     threads: Annotated[int, _option("--threads", "N", "Threads for one call.", min=1)] = 1
     exact: Annotated[

@@ -16,7 +16,7 @@ from tensorkiln.te.expr import Apply, Var
 
 
 def support_text(file: str) -> str:
-    return resources.files(__package__).joinpath("support", file).read_text()
+    return resources.files(__package__).joinpath("support", file).read_text(encoding="utf-8")
 
 
 class Preamble:

@@ -19,6 +19,7 @@ from tensorkiln.emit import Manifest
 from tensorkiln.errors import ToolchainError
 
 _LINES_OF_DIAGNOSTICS = 20
+_WINDOWS = os.name == "nt"
 
 
 @dataclass(frozen=True)
@@ -42,12 +43,18 @@ class Toolchain:
     ) -> None:
         """Make a shared library of a compiled folder, or with the source `main` a program."""
         sources = [*manifest.sources, *([main] if main else [])]
-        options = ["-fPIC", *manifest.cflags, *flags, *["-mcpu=native"] * self.is_zig]
+        options = [
+            *["-fPIC"] * (not _WINDOWS),
+            *manifest.cflags,
+            *flags,
+            *["-mcpu=native"] * self.is_zig,
+        ]
         with tempfile.TemporaryDirectory() as scratch:
             objects = self.compile(folder, sources, options, Path(scratch))
             # Zig would first build a C library of its own; the process has one already.
             bare = self.is_zig and not main and sys.platform == "linux"
-            libraries = ["-nostdlib"] if bare else ["-lm", "-pthread"]
+            libraries = ["-nostdlib"] if bare else ["-lm"] * (not _WINDOWS)
+            libraries += ["-pthread"] * (manifest.threads > 1 and not bare)
             kind = [] if main else ["-shared"]
             self.run([*kind, *flags, *objects, *libraries, "-o", str(output.resolve())], folder)
 
@@ -114,14 +121,19 @@ def ziglang(*flags: str) -> list[str]:
 def first_compiler(variable: str, *commands: Sequence[str]) -> Toolchain | None:
     """The one that the environment variable names, else the first that is installed."""
     if chosen := os.environ.get(variable, "").strip():
-        commands = ([chosen] if shutil.which(chosen) else shlex.split(chosen),)
-    extra = shlex.split(os.environ.get("TENSORKILN_CFLAGS", ""))
+        commands = ([chosen] if shutil.which(chosen) else _words(chosen),)
+    extra = _words(os.environ.get("TENSORKILN_CFLAGS", ""))
     for words in commands:
         if words and (program := shutil.which(words[0])):
             return _identify((str(Path(program).absolute()), *words[1:], *extra), variable)
     if chosen:
         raise ToolchainError(f"{variable} is {chosen!r}, which was not found. Correct or unset it.")
     return None
+
+
+def _words(command: str) -> list[str]:
+    """On Windows a backslash is part of a path, and escapes nothing."""
+    return shlex.split(command.replace("\\", "\\\\") if _WINDOWS else command)
 
 
 @functools.cache
