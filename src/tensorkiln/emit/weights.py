@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -54,8 +53,8 @@ class WeightWriter:
         return self._offsets[weights]
 
     def _write(self, weights: Weights) -> bytes:
-        made, digest = weights.make(), hashlib.sha256()
-        for piece in made if isinstance(made, Iterator) else [made]:
+        digest = hashlib.sha256()
+        for piece in weights.pieces():
             content = in_memory(piece, weights.dtype).data
             digest.update(content)
             self._file.write(content)

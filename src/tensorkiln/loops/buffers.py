@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
+
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.te import Dim, Expr, Shape, Tensor, index, product
 from tensorkiln.te.expr import Load
@@ -44,7 +46,14 @@ class Weights(Buffer):
         self, capacity: int, dtype: DType, name: str, make: Callable[[], Array | Iterator[Array]]
     ) -> None:
         super().__init__(capacity, dtype, name)
-        self.make = make
+        self._make = make
+
+    def pieces(self) -> Iterator[Array]:
+        made = self._make()
+        return made if isinstance(made, Iterator) else iter([made])
+
+    def make(self) -> Array:
+        return np.concatenate(list(self.pieces()), axis=None)
 
 
 @dataclass(frozen=True)
