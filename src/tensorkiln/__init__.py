@@ -5,7 +5,14 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from tensorkiln.errors import Error, InputError, ModelError, ToolchainError, UnsupportedError
+from tensorkiln.errors import (
+    BudgetError,
+    Error,
+    InputError,
+    ModelError,
+    ToolchainError,
+    UnsupportedError,
+)
 
 if TYPE_CHECKING:
     from tensorkiln import backend, te
@@ -18,6 +25,7 @@ if TYPE_CHECKING:
     from tensorkiln.runtime import Model
 
 __all__ = [
+    "BudgetError",
     "Error",
     "InputError",
     "Model",

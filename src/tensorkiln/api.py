@@ -12,12 +12,14 @@ from typing import TYPE_CHECKING, Any, cast
 import onnx
 
 from tensorkiln import builds, extending, reference, rewrite
+from tensorkiln.analysis import budgets
 from tensorkiln.compiler import Observer, Options
 from tensorkiln.emit import Manifest
 from tensorkiln.errors import ModelError
 from tensorkiln.files import refuse_overwriting
 from tensorkiln.frontends import ModelSource, load_model, pytorch
 from tensorkiln.lower.bindings import Bindings, Extent
+from tensorkiln.plan import Goal
 from tensorkiln.rewrite.output import data_file, is_too_large, save
 from tensorkiln.runtime import Model
 from tensorkiln.te import Tensor
@@ -44,6 +46,9 @@ def compile(
     target: str = "native",
     threads: int = 1,
     exact: bool = False,
+    optimize_for: str = "speed",
+    max_ram: int | None = None,
+    max_flash: int | None = None,
     tune: bool = False,
     tuning: str | os.PathLike[str] | None = None,
     name: str | None = None,
@@ -58,6 +63,8 @@ def compile(
     value of. `max_string` is the most bytes in a string, and `max_sequence` tensors in a sequence.
     `patterns` are tried before the built-in ones. `dump` names a folder for every stage's text.
     `tune` chooses each kernel's plan by measuring it, and `tuning` names a record of such choices.
+    `optimize_for="ram"` gives up some speed for the least memory. `max_ram` and `max_flash` give up
+    only what it takes to fit into so many bytes, or else raise `BudgetError`.
     A PyTorch module needs example inputs: `args`, `kwargs` and `dynamic_shapes` are `export`'s.
     """
     options = Options(
@@ -74,13 +81,14 @@ def compile(
         ),
         weights=weights,
         patterns=tuple(dict.fromkeys((*patterns, *rewrite.BUILT_IN))),
+        goal=Goal(optimize_for, max_ram, max_flash),
     )
     observer = _observer(dump)
 
     def generate(source: ModelSource, options: Options) -> Model:
         if tune or tuning:
             options = tuned(source, options, observer, tune=tune, record=tuning)
-        return builds.generate(source, options, observer)
+        return budgets.fit(source, options, observer).required()
 
     if not pytorch.is_pytorch(model) and args is kwargs is dynamic_shapes is None:
         return generate(cast(ModelSource, model), options)

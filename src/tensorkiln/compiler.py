@@ -31,6 +31,7 @@ class Options:
     profile: bool = False
     # None means the built-in ones.
     patterns: tuple[Pattern, ...] | None = None
+    goal: plan.Goal = field(default_factory=plan.Goal)
 
 
 @dataclass(frozen=True)
@@ -100,16 +101,15 @@ def compile_program(
     observer.show("2-tensors.txt", lambda: show(program.body))
     _check_ports(program)
 
-    observer.progress("Fusing and laying out")
+    observer.progress("Fusing")
     fused = plan.fold_into_sums(plan.fuse(program), machine.exact)
     observer.show("3-fused.txt", lambda: show(fused.body))
-    laid_out = plan.lay_out(fused, machine)
-    observer.show("4-layout.txt", lambda: show(laid_out.body))
 
-    observer.progress("Scheduling kernels")
-    scheduled = plan.form_kernels(laid_out, machine)
-    observer.show("5-loops.txt", lambda: show(scheduled.body))
-    arena = plan.allocate(scheduled, machine.threads)
+    observer.progress("Laying out and scheduling")
+    best = plan.pursue(fused, machine, options.goal)
+    observer.show("4-layout.txt", lambda: show(best.laid_out.body))
+    observer.show("5-loops.txt", lambda: show(best.scheduled.body))
+    scheduled, arena = best.scheduled, best.arena
     observer.show("6-arena.txt", lambda: str(arena))
     limits.MEMORY.check(arena.size, "the arena would take", "Use smaller sizes or ranges.")
 

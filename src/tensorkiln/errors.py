@@ -19,3 +19,7 @@ class InputError(Error):
 
 class ToolchainError(Error):
     """No C compiler was found, it failed, or its result cannot run here."""
+
+
+class BudgetError(Error):
+    """The model cannot be made to fit the RAM or the flash that it was given."""

@@ -59,6 +59,8 @@ class Program:
     updated_dims: Mapping[Size, Size] = field(default_factory=dict)
     # The scale and the zero point of quantized inputs and outputs, by name.
     quantization: Mapping[str, tuple[float, int]] = field(default_factory=dict)
+    # Two buffers that may share bytes, if the second starts at least so many above the first.
+    overlaps: Mapping[tuple[Tensor, Tensor], int] = field(default_factory=dict)
     # Fields of the caller's context that `body` reads and writes.
     context: tuple[Port, ...] = ()
     # The nodes of a quantized model that are not computed in integers.

@@ -1,10 +1,11 @@
-"""What a compiled model takes of a device, and whether that is within a budget."""
+"""What a compiled model takes of a device."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 from tensorkiln.emit import Manifest
+from tensorkiln.emit.manifest import PortInfo
 
 
 @dataclass(frozen=True)
@@ -17,20 +18,9 @@ class Costs:
 
     @classmethod
     def of(cls, manifest: Manifest) -> Costs:
-        bits = (port.capacity * port.element_type.bits for port in manifest.ports)
-        ram = manifest.arena_bytes + sum(-(-count // 8) for count in bits)
+        ram = manifest.arena_bytes + sum(map(argument_bytes, manifest.ports))
         return cls(ram, manifest.arena_bytes, manifest.weight_bytes, manifest.operations)
 
-    def excesses(self, max_ram: int | None, max_flash: int | None) -> list[str]:
-        found = []
-        if max_ram is not None and self.ram_bytes > max_ram:
-            found.append(
-                f"the model needs {self.ram_bytes:,} bytes of RAM ({self.arena_bytes:,} for the "
-                f"arena), and --max-ram is {max_ram:,}. Smaller inputs or ranges need less."
-            )
-        if max_flash is not None and self.weight_bytes > max_flash:
-            found.append(
-                f"the weights take {self.weight_bytes:,} bytes, and --max-flash is {max_flash:,}. "
-                "--exact keeps fast algorithms from enlarging them."
-            )
-        return found
+
+def argument_bytes(port: PortInfo) -> int:
+    return -(-port.capacity * port.element_type.bits // 8)

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from tensorkiln import builds, graph, reference
-from tensorkiln.analysis import calls
+from tensorkiln import graph, reference
+from tensorkiln.analysis import budgets, calls
 from tensorkiln.compiler import Observer, Options
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import ModelError
@@ -33,8 +33,12 @@ class Subject:
         return self.load().graph
 
     @cached_property
+    def fit(self) -> budgets.Fit:
+        return budgets.fit(self.path, self.options, self.observer)
+
+    @property
     def compiled(self) -> Model:
-        return builds.generate(self.path, self.options, self.observer)
+        return self.fit.required()
 
     @property
     def files(self) -> list[Path]:

@@ -23,7 +23,7 @@ from tensorkiln.cli import (
     terminal,
 )
 from tensorkiln.cli.terminal import Status
-from tensorkiln.errors import Error, ToolchainError
+from tensorkiln.errors import BudgetError, Error, ToolchainError
 
 app = typer.Typer(
     name="tensorkiln",
@@ -91,6 +91,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         with terminal.unwinding_on_termination():
             app(words, prog_name="tensorkiln")
+    except BudgetError as error:
+        _fail(error, str(error), Status.FAILED, words)
     except Error as error:
         status = Status.TOOLCHAIN if isinstance(error, ToolchainError) else Status.USAGE
         _fail(error, str(error), status, words)

@@ -13,7 +13,6 @@ from tensorkiln.cli.options import (
     Build,
     Inputs,
     ModelFile,
-    byte_count,
     with_build_options,
 )
 from tensorkiln.errors import ModelError, ToolchainError
@@ -72,12 +71,6 @@ def compile(
             autocompletion=one_of("source", "incbin", "file"),
         ),
     ] = None,
-    max_ram: Annotated[
-        str | None, typer.Option(metavar="BYTES", help="Fail if more RAM is needed: 64K, 2M.")
-    ] = None,
-    max_flash: Annotated[
-        str | None, typer.Option(metavar="BYTES", help="Fail if the weights are larger.")
-    ] = None,
     dump: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write each stage of the compiler as text.")
     ] = None,
@@ -91,13 +84,11 @@ def compile(
     from tensorkiln.runtime.publishing import publish
     from tensorkiln.runtime.webassembly import packaged
 
-    budgets = byte_count(max_ram, "--max-ram"), byte_count(max_flash, "--max-flash")
     with terminal.observing(dump) as observer, tempfile.TemporaryDirectory() as scratch:
         subject, given = prepare(model, inputs, build, observer, name=name, weights=weights)
-        compiled = subject.compiled
         sources = [*subject.files, *build.files, *filter(None, [inputs])]
+        compiled, excesses = subject.fit.model, subject.fit.excesses
         costs = Costs.of(compiled.manifest)
-        excesses = costs.excesses(*budgets)
         manifest, built = compiled.manifest, Footprint()
         if not excesses:
             compiled = add_testbench(subject, Path(scratch), given) if testbench else compiled

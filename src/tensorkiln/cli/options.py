@@ -83,6 +83,15 @@ class Build:
     exact: Annotated[
         bool, typer.Option("--exact", help="Change no arithmetic but the order of sums.")
     ] = False
+    optimize_for: Annotated[
+        str, _option("--optimize-for", "speed|ram", "With ram, wide layers run strip by strip.")
+    ] = "speed"
+    max_ram: Annotated[
+        str | None, _option("--max-ram", "BYTES", "Fit into this much RAM, or fail: 64K, 2M.")
+    ] = None
+    max_flash: Annotated[
+        str | None, _option("--max-flash", "BYTES", "Fit into this much flash, or fail.")
+    ] = None
     tune: Annotated[
         bool, typer.Option("--tune", help="Choose each kernel's plan by measuring it here.")
     ] = False
@@ -107,6 +116,7 @@ class Build:
         from tensorkiln import builds
         from tensorkiln.compiler import Options
         from tensorkiln.lower import Bindings
+        from tensorkiln.plan import Goal
 
         # A sequence is sampled by its first tensor.
         tensors = {key: x[0] if isinstance(x, list) else x for key, x in (samples or {}).items()}
@@ -126,6 +136,11 @@ class Build:
             bindings,
             weights,
             patterns=tuple(patterns_with(self.plugins)) if self.plugins else None,
+            goal=Goal(
+                self.optimize_for,
+                _byte_count(self.max_ram, "--max-ram"),
+                _byte_count(self.max_flash, "--max-flash"),
+            ),
         )
 
 
@@ -164,7 +179,7 @@ def listed(options: list[str] | None) -> list[str]:
     return list(dict.fromkeys(filter(None, names)))
 
 
-def byte_count(text: str | None, flag: str) -> int | None:
+def _byte_count(text: str | None, flag: str) -> int | None:
     if text is None:
         return None
     if (count := bytes_in(text)) is None:

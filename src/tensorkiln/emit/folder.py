@@ -11,10 +11,10 @@ from tensorkiln.emit import javascript, weights
 from tensorkiln.emit.entry import EntryPrinter
 from tensorkiln.emit.interface import CONTEXT_FIELDS, Interface
 from tensorkiln.emit.kernels import Call, Function
-from tensorkiln.emit.manifest import FORMAT_VERSION, Manifest
+from tensorkiln.emit.manifest import FORMAT_VERSION, BufferInfo, Manifest
 from tensorkiln.emit.preamble import Preamble, support_text
 from tensorkiln.emit.rendering import render
-from tensorkiln.loops.buffers import ALIGNMENT
+from tensorkiln.loops.buffers import ALIGNMENT, Scratch
 from tensorkiln.plan import Arena
 from tensorkiln.program import Program
 from tensorkiln.targets import Target, resolve
@@ -89,6 +89,9 @@ def write_folder(
         context=interface.context,
         errors=interface.errors,
         kernels=entry.calls,
+        peak=[
+            BufferInfo(x.name + " (scratch)" * isinstance(x, Scratch), x.nbytes) for x in arena.peak
+        ],
         files=sorted([*texts, *others]),
         float_nodes=list(program.float_nodes),
     )

@@ -97,6 +97,12 @@ class KernelInfo:
 
 
 @dataclass(frozen=True)
+class BufferInfo:
+    name: str
+    bytes: int
+
+
+@dataclass(frozen=True)
 class Manifest:
     format_version: int
     name: str
@@ -115,6 +121,8 @@ class Manifest:
     context: list[str]
     errors: list[ErrorInfo]
     kernels: list[KernelInfo]
+    # What is in the arena when it is fullest.
+    peak: list[BufferInfo]
     files: list[str]
     # The nodes of a quantized model that are not computed in integers.
     float_nodes: list[str] = dataclasses.field(default_factory=list)
@@ -173,4 +181,5 @@ _RECORDS: dict[str, Callable[..., object]] = {
     "dims": DimInfo,
     "errors": ErrorInfo,
     "kernels": KernelInfo,
+    "peak": BufferInfo,
 }

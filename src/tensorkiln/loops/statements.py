@@ -115,6 +115,7 @@ class Nest(Statement):
     """`target = value` at every point of `axes`, in no particular order yet: one stage of work.
 
     `nodes` names what it came from in the model. `schedule` is a user's own, if there is one.
+    A strip of a layer `repeats`, and the count of operations must know how often.
     """
 
     axes: tuple[Axis, ...]
@@ -122,6 +123,7 @@ class Nest(Statement):
     value: Expr
     nodes: tuple[str, ...] = ()
     schedule: Callable[..., object] | None = None
+    repeats: int = 1
     expression_fields = ("target", "value")
 
     @cached_property

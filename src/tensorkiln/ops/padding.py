@@ -28,7 +28,7 @@ def padded(x: Tensor, before: Sequence[Dim], after: Sequence[Dim], value: Operan
         for start, width in ((0, before[axis]), (before[axis] + x.shape[axis], after[axis])):
             slab = te.full(put(extent, axis, width), value, x.dtype)
             pieces.append((put(corner, axis, start), slab))
-    return Assembly(shape, pieces, "padded")
+    return Assembly(shape, pieces, f"{x.name} (padded)")
 
 
 def mirrored(position: Expr, size: Dim) -> Expr:

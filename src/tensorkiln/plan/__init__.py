@@ -2,8 +2,7 @@
 
 from tensorkiln.plan.algebra import fold_into_sums
 from tensorkiln.plan.fusion import fuse
-from tensorkiln.plan.kernels import form_kernels
-from tensorkiln.plan.layout import lay_out
-from tensorkiln.plan.memory import Arena, allocate
+from tensorkiln.plan.goals import Goal, pursue
+from tensorkiln.plan.memory import Arena
 
-__all__ = ["Arena", "allocate", "fold_into_sums", "form_kernels", "fuse", "lay_out"]
+__all__ = ["Arena", "Goal", "fold_into_sums", "fuse", "pursue"]

@@ -10,6 +10,7 @@ from tensorkiln import schedules
 from tensorkiln.loops.buffers import Buffer
 from tensorkiln.loops.statements import (
     Block,
+    For,
     Kernel,
     Nest,
     Statement,
@@ -26,7 +27,24 @@ from tensorkiln.te.traverse import loads, replace_loads
 
 
 def form_kernels(program: Program, machine: Machine) -> Program:
-    return dataclasses.replace(program, body=_Kernels(program.body, machine).visit(program.body))
+    kernels = _Kernels(program.body, machine)
+    body, alias = kernels.visit(program.body), kernels.alias
+    overlaps = {(alias(low), alias(high)): gap for (low, high), gap in program.overlaps.items()}
+    return dataclasses.replace(program, body=body, overlaps=overlaps)
+
+
+def replaceable(nest: Nest) -> list[Tensor]:
+    """The buffers that the result can take over, since they are read just where it is written."""
+    result, read = nest.target.tensor, loads(nest.value)
+    summed = {load.tensor for load in loads(*nest.reductions)}
+    return [
+        source
+        for source in dict.fromkeys(load.tensor for load in read)
+        if type(source) is type(result) is Buffer
+        and (source.dtype, source.size) == (result.dtype, result.size)
+        and {load.args for load in read if load.tensor is source} == {nest.target.args}
+        and source not in summed
+    ]
 
 
 def _count_uses(block: Sequence[Statement]) -> Counter[Tensor]:
@@ -58,6 +76,8 @@ class _Kernels:
             elif isinstance(statement, Kernel):
                 statement = schedules.plain(statement)
             else:
+                if isinstance(statement, For) and self._machine.frugal:
+                    seen.update(_count_uses([statement]))
                 statement = statement.with_expressions(packed).with_blocks(self.visit)
             if any(tensor in self._aliases for tensor in tensors_used([statement])):
                 (statement,) = map_expressions([statement], self._renamed)
@@ -65,28 +85,25 @@ class _Kernels:
             position += 1
         return tuple(result)
 
+    def alias(self, tensor: Tensor) -> Tensor:
+        return self._aliases.get(tensor, tensor)
+
     def _private(self, nests: Sequence[Nest]) -> set[Tensor]:
         uses = _count_uses(nests)
         return {x for x in uses if uses[x] == self._uses[x] and type(x) is Buffer}
 
     def _in_place(self, nest: Nest, seen: Counter[Tensor]) -> Nest:
-        """Let the result take over a buffer that dies here and is read just where it is written."""
+        """Let the result take over a buffer that dies here."""
         result = nest.target.tensor
-        if type(result) is Buffer and seen[result] == 1 and result not in self._aliases:
-            summed = {load.tensor for load in loads(*nest.reductions)}
-            read = loads(nest.value)
-            for source in dict.fromkeys(load.tensor for load in read):
-                alike = type(source) is Buffer and source.dtype is result.dtype
-                places = {load.args for load in read if load.tensor is source}
-                dies = seen[source] == self._uses[source] and source not in summed
-                if alike and dies and places == {nest.target.args} and source.size == result.size:
-                    self._aliases[result] = self._aliases.get(source, source)
-                    break
+        if seen[result] == 1 and result not in self._aliases:
+            dying = (source for source in replaceable(nest) if seen[source] == self._uses[source])
+            if (source := next(dying, None)) is not None:
+                self._aliases[result] = self.alias(source)
         return nest.with_expressions(self._renamed)
 
     def _renamed(self, expr: Expr) -> Expr:
         def rename(load: Load) -> Expr:
-            return Load(self._aliases.get(load.tensor, load.tensor), load.args)
+            return Load(self.alias(load.tensor), load.args)
 
         return replace_loads(expr, rename)
 

@@ -47,7 +47,7 @@ def lay_out(program: Program, machine: Machine) -> Program:
     return dataclasses.replace(bound, body=layout.visit(program.body))
 
 
-def _channels_read_by(nest: Nest) -> tuple[Tensor, int] | None:
+def _channels_read_by(nest: Nest, many: int) -> tuple[Tensor, int] | None:
     """If the nest is a convolution over many channels: its input, and which dimension they are.
 
     Its windows read each element many times, so it pays to transpose on the way there.
@@ -55,7 +55,7 @@ def _channels_read_by(nest: Nest) -> tuple[Tensor, int] | None:
     product = contraction.as_contraction(nest)
     for load in activations(product.sum.body) if product else []:
         axes = nest.reductions[0].axes
-        deep = [axis for axis in axes if axis in load.free and upper(axis.extent) >= _MANY_CHANNELS]
+        deep = [axis for axis in axes if axis in load.free and upper(axis.extent) >= many]
         dimensions = [n for n, i in enumerate(load.args) if not i.free.isdisjoint(deep)]
         if len(dimensions) == 1 and len(load.free.intersection(axes)) > 1:
             return load.tensor, dimensions[0]
@@ -81,7 +81,9 @@ class _Layout:
         nests = [each for each in statements(program.body) if isinstance(each, Nest)]
         writes = Counter(nest.target.tensor for nest in nests)
         self._filled = {tensor for tensor in writes if isinstance(tensor, Result)}
-        self._channels = dict(filter(None, map(_channels_read_by, nests)))
+        # Only an image whose channels are last can be made a few rows at a time.
+        many = 2 if machine.frugal else _MANY_CHANNELS
+        self._channels = dict(filter(None, (_channels_read_by(nest, many) for nest in nests)))
         self._final = {port.tensor for port in program.outputs if writes[port.tensor] == 1}
 
     def bind(self, ports: Sequence[Port]) -> tuple[Port, ...]:

@@ -1,9 +1,13 @@
-"""One arena for all buffers: two share bytes only if they are never alive together."""
+"""One arena for all buffers: two share bytes only if they are never alive together.
+
+The exception is a result that trails the input it replaces, which `Program.overlaps` allows.
+"""
 
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
+import random
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tensorkiln.loops.buffers import ALIGNMENT, Buffer, Persistent, Scratch
@@ -11,6 +15,9 @@ from tensorkiln.loops.statements import Block, For, Forever, Kernel, tensors_use
 from tensorkiln.program import Program
 from tensorkiln.te import Tensor
 from tensorkiln.te.traverse import loads
+
+# The buffers that a thorough search may place in all.
+_PLACEMENTS = 30_000
 
 
 @dataclass(frozen=True)
@@ -21,6 +28,19 @@ class Arena:
     lifetimes: dict[Buffer, tuple[int, int]]
     # The step at which each kernel runs, in the order that they are written.
     kernel_steps: list[int]
+
+    @property
+    def peak(self) -> list[Buffer]:
+        """The buffers that are alive when a kernel needs the most, the largest first."""
+        spans = self.lifetimes.items()
+        moments = ([x for x, (a, b) in spans if a <= step <= b] for step in self.kernel_steps)
+        return sorted(max(moments, key=self._covered, default=[]), key=lambda x: -x.nbytes)
+
+    def _covered(self, buffers: Sequence[Buffer]) -> int:
+        total = reached = 0
+        for start, end in sorted((self.offsets[x], self.offsets[x] + x.nbytes) for x in buffers):
+            total, reached = total + max(end - max(start, reached), 0), max(reached, end)
+        return total
 
     def __str__(self) -> str:
         rows = [
@@ -40,30 +60,83 @@ def footprint(buffer: Buffer) -> int:
     return aligned(buffer.nbytes) + ALIGNMENT * isinstance(buffer, Scratch)
 
 
-def allocate(program: Program, threads: int = 1) -> Arena:
-    """The largest buffers go first, each into the lowest gap that it fits."""
+def allocate(program: Program, threads: int = 1, thorough: bool = False) -> Arena:
+    """The largest buffers go first, each into the lowest gap that it fits.
+
+    A `thorough` search goes on to try other orders.
+    """
     lifetimes, steps = _lifetimes(program.body)
     sizes = {x: footprint(x) * (threads if isinstance(x, Scratch) else 1) for x in lifetimes}
-    offsets: dict[Buffer, int] = {}
-    alive_at: dict[int, list[Buffer]] = defaultdict(list)
-    for buffer in sorted(lifetimes, key=lambda each: -sizes[each]):
-        first, last = lifetimes[buffer]
-        rivals = {other for moment in range(first, last + 1) for other in alive_at[moment]}
-        offset = 0
-        for start, size in sorted((offsets[other], sizes[other]) for other in rivals):
-            if offset + sizes[buffer] <= start:
-                break
-            offset = max(offset, start + size)
-        offsets[buffer] = offset
-        for moment in range(first, last + 1):
-            alive_at[moment].append(buffer)
-    size = max((offsets[x] + sizes[x] for x in offsets), default=0)
-    return Arena(size, offsets, lifetimes, steps)
+    packing = _Packing(sizes, lifetimes, program.overlaps)
+    lower = {low for low, _ in program.overlaps}
+    offsets = packing.place(sorted(lifetimes, key=lambda each: (each not in lower, -sizes[each])))
+    if thorough and offsets:
+        offsets = packing.improved(offsets)
+    return Arena(packing.top(offsets)[0], offsets, lifetimes, steps)
+
+
+class _Packing:
+    def __init__(
+        self,
+        sizes: dict[Buffer, int],
+        lifetimes: dict[Buffer, tuple[int, int]],
+        overlaps: Mapping[tuple[Tensor, Tensor], int],
+    ) -> None:
+        self._sizes = sizes
+        self._distances = {pair: aligned(distance) for pair, distance in overlaps.items()}
+        self._rivals: dict[Buffer, list[Buffer]] = {buffer: [] for buffer in lifetimes}
+        alive: list[Buffer] = []
+        for buffer in sorted(lifetimes, key=lifetimes.__getitem__):
+            alive = [other for other in alive if lifetimes[other][1] >= lifetimes[buffer][0]]
+            for other in alive:
+                self._rivals[other].append(buffer)
+            self._rivals[buffer] += alive
+            alive.append(buffer)
+
+    def place(self, order: Sequence[Buffer]) -> dict[Buffer, int]:
+        offsets: dict[Buffer, int] = {}
+        for buffer in order:
+            placed = (other for other in self._rivals[buffer] if other in offsets)
+            taken = (
+                (offsets[x] - self._distance(buffer, x), offsets[x] + self._distance(x, buffer))
+                for x in placed
+            )
+            offset = 0
+            for last_below, first_above in sorted(taken):
+                if offset <= last_below:
+                    break
+                offset = max(offset, first_above)
+            offsets[buffer] = offset
+        return offsets
+
+    def top(self, offsets: dict[Buffer, int]) -> tuple[int, list[Buffer]]:
+        """The size of the arena, and the buffers that reach its end."""
+        size = max((offsets[x] + self._sizes[x] for x in offsets), default=0)
+        return size, [x for x in offsets if offsets[x] + self._sizes[x] == size]
+
+    def improved(self, offsets: dict[Buffer, int]) -> dict[Buffer, int]:
+        """Move a buffer at the top, or one of its rivals, to another place in the order."""
+        chance = random.Random(0)
+        size, highest = self.top(offsets)
+        for _ in range(min(_PLACEMENTS // len(offsets), len(offsets) ** 2)):
+            culprit = chance.choice(highest)
+            moved = chance.choice([culprit, chance.choice([culprit, *self._rivals[culprit]])])
+            order = [buffer for buffer in offsets if buffer is not moved]
+            order.insert(chance.randrange(len(offsets)), moved)
+            new_size, new_highest = self.top(tried := self.place(order))
+            if (new_size, len(new_highest)) <= (size, len(highest)):
+                offsets, size, highest = tried, new_size, new_highest
+        return offsets
+
+    def _distance(self, low: Buffer, high: Buffer) -> int:
+        """How far above the start of one buffer another must start."""
+        return min(self._sizes[low], self._distances.get((low, high), self._sizes[low]))
 
 
 def _lifetimes(body: Block) -> tuple[dict[Buffer, tuple[int, int]], list[int]]:
     lifetimes: dict[Buffer, tuple[int, int]] = {}
     kernel_steps: list[int] = []
+    loops: list[range] = []
     clock = itertools.count()
 
     def touch(tensors: list[Tensor], before: int | None = None) -> int:
@@ -89,7 +162,12 @@ def _lifetimes(body: Block) -> tuple[dict[Buffer, tuple[int, int]], list[int]]:
                 visit(inner)
             if isinstance(statement, For | Forever):
                 # What came from before a loop must last through all of its iterations.
-                touch(tensors_used([statement]), before=start)
+                loops.append(range(start, touch(tensors_used([statement]), before=start)))
 
     visit(body)
+    # So must what a loop makes bit by bit and leaves behind. Inner loops come first.
+    for loop in loops:
+        for buffer, (first, last) in lifetimes.items():
+            if first in loop and last >= loop.stop:
+                lifetimes[buffer] = (loop.start, last)
     return lifetimes, kernel_steps

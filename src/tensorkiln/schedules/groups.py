@@ -120,6 +120,8 @@ def _bands(nests: Sequence[Nest], private: Private, machine: Machine) -> Group |
 
     This joins a depthwise layer to its pointwise one, and a convolution to its pool.
     """
+    if machine.frugal:
+        return None
     pair = nests[:2]
     between = pair[0].target.tensor
     if len(pair) < 2 or not all(nest.reductions for nest in pair) or between not in private(pair):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from tensorkiln.loops import Builder, tiles
 from tensorkiln.loops.sharing import hoist_indices
 from tensorkiln.loops.statements import Kernel, map_expressions
@@ -25,7 +27,8 @@ def schedule(group: Group, machine: Machine) -> Kernel:
     flush = heavy and machine.lanes > 1 and not machine.exact
     kernel = Kernel(code.block, name, tuple(nodes), work, flushes_denormals=flush)
     kernel = parallel.divide(kernel, machine.threads, sum(points(x.axes) for x in group.nests))
-    return kernel.with_blocks(hoist_indices)
+    total = sum(operations(nest) * nest.repeats for nest in group.nests)
+    return dataclasses.replace(kernel, operations=total).with_blocks(hoist_indices)
 
 
 def plain(kernel: Kernel) -> Kernel:

@@ -16,6 +16,8 @@ class Machine:
     exact: bool = False
     # Plain loops only: what the tuned schedules are tested against.
     plain: bool = False
+    # Forbids whatever buys speed with larger weights or more memory.
+    frugal: bool = False
     choices: Choices = field(default_factory=Choices)
 
     @property

@@ -91,9 +91,9 @@ class Plan:
 
 def candidates(product: Contraction, machine: Machine) -> Iterator[Plan]:
     source = product.broadcast
-    # A microcontroller has no flash to spare for weights that grow fourfold.
-    if machine.target.is_microcontroller:
-        return None
+    # Its weights are up to four times as large.
+    if machine.frugal:
+        return
     if machine.exact or machine.lanes == 1 or not isinstance(source, Load):
         return
     *taps, channel = product.sum.axes

@@ -1,0 +1,28 @@
+"""Needing less RAM, by rearranging nests that are laid out but not yet scheduled.
+
+Nothing here looks at element types or at what a nest computes: only at where it reads and writes.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+
+from tensorkiln.plan.ram.layers import layers_of
+from tensorkiln.plan.ram.loop import write_chain
+from tensorkiln.plan.ram.ordering import for_least_peak
+from tensorkiln.plan.ram.partition import IN_PLACE, IN_STRIPS, Effort, partition
+from tensorkiln.program import Program
+
+__all__ = ["IN_PLACE", "IN_STRIPS", "Effort", "save_ram"]
+
+
+def save_ram(program: Program, effort: Effort, enough: int = 0) -> Program:
+    """The program with a lower peak. Nothing is spent on getting it below `enough` bytes."""
+    body, overlaps = [], {}
+    for part in partition(for_least_peak(layers_of(program.body)), effort, enough):
+        if isinstance(part, tuple):
+            body += part
+        else:
+            body += write_chain(part)
+            overlaps |= part.overlaps
+    return dataclasses.replace(program, body=tuple(body), overlaps=overlaps)
