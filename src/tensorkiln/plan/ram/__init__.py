@@ -7,22 +7,25 @@ from __future__ import annotations
 
 import dataclasses
 
+from tensorkiln.loops.statements import Statement
 from tensorkiln.plan.ram.layers import layers_of
 from tensorkiln.plan.ram.loop import write_chain
 from tensorkiln.plan.ram.ordering import for_least_peak
 from tensorkiln.plan.ram.partition import IN_PLACE, IN_STRIPS, Effort, partition
 from tensorkiln.program import Program
+from tensorkiln.te import Tensor
 
 __all__ = ["IN_PLACE", "IN_STRIPS", "Effort", "save_ram"]
 
 
 def save_ram(program: Program, effort: Effort, enough: int = 0) -> Program:
     """The program with a lower peak. Nothing is spent on getting it below `enough` bytes."""
-    body, overlaps = [], {}
+    body: list[Statement] = []
+    overlaps: dict[tuple[Tensor, Tensor], int] = {}
     for part in partition(for_least_peak(layers_of(program.body)), effort, enough):
         if isinstance(part, tuple):
             body += part
         else:
-            body += write_chain(part)
-            overlaps |= part.overlaps
+            body.append(write_chain(part))
+            overlaps.update(part.overlaps.items())
     return dataclasses.replace(program, body=tuple(body), overlaps=overlaps)

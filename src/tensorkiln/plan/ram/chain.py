@@ -15,7 +15,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -24,8 +24,11 @@ from tensorkiln.loops.buffers import Buffer
 from tensorkiln.plan.memory import aligned, footprint
 from tensorkiln.plan.ram.layers import is_written_once
 from tensorkiln.plan.ram.stages import Access, Stage
+from tensorkiln.te import Expr
 
 _MOST_TICKS = 8192
+
+Ticks = TypeVar("Ticks", Expr, Array)
 
 
 @dataclass(frozen=True)
@@ -43,9 +46,11 @@ class Window:
         """The elements that a slide must copy."""
         return max(self.capacity - self.shift, 0) if self.shift else 0
 
-    def position(self, ticks: Array) -> Array:
+    def position(self, ticks: Ticks) -> Ticks:
         """Which element of the whole is its first."""
-        return self.origin + (ticks - self.start) // self.period * self.shift
+        slides = (ticks + self.period - self.start) // self.period
+        first: Ticks = self.origin + slides * self.shift
+        return first
 
 
 class _Use(NamedTuple):
@@ -155,10 +160,11 @@ class Chain:
 
         def sliding(turns: int, after: int) -> Window:
             shift, period = turns * slowest.stride, turns * self.periods[slowest.stage]
-            moved = Window(0, 0, shift, period, (after + 1) % period).position(ticks)
+            start = (after + 1) % period
+            moved = Window(0, 0, shift, period, start).position(ticks)
             origin = int((low - moved).min())
             capacity = int((high - moved).max()) - origin + 1
-            return Window(capacity, origin, shift, period, (after + 1) % period)
+            return Window(capacity, origin, shift, period, start)
 
         turns, phases = 1, sorted({self.phases[use.stage] for use in moving})
         while True:
@@ -173,7 +179,8 @@ class Chain:
         """The bytes by which the result must trail, not to touch what is still to be read."""
 
         def turns(use: _Use) -> Array:
-            return self.ticks(use.stage) * len(self.stages) + self.stages.index(use.stage)
+            place = self.stages.index(use.stage)
+            return np.asarray(self.ticks(use.stage) * len(self.stages) + place)
 
         # Negated, an element's bytes start one element before it.
         first, distances = -self.backward, [-result.nbytes - source.nbytes]
