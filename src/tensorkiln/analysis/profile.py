@@ -97,7 +97,8 @@ def profile(model: Model, inputs: Mapping[str, Any], seconds: float) -> Profile:
         if taken == 0:
             continue  # In a branch that was not taken.
         bandwidth = manifest.threads * ceilings.bytes_per_second(kernel.bytes // manifest.threads)
-        operations, moved = runs * kernel.operations / taken, runs * kernel.bytes / taken
+        rate = runs / kernel.strips / taken
+        operations, moved = rate * kernel.operations, rate * kernel.bytes
         fraction, bound = max((operations / peak, "compute"), (moved / bandwidth, "memory"))
         rates = taken, taken / total, operations / 1e9, moved / 1e9
         names = kernel.function, kernel.schedule, kernel.nodes

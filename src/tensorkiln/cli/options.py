@@ -84,7 +84,13 @@ class Build:
         bool, typer.Option("--exact", help="Change no arithmetic but the order of sums.")
     ] = False
     optimize_for: Annotated[
-        str, _option("--optimize-for", "speed|ram", "With ram, wide layers run strip by strip.")
+        str,
+        _option(
+            "--optimize-for",
+            "speed|ram",
+            "With ram, wide layers run strip by strip.",
+            autocompletion=completion.one_of("speed", "ram"),
+        ),
     ] = "speed"
     max_ram: Annotated[
         str | None, _option("--max-ram", "BYTES", "Fit into this much RAM, or fail: 64K, 2M.")

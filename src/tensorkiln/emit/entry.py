@@ -111,7 +111,8 @@ class EntryPrinter:
             lines += [f"{INDENT}if (status != 0) return status;", "}"]
         moved = bytes_touched(kernel)
         nodes = list(kernel.nodes)
-        info = KernelInfo(call.function.name, kernel.schedule, nodes, kernel.operations, moved)
+        work = kernel.operations * kernel.strips
+        info = KernelInfo(call.function.name, kernel.schedule, nodes, work, moved, kernel.strips)
         self.calls.append(info)
         return ["", *comment_lines(", ".join(nodes)), *lines, *self._mark(len(self.calls) - 1)]
 

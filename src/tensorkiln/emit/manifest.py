@@ -88,8 +88,10 @@ class KernelInfo:
     function: str
     schedule: str
     nodes: list[str]
+    # If it computes a layer strip by strip, these are for all of its strips together.
     operations: int
     bytes: int
+    strips: int
 
     @property
     def operators(self) -> str:

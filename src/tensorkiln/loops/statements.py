@@ -115,7 +115,7 @@ class Nest(Statement):
     """`target = value` at every point of `axes`, in no particular order yet: one stage of work.
 
     `nodes` names what it came from in the model. `schedule` is a user's own, if there is one.
-    A strip of a layer `repeats`, and the count of operations must know how often.
+    If it is a strip of a layer, it runs `strips` times.
     """
 
     axes: tuple[Axis, ...]
@@ -123,7 +123,7 @@ class Nest(Statement):
     value: Expr
     nodes: tuple[str, ...] = ()
     schedule: Callable[..., object] | None = None
-    repeats: int = 1
+    strips: int = 1
     expression_fields = ("target", "value")
 
     @cached_property
@@ -145,6 +145,7 @@ class Kernel(Statement):
     part: Axis | None = None
     # Whether it may take denormal numbers for zero, which some processors are very slow with.
     flushes_denormals: bool = False
+    strips: int = 1
     block_fields = ("body",)
 
 

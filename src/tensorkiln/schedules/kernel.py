@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-
 from tensorkiln.loops import Builder, tiles
 from tensorkiln.loops.sharing import hoist_indices
 from tensorkiln.loops.statements import Kernel, map_expressions
@@ -25,10 +23,11 @@ def schedule(group: Group, machine: Machine) -> Kernel:
     products = map(as_contraction, group.nests)
     heavy = work >= _WORTH_A_MODE_SWITCH and any(x and not x.is_integer for x in products)
     flush = heavy and machine.lanes > 1 and not machine.exact
-    kernel = Kernel(code.block, name, tuple(nodes), work, flushes_denormals=flush)
+    kernel = Kernel(
+        code.block, name, tuple(nodes), work, flushes_denormals=flush, strips=group.nests[0].strips
+    )
     kernel = parallel.divide(kernel, machine.threads, sum(points(x.axes) for x in group.nests))
-    total = sum(operations(nest) * nest.repeats for nest in group.nests)
-    return dataclasses.replace(kernel, operations=total).with_blocks(hoist_indices)
+    return kernel.with_blocks(hoist_indices)
 
 
 def plain(kernel: Kernel) -> Kernel:

@@ -79,7 +79,7 @@ class _Loop:
             i = Axis("i", window.kept)
             start, end = Load(buffer, [i]), Load(buffer, [i + window.shift])
             target, source = (end, start) if self._chain.backward else (start, end)
-            self._turn(ticks).nests.append(Nest((i,), target, source, repeats=len(ticks)))
+            self._turn(ticks).nests.append(Nest((i,), target, source, strips=len(ticks)))
 
     def _strips(self, stage: Stage, numbers: Array, height: int) -> None:
         """Those of the stage's strips that have this height."""
@@ -106,7 +106,7 @@ class _Loop:
             axes = [row if axis is stage.axis else axis for axis in nest.axes]
             nest = nest.with_expressions(lambda expr: substitute(expr, place))
             nest = dataclasses.replace(nest, axes=tuple(x for x in axes if x.extent != 1))
-        turn.nests.append(dataclasses.replace(nest, repeats=len(numbers)))
+        turn.nests.append(dataclasses.replace(nest, strips=len(numbers)))
 
     def _lowest(self, window: Window, ticks: Ticks) -> Ticks:
         """The element of the whole that is at the bottom of the window."""
