@@ -43,7 +43,8 @@ def _registers(rows: int, vectors: int, target: Target) -> int:
     """The sums, and the factors that are held while the others go by."""
     panel = vectors if rows > 1 else 0
     if target.multiplies_by_lane:
-        return rows * vectors + rows + vectors + 1
+        # Over several steps at once, gcc needs a few to spare.
+        return rows * vectors + rows + vectors + 4
     if target.is_microcontroller and target.lanes > 1:
         # Helium takes the broadcast factors from core registers, so they are held, one to a row.
         return rows * vectors + 1 if rows <= _MOST_HELIUM_ROWS else target.registers + 1

@@ -10,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,9 +19,8 @@ from tensorkiln import te
 from tensorkiln.dtypes import FLOAT32, Array
 from tensorkiln.loops import Builder, steps, tiles
 from tensorkiln.loops.buffers import Scratch, Weights
-from tensorkiln.loops.sharing import share
-from tensorkiln.loops.statements import Nest, Statement, Store
-from tensorkiln.loops.vectorize import Span, vectorize
+from tensorkiln.loops.statements import Nest
+from tensorkiln.loops.vectorize import Span
 from tensorkiln.schedules import cook_toom, tiling
 from tensorkiln.schedules.access import points
 from tensorkiln.schedules.constants import pack_constants
@@ -30,6 +29,7 @@ from tensorkiln.schedules.cook_toom import Transform
 from tensorkiln.schedules.machine import Machine
 from tensorkiln.schedules.parallel import in_order, share_of
 from tensorkiln.schedules.prefetch import LINE, next_panel
+from tensorkiln.schedules.tile_transforms import Places, transform_tile
 from tensorkiln.te import Axis, Dim, Expr, index
 from tensorkiln.te.expr import Load
 from tensorkiln.te.interpret import tabulate
@@ -38,7 +38,6 @@ from tensorkiln.te.traverse import loads, replace, substitute
 # Rounding errors multiply across dimensions, so two of them get smaller tiles than one.
 _LARGEST_TILE = {1: 8, 2: 6}
 _CYCLES_PER_TRANSFORMED_VECTOR = {1: 2.5, 2: 4.0}
-_MOST_HELD_ON_NEON = 20
 
 
 @dataclass(frozen=True)
@@ -227,58 +226,23 @@ class _Writer:
             point = te.ravel(offsets, plan.sizes)
             return Load(self.inputs, [point * self.input_stride + tile * self.depth + plan.channel])
 
-        def transform(
-            read: Callable[[Sequence[Dim]], Expr],
-            points: Sequence[Sequence[Dim]],
-            slides: Sequence[Slide],
-        ) -> None:
-            for (span,) in tiles.vector_strips(self.code, plan.channel, self.machine.lanes, 1):
-                data = [vectorize(read(at), span) for at in points]
-                self._transform(data, Transform.of_input, [*map(place, points)], span, slides)
-
-        if not self.machine.target.multiplies_by_lane or self.size <= _MOST_HELD_ON_NEON:
-            transform(source, list(itertools.product(*map(range, plan.sizes))), plan.slides)
-            return
-        # One dimension at a time, since NEON would spill a whole tile and has no memory operands.
-        height, width = plan.sizes
-        with self.code.over(Axis("column", width)) as x:
-            transform(source, [(y, x) for y in range(height)], plan.slides[:1])
-        with self.code.over(Axis("row", height)) as y:
-            transform(place, [(y, x) for x in range(width)], plan.slides[1:])
+        sides = [slide.transform for slide in plan.slides]
+        places = Places(source, place, place)
+        transform_tile(self.code, sides, Transform.of_input, places, plan.channel, self.machine)
 
     def _transform_output(self, tile: Expr) -> None:
-        lane = Axis("lane", self.width)
-        for (span,) in tiles.vector_strips(self.code, lane, self.machine.lanes, 1):
-            first = tile * self.size * self.width + lane
-            data = [Load(self.products, [first + n * self.width]) for n in range(self.size)]
-            places = [Load(self.outputs, [lane + n * self.width]) for n in range(self.size)]
-            vectors = [vectorize(x, span) for x in data]
-            self._transform(vectors, Transform.of_output, places, span, self.plan.slides)
+        lane, sides = Axis("lane", self.width), [slide.transform for slide in self.plan.slides]
 
-    def _transform(
-        self,
-        data: Sequence[Expr],
-        along: Callable[[Transform, Sequence[Expr]], list[Expr]],
-        places: Sequence[Load],
-        span: Span,
-        slides: Sequence[Slide],
-    ) -> None:
-        """Transform along each dimension in turn, and store the results in row-major order."""
-        *outer, inner = (slide.transform for slide in slides)
-        rows = [data]
-        if outer:
-            columns = [
-                tiles.named(self.code, along(outer[0], data[start :: inner.size]))
-                for start in range(inner.size)
-            ]
-            rows = list(zip(*columns, strict=True))
-        results = [value for row in rows for value in along(inner, row)]
-        writes: list[Statement] = []
-        for place, value in zip(places, results, strict=False):
-            target = span.contiguous(place)
-            assert target is not None
-            writes.append(Store(target, value))
-        self.code.add(*share(writes))
+        def product(offsets: Sequence[Dim]) -> Load:
+            point = tile * self.size + te.ravel(offsets, self.plan.sizes)
+            return Load(self.products, [point * self.width + lane])
+
+        def result(offsets: Sequence[Dim]) -> Load:
+            point = te.ravel(offsets, [side.outputs for side in sides])
+            return Load(self.outputs, [point * self.width + lane])
+
+        places = Places(product, product, result)
+        transform_tile(self.code, sides, Transform.of_output, places, lane, self.machine)
 
     def _multiply(self, panel: Expr) -> None:
         plan, width = self.plan, self.width
