@@ -1,6 +1,10 @@
-"""What varying sizes cost over fixed ones, and what a call from Python costs."""
+"""What varying sizes cost over fixed ones, and what a call from Python and `--help` cost."""
 
 from __future__ import annotations
+
+import subprocess
+import sys
+import timeit
 
 import numpy as np
 
@@ -30,6 +34,13 @@ def python_call() -> None:
         print(f"{name}: {seconds * 1e6:.1f} microseconds")
 
 
+def help_text() -> None:
+    command = [sys.executable, "-m", "tensorkiln", "compile", "--help"]
+    times = timeit.repeat(lambda: subprocess.check_output(command), number=1, repeat=9)
+    print(f"--help: {np.median(times):.2f} seconds")
+
+
 if __name__ == "__main__":
+    help_text()
     python_call()
     varying_sizes()

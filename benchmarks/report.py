@@ -20,7 +20,7 @@ from reported import residual_blocks  # noqa: E402
 # Milliseconds from an action until the frame that shows it has been drawn.
 TIMED = """async ([action, argument]) => {
     const start = performance.now();
-    const shown = document.querySelector("main > :not(.away)");
+    const shown = document.querySelector("main > div:not(.away)");
     if (action === "go") {
         location.hash = argument;
         await new Promise((done) => addEventListener("hashchange", done, {once: true}));

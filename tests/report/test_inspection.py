@@ -165,6 +165,7 @@ def test_the_error_of_quantization_by_layer(inspect, tensorkiln):
     sqnr = 10 * np.log10(np.square(want).sum() / np.square(want - got).sum())
     assert layers[-1]["tensor"] == "y" and layers[-1]["sqnr_db"] == pytest.approx(sqnr, abs=1)
     assert len(layers) > 2
+    assert inspect(quantized)["float_nodes"] == tk.compile(quantized).manifest.float_nodes
     assert "go together" in tensorkiln("inspect net.onnx --float float.onnx", status=2).err
 
 

@@ -2,6 +2,7 @@
 
 import shutil
 import textwrap
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -110,6 +111,7 @@ def _print_summary(found: "Inspection") -> None:
                 f"{costs.ram_bytes:,} bytes (arena {costs.arena_bytes:,}, arguments {beside:,})",
             ),
             ("arena", _fullest(found)),
+            ("in float", _tally(Counter(x.partition(" node ")[0] for x in found.float_nodes))),
             (
                 "operations",
                 f"{costs.operations:,} in {_counted(len(found.kernels), 'kernel')}{looped}",

@@ -58,6 +58,8 @@ class Inspection:
     kernels: list[Kernel] = field(default_factory=list)
     buffers: list[Buffer] = field(default_factory=list)
     arena_in_use: list[int] = field(default_factory=list)
+    # In a quantized model, the nodes that still compute in floating point.
+    float_nodes: list[str] = field(default_factory=list)
     # The C of each function.
     code: dict[str, str] = field(default_factory=dict)
     # The field of each kernel that best says what it costs: this, "seconds" or "instructions".
@@ -134,6 +136,7 @@ def _describe(found: Inspection, manifest: Manifest, plan: Plan) -> None:
     found.dims, found.costs = manifest.dims, Costs.of(manifest)
     found.kernels, found.buffers = kernels_of(plan, manifest), buffers_of(plan, manifest.threads)
     found.arena_in_use = bytes_in_use(found.buffers, len(found.kernels))
+    found.float_nodes = manifest.float_nodes
     functions = {call.function.name: call.function for call in plan.calls}
     found.code = {name: function.definition for name, function in functions.items()}
 

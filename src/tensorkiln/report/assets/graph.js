@@ -38,7 +38,7 @@ function looksOf(item) {
     return { title: tail(visible(item.name), 26), remark: typeOf(item), tip: [`${item.role} ${head(item.name, 200)}`, typeOf(item)] };
   }
   if (item.kind === "kernel") {
-    const cost = item.cost ? ` · ${spellCost(item.cost)}` : "";
+    const cost = item.cost ? ` · ${spellCost(item.cost)}${profiled ? "" : " ops"}` : "";
     return { title: item.title, remark: `#${item.position} ${item.schedule}${cost}`, colour: colourOf(item), tip: kernelTip(item) };
   }
   const main = item.calls.reduce((a, b) => (b.cost > a.cost ? b : a), item.calls[0]);
@@ -83,7 +83,7 @@ function drawRuler(drawing) {
     const row = Math.floor((rows * y) / drawing.height);
     if (length > (marks.get(row)?.length ?? 0) && item.kind !== "port") marks.set(row, { length, item, found });
   }
-  const height = Math.max((rows * BOX.height) / drawing.height, 0.8);
+  const height = Math.max((rows * BOX.height) / drawing.height, 1);
   const drawMark = ([y, { length, item, found }]) =>
     svg("rect", { y, width: clamp(length, 0.06, 1), height, fill: found ? "var(--ink)" : looksOf(item).colour });
   return svg("svg", { viewBox: `0 0 1 ${rows}`, preserveAspectRatio: "none" }, [...marks].map(drawMark));

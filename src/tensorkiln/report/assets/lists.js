@@ -57,8 +57,8 @@ function quantization() {
   const colour = (layer) => (layer.sqnr_db < NOISY_DB ? "var(--alarm)" : "var(--hue0)");
   const columns = [
     { title: "#", value: (layer) => layer.position, width: 64, numeric: true },
-    { title: "operator", value: (layer) => layer.op_type, width: 170 },
-    { title: "signal to noise", value: (layer) => layer.sqnr_db, show: (x, layer) => meter(x / best, colour(layer), decibels(x)), width: 340, numeric: true },
+    { title: "operator", value: (layer) => layer.op_type, width: 130 },
+    { title: "signal to noise", value: (layer) => layer.sqnr_db, show: (x, layer) => meter(x / best, colour(layer), decibels(x)), width: 240, numeric: true },
     { title: "change", value: (layer) => layer.change, show: (x) => (x > 0 ? "+" : "") + decibels(x), width: 110, numeric: true },
     { title: "cosine", value: (layer) => layer.cosine, show: (x) => x.toFixed(5), width: 110, numeric: true },
     { title: "layer", value: (layer) => layer.layer },

@@ -25,7 +25,7 @@ function overview() {
     html("div", { class: "tiles" }, tiles),
     data.notes.map((note) => html("p", { class: "note" }, `Note: ${note}`)),
     totalCost > 0 && card(`Where the ${costName} ${costName === "time" ? "goes" : "go"}`, costStrip(), legend()),
-    html("div", { class: "cards" }, totalCost > 0 && [heaviest(), bySchedule()], signature(), contents()),
+    html("div", { class: "cards" }, totalCost > 0 && [heaviest(), bySchedule()], signature(), contents(), floatNodes()),
   ];
   return { element: html("div", { class: "sheet" }, html("div", {}, content)) };
 }
@@ -95,6 +95,14 @@ function bySchedule() {
     meter(share(family), colours.get(family.name), percent(share(family))),
   ];
   return card("By schedule", smallTable(["schedule", ">kernels", `>${costName}`, ">share"], families.map(row)));
+}
+
+function floatNodes() {
+  const found = data.float_nodes.flatMap((label) => nodesByLabel.get(label) ?? []);
+  const chip = (node) => html("a", { href: addressOf(node, "graph") }, `${node.operator} ${tail(node.name, 32)}`);
+  const rest = found.length > MOST_LINKS && html("span", {}, `and ${whole(found.length - MOST_LINKS)} more`);
+  const chips = html("div", { class: "chips" }, found.slice(0, MOST_LINKS).map(chip), rest);
+  return found.length > 0 && card("Still in floating point", hint("The model is quantized, but these nodes do not run in integers."), chips);
 }
 
 function signature() {

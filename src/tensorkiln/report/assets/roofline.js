@@ -78,7 +78,7 @@ function roofline() {
     "Roofline",
     hint(
       "A dot's size follows its time, so a large dot far under the roof is where there is most to gain. The roofs were measured ",
-      "in the same run. Operations are those of the direct algorithm, so Winograd can rise above the peak.",
+      "in the same run. Operations are those of the direct algorithm, and the peak is for floats, so Winograd and integer kernels can rise above it.",
       unplotted > 0 && ` Not shown: ${plural(unplotted, "kernel")} that only moved data or did not run.`,
     ),
     plot,
