@@ -1,6 +1,6 @@
 """Times Tensorkiln beside its peers, and writes a table, JSON and a chart.
 
-python benchmarks/run.py [--suite main|threads|speech-and-text|unseen|all] [ROW ...]
+python benchmarks/run.py [--suite main|threads|speech-and-text|int8|int8-large|unseen|all] [ROW ...]
 """
 
 from __future__ import annotations

@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import onnx.parser
 
+import tensorkiln as tk
 import zoo
 from zoo import Row
 
@@ -65,6 +66,20 @@ def upsampler(groups: int) -> Callable[[], Path]:
     return write
 
 
+def resnet50_int8(label: str, **settings: bool) -> Callable[[], Path]:
+    """Calibrated on noise, which serves for timing."""
+
+    def write() -> Path:
+        path, source = zoo.EXPORTS / f"resnet50-int8-{label}.onnx", zoo.exported("resnet50")()
+        if not path.exists():
+            images = np.random.default_rng(0).standard_normal((4, 1, 3, 224, 224), np.float32)
+            name = onnx.load(source).graph.input[0].name
+            onnx.save(tk.quantize(source, [{name: x} for x in images], **settings), path)
+        return path
+
+    return write
+
+
 def _against_all(row: Row, threads: int) -> Entry:
     return Entry(row, (*GENERAL, "ncnn") if row.name in CONVOLUTIONAL else GENERAL, threads)
 
@@ -90,6 +105,15 @@ SUITES = {
             Entry(Row(f"distilgpt2-{n}", zoo.distilgpt2, {"dims": {"sequence": n}}), ONNX_RUNTIME)
             for n in (1, 64)
         ),
+    ],
+    "int8": [
+        Entry(Row(name, zoo.local(f"{name}_int8.onnx")), GENERAL)
+        for name in ("kws", "vww", "resnet8", "ad")
+    ],
+    "int8-large": [
+        Entry(Row("MiniLM-128", zoo.minilm_int8, zoo.SENTENCE), ONNX_RUNTIME),
+        Entry(Row("ResNet-50", resnet50_int8("default")), ONNX_RUNTIME),
+        Entry(Row("ResNet-50-full-range", resnet50_int8("full", full_range=True)), ONNX_RUNTIME),
     ],
     "unseen": [
         Entry(Row(name, zoo.exported(f"unseen.{name}")), ONNX_RUNTIME)

@@ -68,12 +68,14 @@ def exported(network: str) -> Callable[[], Path]:
 
 
 minilm = hub("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+minilm_int8 = hub("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
+SENTENCE = {"dims": {"batch_size": 1, "sequence_length": 128}}
 distilgpt2 = exported("distilgpt2")
 
 BENCHMARK_SET = (
     Row("ResNet-18", exported("resnet18")),
     Row("ResNet-50", exported("resnet50")),
-    Row("MiniLM-128", minilm, {"dims": {"batch_size": 1, "sequence_length": 128}}),
+    Row("MiniLM-128", minilm, SENTENCE),
     Row("MiniLM-16", minilm, {"dims": {"batch_size": 1, "sequence_length": 16}}),
     Row("Whisper-encoder", exported("whisper_encoder")),
     Row("UltraFace", local("ultraface_rfb_320.onnx")),

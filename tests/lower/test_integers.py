@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import elsewhere
 import tensorkiln as tk
 from harness import ints, node, run_testbench, schedules_of
 from quantized import Graph
@@ -89,6 +90,8 @@ def pools(g):
     yield g.quantized(g.op("AveragePool", x, **window), 0.03)
     yield g.quantized(g.op("GlobalAveragePool", x), 0.01)
     yield g.quantized(g.op("ReduceMean", x, ints(3)), 0.02)
+    wide = g.op("MaxPool", g.input((1, 8, 40, 40)), kernel_shape=[2, 2], strides=[2, 2])
+    yield g.quantized(wide, 0.05, 3)
     y = g.op("Relu", g.op("Conv", x, g.weights((12, 10, 1, 1), axis=0)))
     yield g.quantized(g.op("Flatten", g.op("MaxPool", y, **window)), 0.1)
 
@@ -142,12 +145,8 @@ def test_kernels_are_integer_and_within_one_step(family):
 def test_every_target_gives_the_same_bits(target):
     graph, outputs = built(FAMILIES)
     model = graph.model(outputs)
-    try:
-        got = tk.compile(model, target=target).run(graph.inputs)
-    except tk.ToolchainError as error:
-        if "not found" not in str(error):
-            raise
-        pytest.skip(str(error))
+    elsewhere.require(target)
+    got = tk.compile(model, target=target).run(graph.inputs)
     for name, want in tk.compile(model, target="portable").run(graph.inputs).items():
         np.testing.assert_array_equal(got[name], want, name)
 

@@ -1,7 +1,7 @@
 """A product, a softmax and another product as one kernel that never stores the score matrix.
 
-Vectors run across queries, so the softmax needs no sums across lanes, and keys are broadcast from
-where they lie. Keys come in chunks. Each query keeps a running maximum and a running sum, and what
+Vectors run across queries, so the softmax needs no sums across lanes, and keys are broadcast.
+They come in chunks. Each query keeps a running maximum and a running sum, and what
 it has accumulated is scaled down whenever the maximum grows.
 """
 
@@ -32,7 +32,7 @@ from tensorkiln.te.scalar import binary
 from tensorkiln.te.traverse import loads, replace, replace_loads, substitute
 
 _KEYS_IN_A_CHUNK = 96
-_MOST_PANELS = 12
+_FEWEST_PANELS_STAGED, _MOST_PANELS = 10, 12
 _VECTORS = 2
 _KEYS_AT_ONCE = 4
 
@@ -157,6 +157,7 @@ class _Writer:
         features = points([self.feature])
         self.queries = self._scratch("queries", self.panels, points(self.depth), self.width)
         self.values = self._scratch("values", _KEYS_IN_A_CHUNK, features)
+        self.keys = self._scratch("keys", _KEYS_IN_A_CHUNK, points(self.depth))
         self.scores = self._scratch("scores", _KEYS_IN_A_CHUNK, self.width)
         self.mixed = self._scratch("mixed", self.panels, features, self.width)
         self.largest = self._scratch("largest", self.panels, self.width)
@@ -187,7 +188,7 @@ class _Writer:
                 first = chunk * _KEYS_IN_A_CHUNK
                 length = code.let("keys", te.clamp(keys - first, 1, _KEYS_IN_A_CHUNK))
                 key = Axis("key", length)
-                self._stage_values(key, first)
+                self._stage(key, first)
                 with code.over(panel):
                     self._score(key, first, query, panel)
                     self._exponentiate(key, panel)
@@ -205,9 +206,19 @@ class _Writer:
     def _factor(self, stage: Nest, having: Axis) -> Expr:
         return next(factor for factor in stage.reductions[0].body.args if having in factor.free)
 
+    @property
+    def _depth_position(self) -> Expr:
+        return te.ravel(self.depth, [te.upper(axis.extent) for axis in self.depth])
+
     def _query_place(self, panel: Expr) -> Load:
-        position = te.ravel(self.depth, [te.upper(axis.extent) for axis in self.depth])
-        return self.queries(panel, position, self.lane)
+        return self.queries(panel, self._depth_position, self.lane)
+
+    def _staged_keys(self, key: Axis) -> dict[Expr, Expr]:
+        """Where the keys are read instead, if enough panels pass over them to pay for a copy."""
+        scores = self.attention.scores
+        if self.panels < _FEWEST_PANELS_STAGED:
+            return {}
+        return {self._factor(scores, scores.axes[0]): self.keys(key, self._depth_position)}
 
     def _begin(self, panel: Expr, query: Expr) -> None:
         attention, lane = self.attention, self.lane
@@ -221,26 +232,29 @@ class _Writer:
         with self.code.over(self.feature) as feature:
             self._across(self.mixed(panel, feature, lane), te.const(0, FLOAT32))
 
-    def _stage_values(self, key: Axis, first: Expr) -> None:
+    def _stage(self, key: Axis, first: Expr) -> None:
         """The rows of a head lie far apart, where they would compete for a few cache sets."""
         result = self.attention.result
         source = self._factor(result, self.feature)
         value = packed(substitute(source, {result.reductions[0].axes[0]: first + key}))
         copy = Nest((key, self.feature), self.values(key, self.feature), value)
         vectors.emit(self.code, copy, self.machine)
+        for source, place in self._staged_keys(key).items():
+            assert isinstance(place, Load)
+            value = packed(substitute(source, {self.attention.scores.axes[0]: first + key}))
+            vectors.emit(self.code, Nest((key, *self.depth), place, value), self.machine)
 
     def _score(self, key: Axis, first: Expr, query: Expr, panel: Expr) -> None:
         attention, place = self.attention, self.scores(key, self.lane)
         factor = self._factor(attention.scores, attention.query)
+        staged = {factor: self._query_place(panel), **self._staged_keys(key)}
         previous: Tensor | None = None
 
         def in_chunk(load: Load) -> Expr | None:
             return place if load.tensor is previous else None
 
         for stage in (attention.scores, *attention.adjustments):
-            value = replace(
-                stage.value, {factor: self._query_place(panel)} if stage.reductions else {}
-            )
+            value = replace(stage.value, staged if stage.reductions else {})
             here = {stage.axes[0]: first + key, attention.query: query}
             value = substitute(replace_loads(value, in_chunk), here)
             height = self.height if stage.reductions else 1

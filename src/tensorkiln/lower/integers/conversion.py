@@ -38,7 +38,7 @@ from tensorkiln.te.traverse import (
     walk,
 )
 
-_LONGEST_CURVE = 200
+_LONGEST_CURVE, _FEW_ELEMENTS = 200, 4096
 _QUANTIZED = re.compile("Q[A-Z]|.*([Qq]uantize|Integer|NBits)")
 
 
@@ -250,7 +250,9 @@ class Integers:
         inner = loads(source.body)
         if len(inner) == 1 and source.body is not inner[0] and _is_rising(source.body, inner[0]):
             return self._quantized_earlier(replace(body, {load: source.at(load.args)}))
-        if any(each.tensor.capacity > 2 * source.capacity + 4096 for each in inner):
+        # A few rows that are picked from a large table are better quantized afterwards.
+        reads = source.capacity * math.prod(te.upper(x.count) for x in find(Reduce, source.body))
+        if any(each.tensor.capacity > 2 * reads + _FEW_ELEMENTS for each in inner):
             return None
         chosen = _choice(source.body, codes_of)
         return None if chosen is None else Compute(source.axes, chosen, source.name)[load.args]
