@@ -47,7 +47,9 @@ def code_bits(expr: Expr) -> int | None:
     """If it widens the codes of a large constant: how many bits they have."""
     codes = (node.args[0] for node in walk(expr) if is_op(node, "cast"))
     narrower = (x for x in codes if x.dtype.is_integer and x.dtype.bits < min(expr.dtype.bits, 32))
-    large = (x for x in narrower if any(y.tensor.capacity > _FREE_ELEMENTS for y in loads(x)))
+    # Decoding a few floats ahead saves more time than it takes room.
+    few = _FREE_ELEMENTS * expr.dtype.is_float
+    large = (x for x in narrower if any(y.tensor.capacity > few for y in loads(x)))
     return min((x.dtype.bits for x in large), default=None)
 
 

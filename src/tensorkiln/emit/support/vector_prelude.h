@@ -8,9 +8,10 @@
 #define HAS_BUILTIN(name) 0
 #endif
 
-/* gcc would carry a window's elements from step to step, in registers that the tile needs. */
+/* gcc would carry a window's elements from step to step, or load them all before it adds any, in
+   registers that the tile needs. */
 #if defined(__GNUC__) && !defined(__clang__)
-#pragma GCC optimize("no-predictive-commoning")
+#pragma GCC optimize("no-predictive-commoning", "no-tree-ter", "no-tree-reassoc")
 /* And on Arm it would start all of a tile's loads at once. */
 #if defined(__aarch64__) || defined(__arm__)
 #pragma GCC optimize("no-schedule-insns")
