@@ -201,6 +201,14 @@ def test_dynamic_quantization_with_varying_sizes_and_threads():
         np.testing.assert_allclose(compiled(feeds[x]), *tk.evaluate(model, feeds).values(), 1e-5)
 
 
+@pytest.mark.parametrize("target", ["native", "portable"])
+def test_integer_kernels_keep_four_bit_weights_in_four_bits(target):
+    g = Graph()
+    w = g.weights((64, 32, 3, 3), axis=0, dtype=ml_dtypes.int4)
+    g.quantized(g.op("Conv", g.input((1, 32, 6, 6)), w), 0.05)
+    assert g.check(target=target).weight_bytes <= 0.55 * 64 * 32 * 9
+
+
 @pytest.mark.parametrize("rows", [1, 40])
 @pytest.mark.parametrize(
     ("dtype", "zero", "axis", "block_size", "share"),

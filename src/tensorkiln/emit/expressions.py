@@ -158,8 +158,9 @@ class ExpressionPrinter:
         return f"{name}({', '.join(self(arg, lanes) for arg in args)})"
 
     def _call_integer_function(self, node: Apply, name: str, body: expansions.Expansion) -> str:
-        widths = [x.lanes if node.op == "dot" else node.lanes for x in node.args[:-1]]
-        widths.append(node.lanes)
+        widths = [1 if x.dtype is INDEX else node.lanes for x in node.args]
+        if node.op == "dot":
+            widths[:2] = (x.lanes for x in node.args[:2])
         operands = [Var("x", x.dtype, lanes=n) for x, n in zip(node.args, widths, strict=True)]
         self.helpers.function(name, Apply(name, operands, node.dtype, node.lanes), body)
         return f"{name}({', '.join(map(self, node.args, widths))})"
@@ -203,9 +204,10 @@ class ExpressionPrinter:
         if dtype is BOOL and lanes == 1 and op in _LOGICAL:
             return _Compound(f"{a} {_LOGICAL[op]} {b}")
         symbol, kind = _OPERATORS[op], self.helpers.type(node.dtype, lanes)
-        if dtype.is_integer and op in _WRAPPING and dtype is not expansions.unsigned(dtype):
-            # Only unsigned arithmetic may wrap.
-            wide = self.helpers.type(expansions.unsigned(dtype), lanes)
+        # Only unsigned arithmetic may wrap, and C turns a small scalar into an int.
+        unsigned = dtype.carrier if lanes > 1 else expansions.unsigned(dtype)
+        if dtype.is_integer and op in _WRAPPING and dtype is not unsigned:
+            wide = self.helpers.type(unsigned, lanes)
             return f"({kind})(({wide}){a} {symbol} ({wide}){b})"
         promoted = node.dtype not in (BOOL, INDEX) and node.dtype.bits < 32
         return f"({kind})({a} {symbol} {b})" if promoted else _Compound(f"{a} {symbol} {b}")

@@ -6,9 +6,9 @@ import functools
 import operator
 
 from tensorkiln import te
-from tensorkiln.dtypes import INT32, INT64, DType
+from tensorkiln.dtypes import INT32, INT64, UINT8, DType
 from tensorkiln.emit.c_types import short_name
-from tensorkiln.emit.expansions import Expansion
+from tensorkiln.emit.expansions import Expansion, raw
 from tensorkiln.loops.promotion import SMALL_INTEGERS
 from tensorkiln.loops.vectorize import lane, pack
 from tensorkiln.te import Expr
@@ -28,6 +28,8 @@ def selected(node: Apply) -> tuple[str, Expansion] | None:
             return name.replace("_", f"_{short_name(first.dtype, first.lanes)}_"), _dot
         case "saturate":
             return name, functools.partial(_saturate, node.dtype)
+        case "nibbles":
+            return name, _nibbles
         case "rescale":
             return name, _rescale
         case "encode":
@@ -46,6 +48,11 @@ def _dot(a: Expr, b: Expr, start: Expr) -> Expr:
 
     columns = ([product(n, k) for k in range(a.lanes)] for n in range(start.lanes))
     return pack([functools.reduce(operator.add, terms) for terms in columns]) + start
+
+
+def _nibbles(packed: Expr, shift: Expr) -> Expr:
+    shifted = raw("shr", te.bitcast(packed, UINT8), te.cast(shift, UINT8))
+    return te.bitcast((shifted & 15) - 8, packed.dtype)
 
 
 def _saturate(dtype: DType, x: Expr) -> Expr:

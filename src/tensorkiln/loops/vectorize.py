@@ -123,7 +123,9 @@ def _dot_across(dot: Expr, span: Span) -> Expr:
     """The second operands of neighbouring points lie side by side, padded to whole vectors."""
     a, b, _ = dot.args
     count = b.lanes * span.lanes
-    return fixed.dot(a, Apply("load", (span.at(b.args[0], 0), te.as_index(count)), b.dtype, count))
+    first = span.at(loads(b)[0], 0)
+    read: Expr = Apply("load", (first, te.as_index(count)), b.dtype, count)
+    return fixed.dot(a, fixed.nibbles(read, b.args[1]) if is_op(b, "nibbles") else read)
 
 
 def store(target: Load, value: Expr, span: Span) -> list[Statement]:

@@ -131,6 +131,8 @@ def _relative_cost(contraction: Contraction, lanes: int) -> float:
         read = activations(contraction.panel)
         in_line = all(any(step(x, axis) == 1 for axis in contraction.columns) for x in read)
         cost += (1 if in_line else 2 * lanes) / points(contraction.rows)
+        # Integer weights are made to be a panel: packed for the instruction, with their sums known.
+        cost += lanes * (contraction.is_integer and not activations(contraction.broadcast))
     if len(contraction.nest.target.args) == 1:
         target = contraction.nest.target
         scattered = all(step(target, axis) != 1 for axis in contraction.columns)

@@ -2,7 +2,7 @@
 
 A tile of rows runs across all the panels of a block of columns. Its rows are read where they lie
 if they come in runs that the instruction takes. Otherwise they are first gathered into scratch
-memory, in the instruction's element type. Panels are 8 bits wide in either case.
+memory, in the instruction's element type. Weights keep their size in either case.
 """
 
 from __future__ import annotations
@@ -15,14 +15,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensorkiln import te
-from tensorkiln.dtypes import INT8, INT32
+from tensorkiln.dtypes import INT8, INT32, Array
 from tensorkiln.loops import Builder, steps, tiles
 from tensorkiln.loops.buffers import Scratch
 from tensorkiln.loops.statements import Nest
 from tensorkiln.loops.vectorize import Span
 from tensorkiln.schedules import staging
 from tensorkiln.schedules.access import points
-from tensorkiln.schedules.constants import pack_constants, table
+from tensorkiln.schedules.constants import code_bits, pack_constants, table
 from tensorkiln.schedules.contraction import Contraction
 from tensorkiln.schedules.machine import Machine
 from tensorkiln.schedules.parallel import in_order, share_of
@@ -31,6 +31,7 @@ from tensorkiln.targets import Dot
 from tensorkiln.te import Axis, Dim, Expr, fixed
 from tensorkiln.te.expr import Apply, Load, Reduce
 from tensorkiln.te.interpret import tabulate
+from tensorkiln.te.tensor import position_on
 from tensorkiln.te.traverse import replace, substitute
 
 # In instructions.
@@ -69,12 +70,23 @@ def _instruction(product: Contraction, machine: Machine) -> Dot:
     return Dot(given, depth=1, lanes=machine.lanes, tiles=((sums // 2, 2), (1, sums)), cost=2)
 
 
+def _weights(product: Contraction) -> Array:
+    return tabulate(_codes(product.panel), [*product.batch, *product.columns, *product.sum.axes])
+
+
+def _has_nibbles(product: Contraction, dot: Dot) -> bool:
+    """Whether the weights came in 4 bits or fewer, and still fit them without their zero point."""
+    if not product.has_constant_panel or (code_bits(product.panel) or 8) > 4:
+        return False
+    weights = _weights(product)
+    return (dot.depth > 1 or dot.lanes == 1) and bool(weights.min() >= -8 and weights.max() < 8)
+
+
 def _largest_pair(product: Contraction) -> float:
     """The magnitude that the weights of two neighbouring terms of the sum reach together."""
     if not product.has_constant_panel:
         return math.inf
-    axes = [*product.batch, *product.columns, *product.sum.axes]
-    weights = tabulate(_codes(product.panel), axes).reshape(-1, points(product.sum.axes))
+    weights = _weights(product).reshape(-1, points(product.sum.axes))
     return int(np.abs(weights[:, :-1:2].astype(np.int16) + weights[:, 1::2]).max(initial=0))
 
 
@@ -118,18 +130,22 @@ class _Loops:
 
     def __post_init__(self) -> None:
         axes, source = self.product.sum.axes, _codes(self.product.broadcast)
+        # A byte of 4-bit weights serves two dot products in a row.
+        self.half = Axis("half", 2 if _has_nibbles(self.product, self.dot) else 1)
+        self.stride = self.dot.depth * points([self.half])
         run = staging.run_of(source, axes)
         whole = isinstance(length := te.product(x.extent for x in run), int)
-        in_place = whole and length % self.dot.depth == 0 and source.dtype is self.dot.operand
-        self.is_staged = not in_place and self.dot.depth > 1
-        # Each step of the sum takes `dot.depth` points of `run`, at one point of `outer`.
+        in_place = whole and length % self.stride == 0 and source.dtype is self.dot.operand
+        self.is_staged = not in_place and self.stride > 1
+        # Each step of the sum takes `stride` points of `run`, at one point of `outer`.
         self.run = axes if self.is_staged else run
         self.outer = axes[: len(axes) - len(self.run)]
         self.length = te.product(axis.extent for axis in self.run)
-        self.step = Axis("k", te.ceildiv(self.length, self.dot.depth))
+        self.step = Axis("k", te.ceildiv(self.length, self.stride))
+        self.unroll = max(self.dot.unroll, points([self.half]))
         self.width = self.tile.vectors * self.dot.lanes
         # Which row of its tile a row is, and where it is staged.
-        self.slot, self.pitch = Axis("slot", self.tile.rows), points([self.step]) * self.dot.depth
+        self.slot, self.pitch = Axis("slot", self.tile.rows), points([self.step]) * self.stride
         self.scratch = Scratch(self.tile.rows * self.pitch, self.dot.operand, "rows")
 
     def write(self) -> None:
@@ -151,7 +167,7 @@ class _Loops:
                 ]
                 self._stage(start, count)
                 for spans in self._panels_of(block):
-                    tiles.register_tile(code, nest, places, spans, self.dot.unroll)
+                    tiles.register_tile(code, nest, places, spans, self.unroll)
 
     @property
     def _blocks(self) -> int:
@@ -185,21 +201,26 @@ class _Loops:
         """The nest, with one dot product for each step of its sum."""
         depth, total = self.dot.depth, self.product.sum
         source, initial = _codes(self.product.broadcast), total.initial
+        position = self.step * self.stride + position_on(self.half) * depth
         if self.is_staged:
             if shift := staging.shift(source.dtype, self.dot.operand):
                 initial = initial - shift * self._panel_sums()
-            source = Load(self.scratch, [self.slot * self.pitch + self.step * depth])
+            source = Load(self.scratch, [self.slot * self.pitch + position])
         else:
-            source = self._along_run(source, self.step * depth)
+            source = self._along_run(source, position)
+        weights = _vector_at(panels, depth)
+        if self.half.extent == 2:
+            weights = fixed.nibbles(weights, self.half * 4)
         if depth == 1:
-            term = te.cast(source, INT32) * te.cast(panels, INT32)
+            term = te.cast(source, INT32) * te.cast(weights, INT32)
         else:
-            term = fixed.dot(_vector_at(source, depth), _vector_at(panels, depth))
-        summed = Reduce("add", term, initial, [*self.outer, self.step])
+            term = fixed.dot(_vector_at(source, depth), weights)
+        summed = Reduce("add", term, initial, [*self.outer, self.step, self.half])
         nest = self.product.nest
         nest = dataclasses.replace(nest, value=replace(nest.value, {total: summed}))
         count = self.step.extent if isinstance(self.step.extent, int) else 1
-        factor = max(n for n in range(1, self.dot.unroll + 1) if count % n == 0)
+        most = self.unroll // points([self.half])
+        factor = max(n for n in range(1, most + 1) if count % n == 0)
         nest = steps.split(nest, self.step, factor)[0] if 1 < factor < count else nest
         return pack_constants(nest, self.column)
 
@@ -211,9 +232,15 @@ class _Loops:
         """The element of the panels, the axes that they are laid out along, and where to read."""
         panel = Axis("panel", te.ceildiv(self.column.extent, self.width))
         lane, part = Axis("lane", self.width), Axis("part", self.dot.depth)
-        n, k = panel * self.width + lane, self.step * self.dot.depth + part
+        n, k = (
+            panel * self.width + lane,
+            self.step * self.stride + position_on(self.half) * self.dot.depth + part,
+        )
         element = self._along_run(substitute(_codes(self.product.panel), {self.column: n}), k)
         element = te.where((n < self.column.extent) & (k < self.length), element, 0)
+        if self.half.extent == 2:
+            low, high = (te.cast(substitute(element, {self.half: n}), INT32) + 8 for n in (0, 1))
+            element = te.cast(low | high << 4, INT8)
         inner = [*self.outer, self.step]
         read_at: list[Dim] = [self.column // self.width, *inner, self.column % self.width, 0]
         return element, [panel, *inner, lane, part], read_at
@@ -233,10 +260,10 @@ class _Loops:
 
     def _panel_sums(self) -> Expr:
         outer = [*self.batch, self.column]
-        values = tabulate(_codes(self.product.panel), [*outer, *self.product.sum.axes])
+        values = _weights(self.product)
         sums = values.sum(tuple(range(len(outer), values.ndim)), np.int32)
         return te.constant(sums, name="sums")[outer]
 
 
 def _vector_at(first: Expr, lanes: int) -> Expr:
-    return Apply("load", (first, te.as_index(lanes)), first.dtype, lanes)
+    return first if lanes == 1 else Apply("load", (first, te.as_index(lanes)), first.dtype, lanes)

@@ -150,6 +150,8 @@ DSP = _rows(
     "defined(__ARM_FEATURE_DSP)",
     "arm_acle.h",
     dot_i8x4_i32=f"__smlad({', '.join(_ODD)}, __smlad({', '.join(_EVEN)}, {{2}}))",
+    # In each byte, adding 0x78 and flipping the top bit takes 8 away and borrows nothing.
+    nibbles_i8x4="(i8x4)((((uint32_t){0} >> {1} & 0x0F0F0F0F) + 0x78787878) ^ 0x80808080)",
     rescale_i32=_assembly("smmlar %0, %1, %2, %3", "{0}", "{1}", "{2}"),
     saturate_i8="(int8_t)__ssat({0}, 8)",
     saturate_u8="(uint8_t)__usat({0}, 8)",

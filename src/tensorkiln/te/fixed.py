@@ -38,6 +38,11 @@ def saturate(x: Expr, dtype: DType) -> Expr:
     return apply("saturate", [x], dtype)
 
 
+def nibbles(packed: Expr, shift: Expr) -> Expr:
+    """The 4 bits from `shift` on of each int8, which hold a weight plus 8."""
+    return Apply("nibbles", [packed, shift], packed.dtype, packed.lanes)
+
+
 def dot(a: Expr, b: Expr) -> Expr:
     """Each lane is the dot product of the small integers `a` with as many of `b`.
 
