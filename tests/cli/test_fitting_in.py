@@ -41,7 +41,14 @@ def test_help_ends_with_examples_that_parse(tensorkiln, command):
 def test_help_loads_none_of_the_heavy_packages():
     printed = python("-X", "importtime", "-m", "tensorkiln", "inspect", "--help").stderr.decode()
     loaded = {line.rpartition("|")[2].strip() for line in printed.splitlines()}
-    assert "typer" in loaded and not loaded & {"numpy", "onnx", "jinja2", "rich", "torch"}
+    assert "typer" in loaded and not loaded & {
+        "numpy",
+        "onnx",
+        "jinja2",
+        "pydantic",
+        "rich",
+        "torch",
+    }
 
 
 @pytest.mark.parametrize(

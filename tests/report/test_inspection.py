@@ -60,6 +60,12 @@ def test_a_kernel_is_not_named_for_the_padding_that_it_writes(inspect):
     assert all(x["nodes"] for x in kernels)
 
 
+def test_a_lookup_is_named_in_the_kernel_that_does_it(inspect):
+    nodes = [node("Gather", "table ids", "rows", name="lookup"), node("Tanh", "rows")]
+    model = model_of(nodes, {"ids": np.int64([1, 2])}, {"table": floats(9, 8)})
+    assert "Gather node 'lookup'" in inspect(model)["kernels"][-1]["nodes"]
+
+
 def test_the_map_of_the_arena_is_what_the_c_does(inspect):
     found = inspect(convolutions())
     tk.compile("net.onnx").save("out")
@@ -73,6 +79,13 @@ def test_the_map_of_the_arena_is_what_the_c_does(inspect):
             assert a["offset"] + a["bytes"] <= b["offset"]
         assert found["arena_in_use"][position] == sum(x["bytes"] for x in alive)
     assert 0 < max(found["arena_in_use"]) <= found["arena_bytes"]
+
+
+def test_a_model_over_budget_gets_its_whole_report(inspect):
+    found = inspect(convolutions(), "--max-ram 1K", status=1)
+    least = tk.compile("net.onnx", optimize_for="ram")
+    assert "--max-ram is 1,024" in found["over_budget"][0]
+    assert max(found["arena_in_use"]) <= found["arena_bytes"] == least.arena_bytes
 
 
 def test_patterns_that_fired(inspect):

@@ -22,6 +22,7 @@ class Fit:
     """The nearest that a model comes to its budgets, and a message for each that it exceeds."""
 
     model: Model
+    options: Options
     excesses: list[str]
 
     def required(self) -> Model:
@@ -30,23 +31,27 @@ class Fit:
         return self.model
 
 
+def has_budget(options: Options) -> bool:
+    return options.goal.max_ram is not None or options.goal.max_flash is not None
+
+
 def fit(source: ModelSource, options: Options, observer: Observer) -> Fit:
     goal = options.goal
     model = builds.generate(source, options, observer)
-    if goal.max_ram is goal.max_flash is None:
-        return Fit(model, [])
+    if not has_budget(options):
+        return Fit(model, options, [])
     built = _measured(model, observer)
     # The planner cannot know the stack, so it may have stopped too soon.
     planned, stack = Costs.of(model.manifest).ram_bytes, built.stack_bytes or 0
     if goal.max_ram is not None and planned <= goal.max_ram < planned + stack:
-        least = dataclasses.replace(options, goal=dataclasses.replace(goal, optimize_for="ram"))
-        model = builds.generate(source, least, Observer(observer.progress, dump=observer.dump))
+        options = dataclasses.replace(options, goal=dataclasses.replace(goal, optimize_for="ram"))
+        model = builds.generate(source, options, Observer(observer.progress, dump=observer.dump))
         built = _measured(model, observer)
     excesses = (
         _ram_excess(model.manifest, built.stack_bytes or 0, goal.max_ram),
         _flash_excess(model.manifest, built.code_bytes or 0, goal.max_flash),
     )
-    return Fit(model, list(filter(None, excesses)))
+    return Fit(model, options, list(filter(None, excesses)))
 
 
 def _measured(model: Model, observer: Observer) -> Footprint:

@@ -78,7 +78,7 @@ def kernel_seconds(model: Model, inputs: Mapping[str, Any], seconds: float) -> l
 def profiled(subject: Subject) -> Model:
     """The model, built to measure each of its kernels."""
     observer = subject.observer
-    options = dataclasses.replace(subject.options, profile=True)
+    options = dataclasses.replace(subject.final_options, profile=True)
     model = built(builds.generate(subject.path, options, Observer(observer.progress)), observer)
     if model.manifest.dims:
         observer.note("each kernel's rates count its work at the largest sizes")

@@ -37,6 +37,11 @@ class Subject:
         return budgets.fit(self.path, self.options, self.observer)
 
     @property
+    def final_options(self) -> Options:
+        """A budget can call for other options than the given ones."""
+        return self.fit.options if budgets.has_budget(self.options) else self.options
+
+    @property
     def compiled(self) -> Model:
         return self.fit.required()
 

@@ -4,9 +4,9 @@ import io
 import os
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -25,15 +25,7 @@ from tensorkiln.cli import (
 from tensorkiln.cli.terminal import Status
 from tensorkiln.errors import BudgetError, Error, ToolchainError
 
-app = typer.Typer(
-    name="tensorkiln",
-    epilog=examples.epilog(),
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-)
-for command in (
+_COMMANDS: Sequence[Callable[..., None]] = (
     building.compile,
     building.run,
     measuring.verify,
@@ -46,8 +38,22 @@ for command in (
     rewriting.patterns,
     listing.targets,
     caching.cache,
-):
-    app.command(epilog=examples.epilog(command.__name__))(command)
+)
+
+
+def _application(commands: Sequence[Callable[..., None]], **settings: Any) -> typer.Typer:
+    made = typer.Typer(
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+        **settings,
+    )
+    for command in commands:
+        made.command(epilog=examples.epilog(command.__name__))(command)
+    return made
+
+
+app = _application(_COMMANDS, name="tensorkiln", no_args_is_help=True, epilog=examples.epilog())
 
 
 def _print_version(wanted: bool) -> None:
@@ -90,7 +96,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with terminal.unwinding_on_termination():
-            app(words, prog_name="tensorkiln")
+            _dispatch(words)
     except BudgetError as error:
         _fail(error, str(error), Status.FAILED, words)
     except Error as error:
@@ -108,6 +114,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
             f"{place.lineno}: {error}). Please report it; TENSORKILN_TRACEBACK=1 shows more."
         )
         _fail(error, message, Status.INTERNAL, words)
+
+
+def _dispatch(words: list[str]) -> None:
+    """A command runs by itself, since parsing through `app` would double the time of its --help."""
+    if named := [command for command in _COMMANDS if [command.__name__] == words[:1]]:
+        _application(named, add_completion=False)(words[1:], prog_name=f"tensorkiln {words[0]}")
+    else:
+        app(words, prog_name="tensorkiln")
 
 
 def _fail(error: BaseException, message: str, status: Status, words: Sequence[str]) -> NoReturn:

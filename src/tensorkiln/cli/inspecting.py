@@ -83,6 +83,10 @@ def inspect(
         verdict = f"the model does not compile: it has {_counted(refused, 'unsupported node')}."
         terminal.say("error", str(found.error) if found.has_other_fault else verdict)
         raise typer.Exit(terminal.Status.USAGE)
+    for excess in found.over_budget:
+        terminal.say("error", excess)
+    if found.over_budget:
+        raise typer.Exit(terminal.Status.FAILED)
 
 
 def _print_summary(found: "Inspection") -> None:

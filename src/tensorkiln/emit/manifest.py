@@ -14,6 +14,8 @@ from tensorkiln.errors import ModelError
 
 FORMAT_VERSION = 1
 
+_VIEWS = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+
 
 @dataclass(frozen=True)
 class ContainerInfo:
@@ -95,7 +97,9 @@ class KernelInfo:
 
     @property
     def operators(self) -> str:
-        return " + ".join(node.partition(" node ")[0] for node in self.nodes) or self.schedule
+        """A title: each operator once. Views are named only if there is nothing else."""
+        names = list(dict.fromkeys(node.partition(" node ")[0] for node in self.nodes))
+        return " + ".join([x for x in names if x not in _VIEWS] or names) or self.schedule
 
 
 @dataclass(frozen=True)

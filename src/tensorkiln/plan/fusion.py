@@ -105,6 +105,8 @@ class _Fusion:
         """A convolution's padding or bias. The kernel that takes it over is not named for that."""
         if nest.reductions or not self._reducing.issuperset(nest.nodes):
             return False
+        if any(each.reads_memory for load in loads(nest.value) for each in load.args):
+            return False
         read = {load.tensor for load in loads(nest.value)} - self._constant
         return sum(not isinstance(each, Constant) for each in read) <= 1
 

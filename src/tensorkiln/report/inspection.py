@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import tempfile
 from collections import defaultdict
@@ -13,6 +14,7 @@ from typing import Any
 import onnx_ir as ir
 
 from tensorkiln import rewrite
+from tensorkiln.analysis.budgets import has_budget
 from tensorkiln.analysis.costs import Costs
 from tensorkiln.analysis.subject import Subject
 from tensorkiln.compiler import Plan, compile_graph
@@ -55,6 +57,7 @@ class Inspection:
 
     # If it does:
     costs: Costs | None = None
+    over_budget: list[str] = field(default_factory=list)
     kernels: list[Kernel] = field(default_factory=list)
     buffers: list[Buffer] = field(default_factory=list)
     arena_in_use: list[int] = field(default_factory=list)
@@ -122,10 +125,15 @@ def _compile(model: ir.Model, subject: Subject, found: Inspection) -> None:
     observer = dataclasses.replace(
         subject.observer, note=note, rewritten=rewritten, planned=plans.append
     )
+    options = subject.options
+    # A refusal comes again below, with the nodes of this copy of the graph.
+    with contextlib.suppress(ModelError, UnsupportedError):
+        options = subject.final_options
     with tempfile.TemporaryDirectory() as folder:
-        manifest = compile_graph(model, subject.options, Path(folder), observer)
+        manifest = compile_graph(model, options, Path(folder), observer)
     observer.progress("Describing the kernels")
     _describe(found, manifest, plans[-1])
+    found.over_budget = subject.fit.excesses if has_budget(options) else []
 
 
 def _describe(found: Inspection, manifest: Manifest, plan: Plan) -> None:

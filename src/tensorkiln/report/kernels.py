@@ -30,9 +30,10 @@ class Rates:
 
 @dataclass(frozen=True)
 class Kernel(KernelInfo):
-    """One call of a C function. Operations and bytes are for one run, at the largest sizes."""
+    """One call of a C function, at the largest sizes."""
 
     weight_bytes: int
+    # In a loop of the model's own, whose every turn takes these operations and bytes.
     in_loop: bool
     # The positions of the kernels whose results it reads.
     after: list[int]
@@ -75,7 +76,7 @@ def kernels_of(plan: Plan, manifest: Manifest) -> list[Kernel]:
             Kernel(
                 **vars(info),
                 weight_bytes=sum(x.nbytes for x in call.buffers if isinstance(x, Weights)),
-                in_loop=in_loop,
+                in_loop=in_loop and info.strips == 1,
                 after=after,
                 reads=reads,
                 writes=[ports[buffer] for buffer in written if buffer in ports],

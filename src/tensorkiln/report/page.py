@@ -36,6 +36,7 @@ def write_page(found: Inspection, path: Path) -> None:
 def _page(found: Inspection) -> str:
     data = found.as_json()
     data["nodes"] = [dataclasses.asdict(node) for node in found.nodes]
+    data["titles"] = [kernel.operators for kernel in found.kernels]
     data["has_other_fault"] = found.has_other_fault
     data["drawings"] = {"kernel": _kernel_drawing(found), "node": _node_drawing(found)}
     script = "\n".join(_asset(f"{name}.js") for name in _SCRIPTS)

@@ -83,7 +83,7 @@ for (const kernel of kernels) {
   kernel.fused = kernel.nodes.flatMap((label) => nodesByLabel.get(label) ?? []);
   kernel.fused.forEach((node) => node.calls.push(kernel));
   kernel.family = kernel.schedule.split(" ")[0];
-  kernel.title = kernel.fused.map((node) => node.operator.split(".").pop()).join(" + ") || kernel.family;
+  kernel.title = data.titles[kernel.position];
   if (kernel.family === "fill" && kernel.fused.length) kernel.title = `Fill for ${kernel.title}`;
   kernel.cost = kernel[data.measure] ?? 0;
   kernel.words = [kernel.function, kernel.schedule, ...kernel.nodes].join(" ").toLowerCase();

@@ -67,6 +67,7 @@ function aboutKernel(kernel) {
         ["Schedule", [swatch(colourOf(kernel)), kernel.schedule]],
         ["Function", [html("code", {}, kernel.function), twins > 0 && `, shared with ${plural(twins, "other")}`]],
         ["Operations", whole(kernel.operations) + (kernel.in_loop ? " in each turn of its loop" : "")],
+        kernel.strips > 1 && ["Strips", `${whole(kernel.strips)}, which these figures add up`],
         ["Touches", exactSize(kernel.bytes)],
         kernel.weight_bytes && ["Weights", exactSize(kernel.weight_bytes)],
         profiled && ["Takes", kernel.cost ? spellProfile(kernel) : "nothing: it did not run on these inputs"],

@@ -68,8 +68,14 @@ function drawBox({ item, x, y }, legible) {
     svg("rect", { class: "frame", ...BOX, rx: colour ? 6 : BOX.height / 2 }),
     weight > 0 && svg("rect", { x: 1, y: 1, width: weight * (BOX.width - 2), height: BOX.height - 2, rx: 5, fill: colour, opacity: 0.2 }),
     colour && svg("rect", { x: 5, y: 7, width: legible ? 4 : 30, height: BOX.height - 14, rx: 2, fill: colour }),
-    legible && svg("text", { x: 17, y: 19, class: "title" }, head(visible(title), 27)),
-    legible && svg("text", { x: 17, y: 36 }, head(visible(remark), 35)),
+    // An inner drawing clips the text, whose width depends on the font.
+    legible &&
+      svg(
+        "svg",
+        { x: 17, width: BOX.width - 21, height: BOX.height },
+        svg("text", { y: 19, class: "title" }, head(visible(title), 25)),
+        svg("text", { y: 36 }, head(visible(remark), 35)),
+      ),
   );
 }
 

@@ -28,14 +28,15 @@ function patternList() {
     const places = html("ul");
     const more = pattern.at.length > MOST_PLACES && html("li", {}, "and more, which --json lists");
     const ontoggle = () => refill(places, pattern.at.slice(0, MOST_PLACES).map((place) => html("li", {}, place)), more);
-    const summary = html("summary", {}, html("b", {}, `${whole(pattern.at.length)} ×`), html("code", {}, pattern.name), html("span", {}, pattern.summary));
+    const prose = pattern.summary.split("`").map((text, position) => (position % 2 ? html("code", {}, text) : text));
+    const summary = html("summary", {}, html("b", {}, `${whole(pattern.at.length)} ×`), html("code", {}, pattern.name), html("span", {}, prose));
     return html("details", { class: "pattern", ontoggle }, summary, places);
   };
   const content = card(
     `${plural(data.source.nodes, "node")} became ${whole(nodes.length)}`,
     hint(
       data.patterns.length ? "These rewrites ran before the graph was compiled. Open one for the nodes that it replaced. " : "No pattern fired. ",
-      "Attention, softmax and the folding of scales into weights are found later, by structure, and show as kernels.",
+      "Attention and the folding of scales into weights are found later, by structure, and show as kernels.",
     ),
     data.patterns.map(entry),
   );

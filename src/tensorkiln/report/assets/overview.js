@@ -22,6 +22,7 @@ function overview() {
       ];
   const content = [
     !data.compiles && problems(),
+    data.over_budget.length > 0 && card("Over budget", data.over_budget.map((text) => html("div", { class: "problem" }, lines(text)))),
     html("div", { class: "tiles" }, tiles),
     data.notes.map((note) => html("p", { class: "note" }, `Note: ${note}`)),
     totalCost > 0 && card(`Where the ${costName} ${costName === "time" ? "goes" : "go"}`, costStrip(), legend()),
