@@ -201,6 +201,32 @@ def test_dynamic_quantization_with_varying_sizes_and_threads():
         np.testing.assert_allclose(compiled(feeds[x]), *tk.evaluate(model, feeds).values(), 1e-5)
 
 
+def test_a_large_constant_that_is_added_keeps_its_size():
+    g = Graph()
+    g.quantized(g.op("Add", g.input((100, 96)), g.weights((100, 96))), 0.06)
+    assert g.check().weight_bytes < 1.1 * 100 * 96
+
+
+def test_sums_of_varying_length():
+    g = Graph()
+    x = g.input((5, 37))
+    length = g.op("Shape", x, start=1)
+    w = g.op("Slice", g.weights((37, 20), axis=1), ints(0), length)
+    scores = g.op("MatMul", g.op("Transpose", x), x)
+    results = g.op("MatMul", x, w), g.op("Softmax", x), g.op("ReduceSum", x, ints(1)), scores
+    outputs = " ".join(
+        g.quantized(*pair) for pair in zip(results, (0.3, 1 / 256, 1, 1), strict=True)
+    )
+    model = g.model(outputs, shapes={"x0": (5, "length")})
+    compiled = tk.compile(model, dims={"length": (1, 37)})
+    assert compiled.manifest.float_nodes == []
+    for size in (37, 1, 18):
+        feeds = {"x0": g.inputs["x0"][:, :size]}
+        got = compiled.run(feeds)
+        for name, want in tk.evaluate(model, feeds).items():
+            assert np.abs(got[name].astype(int) - want).max() <= 1, name
+
+
 @pytest.mark.parametrize("target", ["native", "portable"])
 def test_integer_kernels_keep_four_bit_weights_in_four_bits(target):
     g = Graph()

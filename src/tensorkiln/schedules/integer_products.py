@@ -58,12 +58,18 @@ def _codes(factor: Expr) -> Expr:
     return factor.args[0]
 
 
+def _is_packed_ahead(product: Contraction) -> bool:
+    """The zeros that fill up a panel's last step must lie where the sum ends."""
+    sizes = [axis.extent for axis in (*product.columns, *product.sum.axes)]
+    return product.has_constant_panel and all(isinstance(size, int) for size in sizes)
+
+
 def _instruction(product: Contraction, machine: Machine) -> Dot:
     """Changing the sign of a type takes the sums of the panel, so that must be constant."""
     given = _codes(product.broadcast).dtype
     for dot in machine.target.dots if _codes(product.panel).dtype is INT8 else ():
         shift = staging.shift(given, dot.operand)
-        fits = shift == 0 or (shift is not None and product.has_constant_panel)
+        fits = shift == 0 or (shift is not None and _is_packed_ahead(product))
         if fits and (dot.pair_limit is None or _largest_pair(product) <= dot.pair_limit):
             return dot
     sums = 4 if machine.target.is_microcontroller else 8
@@ -76,7 +82,7 @@ def _weights(product: Contraction) -> Array:
 
 def _has_nibbles(product: Contraction, dot: Dot) -> bool:
     """Whether the weights came in 4 bits or fewer, and still fit them without their zero point."""
-    if not product.has_constant_panel or (code_bits(product.panel) or 8) > 4:
+    if not _is_packed_ahead(product) or (code_bits(product.panel) or 8) > 4:
         return False
     weights = _weights(product)
     return (dot.depth > 1 or dot.lanes == 1) and bool(weights.min() >= -8 and weights.max() < 8)
@@ -84,7 +90,7 @@ def _has_nibbles(product: Contraction, dot: Dot) -> bool:
 
 def _largest_pair(product: Contraction) -> float:
     """The magnitude that the weights of two neighbouring terms of the sum reach together."""
-    if not product.has_constant_panel:
+    if not _is_packed_ahead(product):
         return math.inf
     weights = _weights(product).reshape(-1, points(product.sum.axes))
     return int(np.abs(weights[:, :-1:2].astype(np.int16) + weights[:, 1::2]).max(initial=0))
@@ -150,7 +156,7 @@ class _Loops:
 
     def write(self) -> None:
         code = self.code
-        if self.product.has_constant_panel:
+        if _is_packed_ahead(self.product):
             self._write_blocks(self._constant_panels())
             return
         with in_order(code):

@@ -19,10 +19,11 @@ from tensorkiln.dtypes import INT32, Array
 from tensorkiln.lower.integers.affine import ANY_INT32, Affine, Term
 from tensorkiln.lower.integers.tables import Grid, is_known
 from tensorkiln.te import Expr, fixed
+from tensorkiln.te.traverse import loads
 
 # Every type that is quantized to has saturated this many steps from its zero point.
 _SATURATED = 1 << 17
-_LARGEST_BIAS = 1 << 24
+_LARGEST_BIAS, _LONGEST_BIAS = 1 << 24, 4096
 _MOST_FRACTION_BITS, _FEWEST_FRACTION_BITS = 22, 4
 # The share of a step that may be lost in one place, to save instructions.
 _NEGLIGIBLE = 1 / 64
@@ -30,7 +31,7 @@ _NEGLIGIBLE = 1 / 64
 
 def requantized(steps: Affine, zero: Expr) -> Expr | None:
     """`steps` rounded, plus `zero`. None if the scales vary or 32 bits cannot hold the sum."""
-    terms = [term for term in steps.terms if not is_known(term.code)]
+    terms = [term for term in steps.terms if not _is_a_bias(term)]
     rest = Affine(tuple(term for term in steps.terms if term not in terms), steps.offset).value
     constants = [rest, *(term.scale for term in terms)]
     if not terms or not all(map(is_known, constants)):
@@ -47,6 +48,12 @@ def requantized(steps: Affine, zero: Expr) -> Expr | None:
         if result is not None and math.isfinite(limit):
             result = bound(result, zero + round(max(min(limit, _SATURATED), -_SATURATED)))
     return result
+
+
+def _is_a_bias(term: Term) -> bool:
+    """A large constant, such as a table of positions, stays a term, so that it stays as small."""
+    few = all(load.tensor.capacity <= _LONGEST_BIAS for load in loads(term.code))
+    return is_known(term.code) and (few or term.code.dtype is INT32)
 
 
 def _one_term(grid: Grid, term: Term, scale: Array, offset: Array, zero: Expr) -> Expr | None:
