@@ -11,9 +11,11 @@ import pytest
 ROOT = Path(__file__).parents[1]
 
 
-def run(*command, folder):
+def run(*command, folder, **settings):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        command, cwd=folder, env=environment | settings, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -33,14 +35,22 @@ def test_the_wheel_holds_every_file_of_the_package(wheel):
     assert any(name.endswith("/share/cmake/Tensorkiln/TensorkilnConfig.cmake") for name in held)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_package_verifies_a_model(source, wheel, tmp_path):
-    if source == "git" and not (ROOT / ".git").exists():
-        pytest.skip("this is not a git checkout")
-    packages = [wheel] if source == "wheel" else [f"git+{ROOT.as_uri()}", "onnxruntime"]
-    run(sys.executable, "-m", "venv", "venv", folder=tmp_path)
-    run("venv/bin/pip", "install", "--no-compile", *packages, folder=tmp_path)
+def verified_after_installing(*packages, folder, **settings):
+    run(sys.executable, "-m", "venv", "venv", folder=folder)
+    run("venv/bin/pip", "install", "--no-compile", *packages, folder=folder)
     model = ROOT / "examples" / "digits" / "digits.onnx"
-    printed = run("venv/bin/tensorkiln", "verify", model, folder=tmp_path)
-    assert f"PASS against {'reference' if source == 'wheel' else 'onnxruntime'}" in printed
+    return run("venv/bin/tensorkiln", "verify", model, folder=folder, **settings)
+
+
+@pytest.mark.slow
+def test_the_wheel_needs_no_compiler_but_ziglang(wheel, tmp_path):
+    bare = {"PATH": str(tmp_path / "venv" / "bin"), "CC": "", "TENSORKILN_CFLAGS": ""}
+    printed = verified_after_installing(f"{wheel}[ziglang]", folder=tmp_path, **bare)
+    assert "PASS against reference" in printed
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is not a git checkout")
+def test_it_installs_from_a_git_url(tmp_path):
+    printed = verified_after_installing(f"git+{ROOT.as_uri()}", "onnxruntime", folder=tmp_path)
+    assert "PASS against onnxruntime" in printed

@@ -7,6 +7,7 @@ command of each fault are saved. `--seeds N...` runs some again.
 import argparse
 import collections
 import contextlib
+import gc
 import io
 import multiprocessing
 import os
@@ -22,10 +23,13 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from unittest.mock import patch
 
+import typer
+
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from fuzz import specimens
 from tensorkiln import cli
+from tensorkiln.cli import application
 
 SECONDS_OF_CPU = 20
 BYTES_OF_MEMORY = 2 << 30
@@ -73,6 +77,12 @@ def _work(trials, first, sender):
     signal.signal(signal.SIGPROF, _interrupt)
     os.environ["TENSORKILN_TRACEBACK"] = "1"
     os.environ["TENSORKILN_CACHE"] = "cache"
+    # `compile` would build the C to measure its stack.
+    os.environ["TENSORKILN_CC_CORTEX_M"] = "left-out"
+    # Building the parser, and collecting the parent's objects, would take longer than a trial.
+    if isinstance(application.app, typer.Typer):
+        application.app = typer.main.get_command(application.app)
+    gc.freeze()
     for number, trial in list(enumerate(trials))[first:]:
         # This one ends the process, for what hangs where Python cannot interrupt it.
         signal.setitimer(signal.ITIMER_VIRTUAL, 2 * SECONDS_OF_CPU)
@@ -151,6 +161,8 @@ def main():
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork")) as pool:
         for found in pool.map(_batch, batches, [options] * len(batches)):
             counts.update(found)
+            if counts.total() % (5 * _BATCH) == 0:
+                print(f"{counts.total()} files so far", file=sys.stderr, flush=True)
     print(", ".join(f"{count} {outcome}" for outcome, count in sorted(counts.items())))
     return bool(counts["faults"])
 
@@ -159,7 +171,8 @@ def warm_up():
     """What is imported and tabulated now, no child process has to."""
     specimens.cases_by_operator()
     with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, TENSORKILN_CACHE=folder):
-        _run(specimens.Trial(["compile", str(specimens.DIGITS), "-o", f"{folder}/out"], {}))
+        for command, flag in (("compile", "-o"), ("inspect", "--html")):
+            _run(specimens.Trial([command, str(specimens.DIGITS), flag, f"{folder}/{command}"], {}))
 
 
 if __name__ == "__main__":

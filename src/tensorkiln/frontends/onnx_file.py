@@ -72,10 +72,19 @@ def load_model(source: ModelSource) -> ir.Model:
 def external_files(path: Path) -> list[Path]:
     """The other files that the model in `path` keeps weights in."""
     # Each external tensor has this key, so most models need not be parsed to find out.
-    if b"\x0a\x08location" not in _read(path):
+    if path.is_file() and not _contains(path, b"\x0a\x08location"):
         return []
     tensors = _map_external_tensors(load_model(path), lambda tensor: tensor)
     return sorted({Path(tensor.path) for tensor in tensors})
+
+
+def _contains(path: Path, text: bytes) -> bool:
+    with path.open("rb") as file:
+        window = b""
+        while chunk := file.read(1 << 20):
+            if text in (window := window[-len(text) :] + chunk):
+                return True
+    return False
 
 
 def _read(path: Path) -> bytes:
