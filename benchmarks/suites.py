@@ -32,11 +32,11 @@ class Entry:
     tolerance: float | None = None
 
 
-def silero_vad() -> Path:
+def silero_vad(file: str = "silero_vad.onnx") -> Path:
     package = importlib.util.find_spec("silero_vad")
     if package is None:
         raise zoo.UnavailableError("the silero-vad wheel is not installed")
-    return Path(package.submodule_search_locations[0], "data", "silero_vad.onnx")
+    return Path(package.submodule_search_locations[0], "data", file)
 
 
 def sentence() -> dict[str, np.ndarray]:
@@ -84,8 +84,10 @@ def _against_all(row: Row, threads: int) -> Entry:
     return Entry(row, (*GENERAL, "ncnn") if row.name in CONVOLUTIONAL else GENERAL, threads)
 
 
-SILERO = Row(
-    "Silero-VAD",
+# Its makers' variant with no If, which OpenVINO can load and ONNX Runtime runs faster.
+SILERO = Row("Silero-VAD", lambda: silero_vad("silero_vad_openvino_16k.onnx"))
+SILERO_WITH_BRANCHES = Row(
+    "Silero-VAD-If",
     silero_vad,
     {"shapes": {"input": (1, 576), "state": (2, 1, 128)}, "consts": {"sr": 16000}},
 )
@@ -99,6 +101,7 @@ SUITES = {
     "main": [_against_all(row, 1) for row in (*zoo.BENCHMARK_SET, SILERO)],
     "threads": [_against_all(row, 2) for row in zoo.BENCHMARK_SET if row.name.startswith(LARGE)],
     "speech-and-text": [
+        Entry(SILERO_WITH_BRANCHES, ONNX_RUNTIME),
         Entry(PIPER, ONNX_RUNTIME, inputs=sentence, tolerance=1e-3),
         *(Entry(Row(f"ConvTranspose-{n}", upsampler(n)), ONNX_RUNTIME) for n in (1, 4)),
         *(

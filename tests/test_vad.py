@@ -30,7 +30,7 @@ def source():
 
 @pytest.fixture(scope="module")
 def model(source):
-    options = suites.SILERO.options | {"states": {"stateN": "state"}}
+    options = suites.SILERO_WITH_BRANCHES.options | {"states": {"stateN": "state"}}
     return tk.compile(source, name="vad", **options)
 
 

@@ -36,6 +36,12 @@ def test_views_cost_no_kernel():
     assert schedules_of(check(nodes, IMAGE, constants)) == ["contraction"]
 
 
+def test_a_mirrored_border_is_copied_for_the_windows_that_slide_over_it():
+    nodes = [node("Pad", "x pads", "p", mode="reflect"), node("Conv", "p w")]
+    constants = {"pads": ints(0, 0, 1, 1, 0, 0, 1, 1), "w": floats(32, 32, 3, 3)}
+    assert schedules_of(check(nodes, {"x": floats(1, 32, 24, 24)}, constants))[-1] == "winograd"
+
+
 def test_producers_write_straight_into_a_concatenation():
     nodes = [
         node("Exp", "x", "a"),

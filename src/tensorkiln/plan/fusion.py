@@ -8,6 +8,7 @@ has none, which becomes its epilogue.
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -26,7 +27,7 @@ from tensorkiln.loops.statements import (
 )
 from tensorkiln.program import Program
 from tensorkiln.te import Expr, Tensor, index
-from tensorkiln.te.expr import Load, is_op
+from tensorkiln.te.expr import Apply, Load, Sum, is_op
 from tensorkiln.te.tensor import Assembly, Compute, Constant, is_unwieldy
 from tensorkiln.te.traverse import loads, replace_loads, unguarded, walk
 
@@ -131,6 +132,8 @@ class _Fusion:
         readers = list(self._readers[tensor])
         if any(_is_full(slot.statement, nest) for slot in readers):
             return False
+        if tensor not in self._constant and any(_bends(tensor, x.statement) for x in readers):
+            return False
         if not (tensor in self._constant or _only_moves(nest.value)):
             if len(readers) != 1 or readers[0].region is not region:
                 return False
@@ -166,6 +169,22 @@ def _is_full(reader: Statement, producer: Nest) -> bool:
 
 def _only_moves(value: Expr) -> bool:
     return isinstance(value, Load) and not any(i.reads_memory for i in value.args)
+
+
+def _bends(view: Compute, reader: Statement) -> bool:
+    """Whether windows slide along an axis that the view mirrors or repeats. A copy is faster."""
+    if not isinstance(reader, Nest) or not reader.reductions or not _only_moves(view.body):
+        return False
+    uneven = {axis for x in walk(view.body) if isinstance(x, Apply) for axis in x.free}
+    reads = (load for load in loads(*reader.reductions) if load.tensor is view)
+    pairs = (pair for load in reads for pair in zip(view.axes, load.args, strict=True))
+    return any(axis in uneven and _overlaps(position) for axis, position in pairs)
+
+
+def _overlaps(position: Expr) -> bool:
+    """Whether several points of its axes give the same position."""
+    points = math.prod(x.hi + 1 for x in position.free if isinstance(x, te.Axis))
+    return isinstance(position, Sum) and len(position.free) > 1 and points > position.hi + 1
 
 
 def _computes_once(producer: Nest, reader: Nest) -> bool:
