@@ -6,8 +6,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-import elsewhere
 import tensorkiln as tk
+from elsewhere import GUESTS, runnable
 from harness import ints, node, run_testbench, schedules_of
 from quantized import Graph
 
@@ -139,14 +139,12 @@ def test_kernels_are_integer_and_within_one_step(family):
 
 
 @pytest.mark.parametrize(
-    "target",
-    ["x86-64", "aarch64", "aarch64-dotprod", "wasm32", "cortex-m4", "cortex-m55"],
+    "target", ["x86-64", "x86-64-v4", *(x for x in GUESTS if x != "cortex-m7")]
 )
-def test_every_target_gives_the_same_bits(target):
+def test_every_target_gives_the_same_bits(target, tmp_path):
     graph, outputs = built(FAMILIES)
     model = graph.model(outputs)
-    elsewhere.require(target)
-    got = tk.compile(model, target=target).run(graph.inputs)
+    got = runnable(tk.compile(model, target=target), tmp_path).run(graph.inputs)
     for name, want in tk.compile(model, target="portable").run(graph.inputs).items():
         np.testing.assert_array_equal(got[name], want, name)
 

@@ -179,3 +179,26 @@ class TestIndicesOf32Bits:
         nodes = [node("Resize", "x _ scales", mode="nearest")]
         constants, options = {"scales": np.float32([0.7])}, {"dims": {"n": (2, 9000)}}
         self.agree(nodes, {"x": floats(8999)}, [{}], constants, {"x": ["n"]}, **options)
+
+
+@pytest.mark.parametrize("target", ["cortex-m4", "cortex-m55"])
+def test_an_integer_model_takes_no_floats_and_almost_no_c_library(target):
+    toolchain = require(target).toolchain
+    nodes = [
+        node("Conv", "x w", "a", pads=[1, 1, 1, 1]),
+        node("Sigmoid", "a", "b"),
+        node("Add", "a b", "c"),
+        node("GlobalAveragePool", "c", "d"),
+        node("Flatten", "d", "e"),
+        node("MatMul", "e matrix", "f"),
+        node("Softmax", "f"),
+    ]
+    graph = model_of(nodes, IMAGE, {"w": floats(8, 16, 3, 3), "matrix": floats(8, 5)})
+    quantized = tk.quantize(graph, [IMAGE], integer_inputs=True, integer_outputs=True)
+    model = tk.compile(quantized, target=target, name="net")
+    objects = model.code.platform.objects(model.folder, model.manifest)
+    table = subprocess.check_output(["arm-none-eabi-nm", "--undefined-only", *objects], text=True)
+    assert set(re.findall(r" U (\S+)", table)) <= {"memcpy", "memset", "net_weights"}
+    listing = "".join(map(toolchain.disassemble, objects))
+    # Helium's integers live in the FPU's registers.
+    assert not re.findall(r"\tv\w+\S*" + r"\.f\d\d" * (target == "cortex-m55"), listing)

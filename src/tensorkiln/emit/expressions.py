@@ -107,6 +107,8 @@ class ExpressionPrinter:
             return self._call_routine(routine, node)
         if integer_instructions.is_widening_load(node):
             return self._widening_load(node.args[0])
+        if (by_lane := integer_instructions.dot_by_lane(node)) is not None:
+            return self._call_integer_function(*by_lane)
         if (function := integer_instructions.selected(node)) is not None:
             return self._call_integer_function(node, *function)
         if (direct := expansions.safe_form(node)) is not None:

@@ -37,6 +37,19 @@ def selected(node: Apply) -> tuple[str, Expansion] | None:
     return None
 
 
+def dot_by_lane(node: Apply) -> tuple[Apply, str, Expansion] | None:
+    """A dot product with a part of a vector, as a function of the whole vector."""
+    if node.op != "dot" or not is_op(part := node.args[0], "part"):
+        return None
+    (whole, number), depth = part.args, part.lanes
+
+    def body(a: Expr, b: Expr, start: Expr) -> Expr:
+        return _dot(pack([lane(a, number.lo * depth + k) for k in range(depth)]), b, start)
+
+    name = f"dot_{short_name(part.dtype, depth)}_lane{number.lo}"
+    return Apply("dot", (whole, *node.args[1:]), node.dtype, node.lanes), name, body
+
+
 def is_widening_load(node: Expr) -> bool:
     source = node.args[0] if is_op(node, "cast") and node.dtype is INT32 else node
     return source is not node and is_op(source, "load") and source.dtype in SMALL_INTEGERS

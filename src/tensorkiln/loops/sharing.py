@@ -75,7 +75,7 @@ def _worth_naming(node: Expr) -> bool:
         return False
     if is_op(node, "pack") and node.dtype not in VECTOR_TYPES:
         return False
-    if is_op(node, "saturate") and node.lanes > 1:
+    if is_op(node, "saturate", "part") and node.lanes > 1:
         return False
     return isinstance(node, Apply | Load)
 

@@ -29,10 +29,10 @@ from tensorkiln.schedules.parallel import in_order, share_of
 from tensorkiln.schedules.tiling import Tile
 from tensorkiln.targets import Dot
 from tensorkiln.te import Axis, Dim, Expr, fixed
-from tensorkiln.te.expr import Apply, Load, Reduce
+from tensorkiln.te.expr import Apply, Load, Reduce, is_op
 from tensorkiln.te.interpret import tabulate
 from tensorkiln.te.tensor import position_on
-from tensorkiln.te.traverse import replace, substitute
+from tensorkiln.te.traverse import replace, substitute, walk
 
 # In instructions.
 _TILE_SETUP, _LOOP, _DIVISION = 12, 2, 8
@@ -227,7 +227,11 @@ class _Loops:
         count = self.step.extent if isinstance(self.step.extent, int) else 1
         most = self.unroll // points([self.half])
         factor = max(n for n in range(1, most + 1) if count % n == 0)
-        nest = steps.split(nest, self.step, factor)[0] if 1 < factor < count else nest
+        if self.machine.target.multiplies_by_lane and depth > 1 and factor == self.machine.lanes:
+            nest, _, inner = steps.split(nest, self.step, factor)
+            nest = _loading_once(nest, inner)
+        elif 1 < factor < count:
+            nest = steps.split(nest, self.step, factor)[0]
         return pack_constants(nest, self.column)
 
     def _along_run(self, expr: Expr, position: Expr) -> Expr:
@@ -269,6 +273,15 @@ class _Loops:
         values = _weights(self.product)
         sums = values.sum(tuple(range(len(outer), values.ndim)), np.int32)
         return te.constant(sums, name="sums")[outer]
+
+
+def _loading_once(nest: Nest, inner: Axis) -> Nest:
+    """One load of a row serves all the steps along `inner`, each of which takes a part of it."""
+    (dot,) = (node for node in walk(nest.value) if is_op(node, "dot"))
+    row = dot.args[0]
+    whole = _vector_at(substitute(row.args[0], {inner: 0}), row.lanes * points([inner]))
+    value = replace(nest.value, {row: fixed.part(whole, inner, row.lanes)})
+    return dataclasses.replace(nest, value=value)
 
 
 def _vector_at(first: Expr, lanes: int) -> Expr:

@@ -98,6 +98,11 @@ NEON = _rows(
     max_i32x4=f"(i32x4)vmaxq_s32({_A}, {_B})",
     dot_i8x2_i32x4=f"(i32x4)vpadalq_s16({_C}, "
     "vmull_s8((int8x8_t)vdup_n_s16((int16_t){0}), (int8x8_t){1}))",
+    **{
+        f"dot_i8x2_lane{n}": f"(i32x4)vpadalq_s16({_C}, "
+        f"vmull_s8((int8x8_t)vdup_lane_s16((int16x4_t){{0}}, {n}), (int8x8_t){{1}}))"
+        for n in range(4)
+    },
     widen_i8x4=f"(i32x4)vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t){_WORD})))",
     widen_u8x4=f"(i32x4)vmovl_u16(vget_low_u16(vmovl_u8((uint8x8_t){_WORD})))",
     **{
@@ -106,15 +111,21 @@ NEON = _rows(
         for kind, narrow in (("i8", "vqmovn_s16"), ("u8", "vqmovun_s16"))
     },
 )
-NEON_DOTS = (Dot(INT8, depth=2, lanes=4, tiles=((8, 2), (5, 4), (1, 8)), cost=2),)
+_NEON_TILES = ((8, 2), (4, 4), (1, 8))
+NEON_DOTS = (Dot(INT8, depth=2, lanes=4, tiles=_NEON_TILES, cost=2, unroll=4),)
 
 DOTPROD = NEON | _rows(
     "defined(__ARM_FEATURE_DOTPROD)",
     "arm_neon.h",
     dot_i8x4_i32x4=f"(i32x4)vdotq_s32({_C}, (int8x16_t){{1}}, "
     "(int8x16_t)vdupq_n_s32((int32_t){0}))",
+    **{
+        f"dot_i8x4_lane{n}": f"(i32x4)vdotq_laneq_s32({_C}, "
+        f"(int8x16_t){{1}}, (int8x16_t){{0}}, {n})"
+        for n in range(4)
+    },
 )
-DOTPROD_DOTS = (Dot(INT8, depth=4, lanes=4, tiles=((8, 2), (5, 4), (1, 8))), *NEON_DOTS)
+DOTPROD_DOTS = (Dot(INT8, depth=4, lanes=4, tiles=_NEON_TILES, unroll=4), *NEON_DOTS)
 
 _PRODUCTS = [
     f"wasm_i64x2_add(wasm_i64x2_extmul_{half}_i32x4({{0}}, {{1}}), wasm_i64x2_splat(1LL << 31))"

@@ -49,3 +49,8 @@ def dot(a: Expr, b: Expr) -> Expr:
     A third argument, which an addition fills in, is what the sums start from.
     """
     return Apply("dot", [a, b, Const(0, INT32)], INT32, b.lanes // a.lanes)
+
+
+def part(vector: Expr, number: Expr, lanes: int) -> Expr:
+    """One of the runs of `lanes` lanes in a vector, as the first operand of a dot product."""
+    return Apply("part", [vector, number], vector.dtype, lanes)

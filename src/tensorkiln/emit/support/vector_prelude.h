@@ -16,4 +16,8 @@
 #if defined(__aarch64__) || defined(__arm__)
 #pragma GCC optimize("no-schedule-insns")
 #endif
+/* Allocating registers loop by loop, it would exchange a tile's sums through the stack. */
+#ifdef __aarch64__
+#pragma GCC optimize("ira-region=one")
+#endif
 #endif
