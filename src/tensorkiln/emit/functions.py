@@ -10,6 +10,8 @@ from tensorkiln.emit.text import comment, identifier
 from tensorkiln.loops import statements as ir
 from tensorkiln.loops.sharing import share_each
 from tensorkiln.loops.show import Names
+from tensorkiln.loops.statements import element_of
+from tensorkiln.loops.vectorize import lane
 from tensorkiln.te import Expr, Size, Tensor
 from tensorkiln.te.expr import Load, Var, is_op
 
@@ -113,6 +115,12 @@ class BodyPrinter:
                 yield f"memcpy({text.address(first)}, {whole}, {text(count * target.dtype.size)});"
         elif count.lo == lanes:
             yield f"*({kind} *){text.address(first)} = {text(value, lanes)};"
+        elif count.lo == count.hi and lanes == target.dtype.size == 4:
+            # To copy from a sum, gcc for Arm would keep it on the stack all through its loop.
+            last = Var("last", target.dtype, lanes=lanes)
+            places = (Load(element_of(target).tensor, [first.args[0] + n]) for n in range(count.lo))
+            writes = (ir.Store(place, lane(last, n)) for n, place in enumerate(places))
+            yield from self._braces("", (ir.Let(last, value), *writes))
         else:
             size = text(count * target.dtype.size)
             yield f"memcpy({text.address(first)}, ({kind}[]){{{text(value, lanes)}}}, {size});"
