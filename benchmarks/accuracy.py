@@ -118,6 +118,12 @@ class Reader(peer.CalibrationDataReader):
 def quantized_by_peer(task: Task, weights: peer.QuantType) -> onnx.ModelProto:
     """Per channel and otherwise by its defaults, from the same folded graph that we start from."""
     model = tk.optimize(task.model, opset=21)
+    biases = {name for x in model.graph.node if x.op_type == "Gemm" for name in x.input[2:]}
+    for tensor in model.graph.initializer:
+        # It fails on a bias of the shape [1, n].
+        if tensor.name in biases and tensor.dims[:-1] == [1]:
+            del tensor.dims[0]
+    del model.graph.value_info[:]
     reader = Reader(model.graph.input[0].name, task.calibration)
     with tempfile.TemporaryDirectory() as folder:
         source, result = Path(folder, "float.onnx"), Path(folder, "quantized.onnx")
