@@ -80,10 +80,7 @@ def test_compiled_calibration_gives_a_model_that_every_runtime_agrees_on():
     assert quantized == tk.quantize(model, IMAGES)
     assert fidelity(model, quantized, IMAGES) > 35
     want = tk.evaluate(quantized, {"x": IMAGES})["y"]
-    optimizing = onnxruntime.InferenceSession(quantized.SerializeToString())
     assert sqnr(want, tk.compile(quantized, dims={"n": len(IMAGES)})(IMAGES)) > 45
-    # On AVX2 its products saturate.
-    assert sqnr(want, optimizing.run(None, {"x": IMAGES})[0]) > 10
 
 
 def test_samples_of_different_sizes_are_compiled_for_once():
@@ -113,3 +110,16 @@ def test_every_kind_of_activation(calibration, symmetric, activations):
     assert zero_point.dtype == activations
     assert zero_point == ((limits.min + limits.max + 1) // 2 if symmetric else limits.min)
     assert fidelity(convnet(), quantized, IMAGES[:8]) > 25
+
+
+@pytest.mark.usefixtures("no_compiler")
+@pytest.mark.parametrize("weight_type", ["int8", "int4"])
+@pytest.mark.parametrize("activations", ["int8", "uint8", "int16", "float"])
+@pytest.mark.parametrize("options", [{}, {"granularity": "tensor"}, {"block_size": 4}], ids=str)
+def test_onnx_runtime_takes_every_setting_with_its_optimisations_on(
+    weight_type, activations, options
+):
+    quantized = tk.quantize(convnet(), IMAGES[:4], weight_type, activations, **options)
+    (got,) = onnxruntime.InferenceSession(quantized.SerializeToString()).run(None, {"x": IMAGES})
+    # On AVX2 its products saturate, so it is no closer than this.
+    assert sqnr(tk.evaluate(quantized, {"x": IMAGES})["y"], got) > 10

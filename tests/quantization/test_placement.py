@@ -50,6 +50,7 @@ def test_integer_inputs_and_outputs_keep_their_names(activations):
     codes = np.clip(np.rint(IMAGES / x["scale"]) + x["zero_point"], limits.min, limits.max)
     got = onnx_runtime(model, {"x": codes.astype(activations)})["y"]
     assert got.dtype == activations and Qdq(model).source("Softmax") == DQ
+    assert y["scale"] == np.float32(1 / (int(limits.max) - limits.min))
     real = (got.astype(float) - y["zero_point"]) * y["scale"]
     assert sqnr(onnx_runtime(convnet(), {"x": IMAGES})["y"], real) > 30
 
@@ -147,6 +148,22 @@ def test_a_branch_stays_in_float_and_reads_quantized_tensors():
         node("Add", "c d", "b"),
     ]
     between_convolutions(nodes, {"zero": np.float32(0), "w3": weights(4, 4, 1, 1)})
+
+
+def test_weights_that_stay_in_float_are_noted(caplog):
+    x = floats(4, 1, 6)
+    nodes = [node("RNN", "x w r", "h", hidden_size=5), node("MatMul", "h v")]
+    constants = {"w": weights(1, 5, 6), "r": weights(1, 5, 5), "v": weights(5, 2)}
+    with caplog.at_level("INFO", "tensorkiln"):
+        tk.quantize(model_of(nodes, {"x": x}, constants), x)
+    assert "these nodes keep float weights: 1 RNN" in caplog.text
+
+
+def test_an_empty_constant_has_no_range_to_take():
+    empty = {"none": np.zeros((1, 0, 8, 8), np.float32)}
+    nodes = [node("Conv", "x w", "a"), node("Concat", "a none", "b", axis=1), node("Conv", "b w")]
+    model = model_of(nodes, {"x": IMAGES[:1]}, {"w": weights(3, 3, 1, 1), **empty})
+    assert fidelity(model, tk.quantize(model, IMAGES), IMAGES[:1]) > 25
 
 
 def test_tied_weights_are_stored_once():

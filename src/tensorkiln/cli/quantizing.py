@@ -21,7 +21,7 @@ from tensorkiln.cli.options import (
 )
 
 if TYPE_CHECKING:
-    from tensorkiln.quantization.report import Report
+    from tensorkiln.quantization.report import LayerReport, Report
 
 
 def quantize(
@@ -170,58 +170,42 @@ def quantize(
 
 def _print_report(report: "Report", analyze: bool, held_out: bool) -> None:
     if shown := [layer for layer in report.layers if analyze or layer.raised]:
-        shown.sort(key=lambda layer: (layer.sensitivity_db is None, layer.sensitivity_db))
-        rows = [
-            (
-                x.name,
-                x.op_type,
-                _decibels(x.sensitivity_db),
-                x.weights,
-                x.activations,
-                x.raised * "raised",
-            )
-            for x in shown
-        ]
-        terminal.print_table(("layer", "operator", ">SQNR alone", "weights", "reads", ""), rows)
-        print()
-    before, after = report.weight_bytes_before, report.weight_bytes_after
+        _print_layers(shown)
     kinds = Counter(
-        f"{x.weights} weights on {x.activations}"
+        f"{x.weights} weights, {x.activations} inputs" if x.activations else f"{x.weights} table"
         for x in report.layers
-        if x.weights and x.activations
+        if x.weights
     )
-    kinds.update(f"{x.weights} tables" for x in report.layers if x.weights and not x.activations)
-    facts = (
-        [("layers", ", ".join(f"{count} with {kind}" for kind, count in kinds.items()))]
-        if kinds
-        else []
-    )
-    facts += [("weights", f"{before:,} -> {after:,} bytes")]
-    facts += [
-        (port.name, f"{port.dtype}, scale {port.scale:.9g}, zero point {port.zero_point}")
-        for port in report.integer_ports
-    ]
+    facts = [(f"{count} layer{'s' * (count > 1)}", kind) for kind, count in kinds.most_common()]
+    facts += [("weights", f"{report.weight_bytes_before:,} -> {report.weight_bytes_after:,} bytes")]
+    for port in report.integer_ports:
+        facts += [(port.name, f"{port.dtype}, scale {port.scale:.9g}, zero at {port.zero_point}")]
     quality = report.quality
     if quality and quality.accuracy_before is not None:
-        facts += [
-            (
-                "accuracy",
-                f"{_percent(quality.accuracy_before)} -> {_percent(quality.accuracy_after)}",
-            )
-        ]
+        before, after = map(_percent, (quality.accuracy_before, quality.accuracy_after))
+        facts += [("accuracy", f"{before} -> {after}")]
     width = max(len(label) for label, _ in facts)
     for label, text in facts:
         print(terminal.printable(f"{label:{width}}  {text}"))
-    if quality is None:
-        print("\nAdd --data to see what it costs.")
-        return
     print()
-    terminal.print_table(
-        ("output", ">SQNR", ">top-1 agreement"),
-        [(x.name, _decibels(x.sqnr_db), _percent(x.top1_agreement)) for x in quality.outputs],
-    )
+    if quality is None:
+        print("Add --data to see what it costs.")
+        return
+    rows = [(x.name, _decibels(x.sqnr_db), _percent(x.top1_agreement)) for x in quality.outputs]
+    terminal.print_table(("output", ">SQNR", ">top-1 agreement"), rows)
     which = "samples" if held_out or not report.calibration_samples else "calibration samples"
     print(f"\nMeasured with {report.measured_with} on {quality.samples:,} {which}.")
+
+
+def _print_layers(layers: "list[LayerReport]") -> None:
+    """The most harmful first. Names come last, since converters make very long ones."""
+    ranked = sorted(layers, key=lambda x: (x.sensitivity_db is None, x.sensitivity_db))
+    rows = [
+        (_decibels(x.sensitivity_db), x.op_type, x.weights, x.activations, x.raised * "yes", x.name)
+        for x in ranked
+    ]
+    terminal.print_table((">SQNR alone", "operator", "weights", "inputs", "raised", "layer"), rows)
+    print()
 
 
 def _percent(value: float | None) -> str | None:

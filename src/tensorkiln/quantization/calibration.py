@@ -77,7 +77,7 @@ class Moments:
             self._squares, self._waiting = products, []
 
 
-def moment_bytes(layer: Layer) -> int:
+def _moment_bytes(layer: Layer) -> int:
     depth = int(np.prod(layer.shape)) // layer.channels
     return 4 * layer.groups * depth**2
 
@@ -90,12 +90,11 @@ class Calibrator:
     ) -> None:
         computed = [name_of(x) for x in dict.fromkeys(tensors) if not x.is_graph_input()]
         self._run = runner.compiled(model, samples, computed) if computed else lambda inputs: {}
-        self._samples, self._progress = samples, runner.observer.progress
+        self._samples = samples
 
     def observe(
         self, observers: Mapping[ir.Value, RangeObserver], moments: Mapping[Layer, Moments]
     ) -> None:
-        self._progress(f"Calibrating on {len(self._samples)} samples")
         for position, inputs in enumerate(self._samples):
             tensors = inputs | self._run(inputs)
             for value, observer in observers.items():
@@ -122,8 +121,8 @@ def in_passes(layers: Sequence[Layer], second: bool) -> Iterator[dict[Layer, Mom
     batch: dict[Layer, Moments] = {}
     room = _MOST_BYTES
     for layer in layers:
-        wanted = second and moment_bytes(layer) <= _MOST_BYTES
-        size = moment_bytes(layer) if wanted else 0
+        wanted = second and _moment_bytes(layer) <= _MOST_BYTES
+        size = _moment_bytes(layer) if wanted else 0
         if size > room:
             yield batch
             batch, room = {}, _MOST_BYTES

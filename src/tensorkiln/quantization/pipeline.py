@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,11 @@ from tensorkiln.quantization import aimet, preparation, qdq, search
 from tensorkiln.quantization.equalization import equalize
 from tensorkiln.quantization.graphs import name_of
 from tensorkiln.quantization.layers import layers_of
-from tensorkiln.quantization.placement import Placement
+from tensorkiln.quantization.placement import Group, Placement
 from tensorkiln.quantization.planning import Planner, Precisions, complete
 from tensorkiln.quantization.quality import Judge, read_labels
 from tensorkiln.quantization.reading import Data
-from tensorkiln.quantization.report import LayerReport, Port, Report, weight_bytes
+from tensorkiln.quantization.report import LayerReport, Port, Report
 from tensorkiln.quantization.running import Runner
 from tensorkiln.quantization.samples import Samples
 from tensorkiln.quantization.settings import Settings
@@ -63,50 +64,125 @@ class Result:
 
 def quantize(model: ir.Model, job: Job, observer: Observer) -> Result:
     """`model` is changed on the way."""
-    settings, runner = job.settings, Runner(observer, job.bindings.max_size)
     _check(job)
     preparation.bind(model, job.bindings)
     preparation.require_float(model)
-    report = Report(weight_bytes(model))
-
-    observer.progress("Reading the data")
-    samples, scored = (
-        None if data is None else Samples(data, model.graph, observer.note)
-        for data in (job.data, job.eval_data)
-    )
-    scored = scored or samples
-    labels = None if job.labels is None else read_labels(job.labels, observer.note)
-
-    observer.progress("Preparing the graph")
-    if job.encodings is None:
-        placement, precisions = _prepare(model, job)
-    else:
-        # The file knows tensors by name, so none may be rewritten.
-        preparation.raise_opset(model)
-
-    judge = None
-    if scored is not None and (job.measure or settings.has_floor or settings.analyze):
-        judge = Judge(runner.compiled(model, scored), scored, labels)
-    if job.encodings is None:
-        planner = Planner(model, placement, settings)
-        if samples is not None:
-            planner.calibrate(precisions, samples, runner)
-            report.calibration_samples = len(samples)
-        plan = _choose(planner, precisions, judge, runner, settings, report)
-    else:
-        plan = complete(model.graph, aimet.read(job.encodings, model.graph, observer.note))
-        report.layers = [LayerReport.of(layer.node, plan) for layer in layers_of(model.graph)]
-
-    if judge is not None:
-        if report.quality is None:
-            run = runner.compiled(qdq.quantized(model, plan), judge.samples)
-            observer.progress(f"Scoring on {len(judge.samples)} samples")
-            report.quality = judge.assess(run)
-        report.measured_with = "the evaluator" if runner.fell_back else "compiled C"
-    report.integer_ports = _integer_ports(model, plan, settings)
+    work, settings = _Work(model, job, observer), job.settings
+    plan = work.calibrated() if job.encodings is None else work.imported(job.encodings)
+    work.score(plan)
     result = qdq.quantized(model, plan, settings.integer_inputs, settings.integer_outputs)
-    report.weight_bytes_after = weight_bytes(result)
-    return Result(result, report, model, plan)
+    work.report.integer_ports = _integer_ports(model, plan, settings)
+    work.report.weight_bytes_after = rewrite.stored_bytes(result)
+    return Result(result, work.report, model, plan)
+
+
+class _Work:
+    """The steps from the data to a plan, each of which adds to the report."""
+
+    def __init__(self, model: ir.Model, job: Job, observer: Observer) -> None:
+        self._model, self._job, self._settings = model, job, job.settings
+        self._observer, self._runner = observer, Runner(observer, job.bindings.max_size)
+        self.report = Report(weight_bytes_before=rewrite.stored_bytes(model))
+        observer.progress("Reading the data")
+        self._samples, held_out = (
+            None if data is None else Samples(data, model.graph, observer.note)
+            for data in (job.data, job.eval_data)
+        )
+        self._scored = held_out or self._samples
+        self._labels = None if job.labels is None else read_labels(job.labels, observer.note)
+
+    def imported(self, encodings: Path) -> qdq.Plan:
+        graph = self._model.graph
+        preparation.raise_opset(self._model)
+        plan = complete(graph, aimet.read(encodings, graph, self._observer.note))
+        self.report.layers = [LayerReport.of(layer.node, plan) for layer in layers_of(graph)]
+        return plan
+
+    def calibrated(self) -> qdq.Plan:
+        placement, asked = self._prepare()
+        planner = Planner(self._model, placement, self._settings)
+        # The judge comes first, so that labels which do not fit are refused before the long work.
+        judge = self._judge
+        if self._samples is not None:
+            self._observer.progress(f"Calibrating on {len(self._samples)} samples")
+            planner.calibrate(asked, self._samples, self._runner)
+            self.report.calibration_samples = len(self._samples)
+        chosen, ranking = asked, {}
+        if judge is not None:
+            chosen, ranking = self._search(search.Trials(planner, judge, self._runner), asked)
+        plan = planner.plan(chosen)
+        self.report.layers = [
+            dataclasses.replace(
+                LayerReport.of(group.nodes[0], plan),
+                raised=chosen.get(group) != asked.get(group),
+                sensitivity_db=ranking.get(group),
+            )
+            for group in placement.computing
+            if group.layer or self._settings.precision.activations
+        ]
+        return plan
+
+    def score(self, plan: qdq.Plan) -> None:
+        if (judge := self._judge) is None:
+            return
+        if self.report.quality is None:
+            self._observer.progress(f"Scoring on {len(judge.samples)} samples")
+            run = self._runner.compiled(qdq.quantized(self._model, plan), judge.samples)
+            self.report.quality = judge.assess(run)
+        self.report.measured_with = "the evaluator" if self._runner.fell_back else "compiled C"
+
+    @cached_property
+    def _judge(self) -> Judge | None:
+        is_wanted = self._job.measure or self._settings.has_floor or self._settings.analyze
+        if self._scored is None or not is_wanted:
+            return None
+        self._observer.progress("Running the float model")
+        return Judge(self._runner.compiled(self._model, self._scored), self._scored, self._labels)
+
+    def _prepare(self) -> tuple[Placement, Precisions]:
+        """Rewrite the model, and say which of its groups are to be quantized."""
+        self._observer.progress("Preparing the graph")
+        model, settings, precision = self._model, self._settings, self._settings.precision
+        selection = preparation.Selection(model.graph, settings.keep_float)
+        preparation.simplify(model, self._job.patterns)
+        if precision.activations:
+            preparation.convolve_batch_norms(model)
+        preparation.regularize(model, settings.correct_bias and self._samples is not None)
+        if settings.equalizes:
+            equalize(model.graph)
+        placement = Placement(model, settings.integer_inputs, settings.integer_outputs)
+        kept = selection.nodes_in(model.graph)
+        precisions = {
+            group: precision
+            for group in placement.computing
+            if (group.layer or precision.activations) and kept.isdisjoint(group.nodes)
+        }
+        if not precisions:
+            raise ModelError(
+                "there is nothing to quantize: outside branches, loops and --keep-float, the model "
+                "has no Conv, ConvTranspose, Gemm, MatMul or Gather with constant float32 weights"
+            )
+        if left := preparation.unreached_weights(model.graph):
+            counts = ", ".join(f"{count} {kind}" for kind, count in left.items())
+            self._observer.note(f"these nodes keep float weights: {counts}")
+        return placement, precisions
+
+    def _search(
+        self, trials: search.Trials, asked: Precisions
+    ) -> tuple[Precisions, dict[Group, float]]:
+        """The precisions that meet the floor, if there is one, and the ranking, if one was made."""
+        settings, report = self._settings, self.report
+        chosen, ranking = asked, {}
+        if settings.has_floor:
+            report.quality = trials.compiled(asked)
+            report.meets_floor = search.meets(report.quality, settings)
+        if settings.analyze or not report.meets_floor:
+            ranking = search.sensitivities(trials, asked)
+        if not report.meets_floor:
+            chosen, report.quality = search.raise_to_floor(trials, asked, list(ranking), settings)
+            is_quantized = any(precision.weights for precision in chosen.values())
+            report.meets_floor = is_quantized and search.meets(report.quality, settings)
+        return chosen, ranking
 
 
 def _check(job: Job) -> None:
@@ -126,65 +202,6 @@ def _check(job: Job) -> None:
         )
     if job.eval_data is None and (searches or job.labels is not None):
         raise InputError("labels, floors and --analyze need samples to score. Add --data DATA.npz.")
-
-
-def _prepare(model: ir.Model, job: Job) -> tuple[Placement, Precisions]:
-    """Rewrite the model, and say which of its groups are to be quantized."""
-    settings, precision = job.settings, job.settings.precision
-    selection = preparation.Selection(model.graph, settings.keep_float)
-    preparation.simplify(model, job.patterns)
-    if precision.activations:
-        preparation.convolve_batch_norms(model)
-    preparation.regularize(model, add_biases=settings.correct_bias and job.data is not None)
-    if settings.equalizes:
-        equalize(model.graph)
-    placement = Placement(model, settings.integer_inputs, settings.integer_outputs)
-    kept = selection.nodes_in(model.graph)
-    precisions = {
-        group: precision
-        for group in placement.computing
-        if (group.layer or precision.activations) and kept.isdisjoint(group.nodes)
-    }
-    if not precisions:
-        raise ModelError(
-            "there is nothing to quantize: outside branches, loops and --keep-float, the model has "
-            "no Conv, ConvTranspose, Gemm, MatMul or Gather with constant float32 weights"
-        )
-    return placement, precisions
-
-
-def _choose(
-    planner: Planner,
-    asked: Precisions,
-    judge: Judge | None,
-    runner: Runner,
-    settings: Settings,
-    report: Report,
-) -> qdq.Plan:
-    """The plan that meets the floor, if there is one. The report gains a row for each layer."""
-    chosen, ranking = asked, {}
-    if judge is not None:
-        trials = search.Trials(planner, judge, runner)
-        if settings.has_floor:
-            report.quality = trials.compiled(asked)
-            report.meets_floor = search.meets(report.quality, settings)
-        if settings.analyze or not report.meets_floor:
-            ranking = search.sensitivities(trials, asked)
-        if not report.meets_floor:
-            chosen, report.quality = search.raise_to_floor(trials, asked, list(ranking), settings)
-            is_quantized = any(precision.weights for precision in chosen.values())
-            report.meets_floor = is_quantized and search.meets(report.quality, settings)
-    plan = planner.plan(chosen)
-    report.layers = [
-        dataclasses.replace(
-            LayerReport.of(group.nodes[0], plan),
-            raised=chosen.get(group) != asked.get(group),
-            sensitivity_db=ranking.get(group),
-        )
-        for group in planner.placement.computing
-        if group.layer or settings.precision.activations
-    ]
-    return plan
 
 
 def _integer_ports(model: ir.Model, plan: qdq.Plan, settings: Settings) -> list[Port]:

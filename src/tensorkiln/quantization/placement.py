@@ -31,10 +31,6 @@ class Group:
     layer: Layer | None = None
 
     @property
-    def name(self) -> str:
-        return self.nodes[0].name or ""
-
-    @property
     def kind(self) -> str:
         return self.nodes[0].op_type
 
@@ -111,7 +107,7 @@ class Placement:
         constants = tuple(x for x in operands if is_constant(x))
         if not inputs or not (layer or all(map(self.is_float, operands))):
             return None
-        if not all(np.isfinite(array_of(x)).all() for x in constants):
+        if not all(x.size and np.isfinite(x).all() for x in map(array_of, constants)):
             return None
         nodes = layer.nodes if layer else [node]
         after = only_reader(nodes[-1].outputs[0])

@@ -14,7 +14,7 @@ from tensorkiln.dtypes import Array, DType
 from tensorkiln.quantization import rounding, rules
 from tensorkiln.quantization.calibration import Calibrator, Moments, in_passes
 from tensorkiln.quantization.encoding import Encoding
-from tensorkiln.quantization.graphs import array_of, is_constant, name_of
+from tensorkiln.quantization.graphs import array_of, is_constant, kind_of, name_of
 from tensorkiln.quantization.layers import Layer, layers_of
 from tensorkiln.quantization.observers import RangeObserver
 from tensorkiln.quantization.placement import Group, Placement, moves_codes, results_of
@@ -52,6 +52,9 @@ class Planner:
             # The largest scores decide a model's answer, so they are never clipped.
             method = "minmax" if self._is_result(root) else settings.calibration
             self._observers[root] = RangeObserver(method, settings.percentile)
+            if kind_of(root.producer()) == "Softmax":
+                # Other inputs may be more certain than any sample was.
+                self._observers[root].update(np.ones(1, np.float32))
         return self._observers
 
     def calibrate(self, precisions: Precisions, samples: Samples, runner: Runner) -> None:
@@ -66,7 +69,6 @@ class Planner:
         calibrator = Calibrator(self.model, [*self._observers, *sources.values()], samples, runner)
         for number, moments in enumerate(in_passes(list(sources), settings.rounds_by_data)):
             calibrator.observe({} if number else self._observers, moments)
-            runner.observer.progress("Rounding weights")
             while moments:
                 self._learn(*moments.popitem())
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -27,9 +28,12 @@ from tensorkiln.quantization.graphs import (
     values_by_name,
 )
 from tensorkiln.quantization.layers import Layer, layers_of
+from tensorkiln.quantization.rules import PRODUCTS
 
 # The first with 4-bit and 16-bit integers and with blocks.
 _OPSET = 21
+_RECURRENT = frozenset({"GRU", "LSTM", "RNN"})
+_LONGEST_TRAIL = 16
 _QUANTIZED = ("QuantizeLinear", "DequantizeLinear", "Integer", "NBits")
 
 
@@ -142,6 +146,16 @@ def convolve_batch_norms(model: ir.Model) -> None:
         )
 
 
+def unreached_weights(body: ir.Graph) -> Counter[str]:
+    """The operators with matrices of weights that are no layer's, or are inside a subgraph."""
+    return Counter(
+        node.op_type
+        for node in body.all_nodes()
+        if node.op_type in PRODUCTS | _RECURRENT and not (node.graph is body and Layer.of(node))
+        if any(x and is_constant(x) and array_of(x).ndim > 1 for x in node.inputs)
+    )
+
+
 class Selection:
     """Nodes that a user names in the original graph, by name, result or operator, with globs."""
 
@@ -169,9 +183,6 @@ class Selection:
         found = {each for each in self._patterns if each in labels or fnmatch.filter(labels, each)}
         self._used |= found
         return bool(found)
-
-
-_LONGEST_TRAIL = 16
 
 
 def _trail(node: ir.Node | None) -> list[str]:

@@ -63,7 +63,3 @@ class Report:
 
     def as_json(self) -> dict[str, Any]:
         return {"format_version": 1, **dataclasses.asdict(self)}
-
-
-def weight_bytes(model: ir.Model) -> int:
-    return sum(tensor.nbytes for graph in model.graphs() for tensor in graph.initializers.tensors())

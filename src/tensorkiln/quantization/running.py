@@ -25,7 +25,7 @@ Run: TypeAlias = Callable[[Mapping[str, Any]], dict[str, Any]]
 class Runner:
     observer: Observer
     max_size: int | None = None
-    # Whether any model so far could not be compiled.
+    # Whether the last model could not be compiled.
     fell_back: bool = False
 
     def compiled(self, model: ir.Model, samples: Samples, keep: Sequence[str] | None = None) -> Run:
@@ -39,16 +39,17 @@ class Runner:
             model.graph.outputs[:] = [values[name] for name in keep]
         bindings = Bindings(shapes=samples.extents, max_size=self.max_size)
         options = Options("model", builds.machine_for("native", 1, False), bindings)
-        self.observer.progress("Compiling the model")
         try:
             with tempfile.TemporaryDirectory() as folder:
                 rewrite.save(model, path := Path(folder) / "model.onnx")
-                return built(builds.generate(path, options, Observer()), Observer()).run
+                run = built(builds.generate(path, options, Observer()), Observer()).run
         except (ModelError, UnsupportedError, ToolchainError) as error:
             if not self.fell_back:
                 self.observer.note(f"the evaluator runs the model, as compiling failed: {error}")
             self.fell_back = True
             return evaluated(model)
+        self.fell_back = False
+        return run
 
 
 def evaluated(model: ir.Model) -> Run:

@@ -43,10 +43,11 @@ class Trials:
 
 def sensitivities(trials: Trials, precisions: Precisions) -> dict[Group, float]:
     """The worst output's SQNR when each group alone is quantized, the most harmful first."""
-    found = {}
-    for number, (group, precision) in enumerate(precisions.items(), 1):
-        trials.runner.observer.progress(f"Trying layer {number} of {len(precisions)} alone")
-        found[group] = trials.simulated({group: precision}, _RANKING_SAMPLES).worst_sqnr_db
+    trials.runner.observer.progress(f"Trying each of {len(precisions)} layers alone")
+    found = {
+        group: trials.simulated({group: precision}, _RANKING_SAMPLES).worst_sqnr_db
+        for group, precision in precisions.items()
+    }
     return dict(sorted(found.items(), key=lambda entry: entry[1]))
 
 
@@ -67,7 +68,7 @@ def raise_to_floor(
     steps = settings.higher_precisions
 
     def is_enough(raised: Precisions) -> bool:
-        trials.runner.observer.progress(f"Trying {len(raised)} raised layers")
+        trials.runner.observer.progress(f"Trying with {len(raised)} of the layers raised")
         return meets(trials.simulated({**precisions, **raised}), settings)
 
     raised = fewest(ranking, steps, is_enough) if steps else {}

@@ -30,9 +30,6 @@ class Precision:
     weights: DType | None
     activations: DType | None
 
-    def __str__(self) -> str:
-        return f"{self.weights or 'float'}/{self.activations or 'float'}"
-
 
 FLOAT = Precision(None, None)
 

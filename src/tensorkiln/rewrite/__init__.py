@@ -4,7 +4,7 @@ from tensorkiln.rewrite.builder import Builder, Operand
 from tensorkiln.rewrite.cleanup import CLEANUPS
 from tensorkiln.rewrite.driver import rewrite
 from tensorkiln.rewrite.library import BUILT_IN, load_plugin, patterns_in, with_plugins
-from tensorkiln.rewrite.output import data_file, rewrite_file, save, to_proto
+from tensorkiln.rewrite.output import data_file, rewrite_file, save, stored_bytes, to_proto
 from tensorkiln.rewrite.report import Report
 from tensorkiln.rewrite.rule import Example, Pattern, pattern, require
 
@@ -24,6 +24,7 @@ __all__ = [
     "rewrite",
     "rewrite_file",
     "save",
+    "stored_bytes",
     "to_proto",
     "with_plugins",
 ]

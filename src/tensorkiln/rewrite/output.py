@@ -61,13 +61,17 @@ def save(model: ir.Model, destination: Path, external: bool = False) -> None:
             path.write_bytes(to_proto(model).SerializeToString())
 
 
+def stored_bytes(model: ir.Model) -> int:
+    return sum(tensor.nbytes for tensor in _tensors(model))
+
+
 def data_file(model: Path) -> Path:
     return model.parent / f"{model.name}.data"
 
 
 def is_too_large(model: ir.Model) -> bool:
     """Whether the weights are more than a `ModelProto` can hold."""
-    return sum(tensor.nbytes for tensor in _tensors(model)) > _MOST_INLINE_BYTES
+    return stored_bytes(model) > _MOST_INLINE_BYTES
 
 
 def _loaded(tensor: ir.ExternalTensor) -> ir.TensorProtocol:
