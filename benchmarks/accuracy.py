@@ -3,8 +3,8 @@
     python benchmarks/accuracy.py [--steps] [kws|mnist|resnet18 ...]
 
 Our models are scored as compiled C. ONNX Runtime's are scored by ONNX Runtime with its
-optimisations off, because its integer kernels saturate on AVX2. `--steps` adds rows that each
-change one of our defaults.
+optimisations off, because its integer kernels saturate on AVX2 with its weights. `--steps` adds
+rows that each change one of our defaults.
 """
 
 from __future__ import annotations
@@ -29,6 +29,8 @@ import zoo
 
 CALIBRATION_SAMPLES = 200
 STEPS: dict[str, dict[str, Any]] = {
+    "int8, `--full-range`": {"full_range": True},
+    "int8, `--calibration mse`": {"calibration": "mse"},
     "int8, `--calibration minmax`": {"calibration": "minmax"},
     "int8, `--calibration percentile`": {"calibration": "percentile"},
     "int8, `--calibration entropy`": {"calibration": "entropy"},

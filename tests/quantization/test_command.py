@@ -121,5 +121,4 @@ def test_onnx_runtime_takes_every_setting_with_its_optimisations_on(
 ):
     quantized = tk.quantize(convnet(), IMAGES[:4], weight_type, activations, **options)
     (got,) = onnxruntime.InferenceSession(quantized.SerializeToString()).run(None, {"x": IMAGES})
-    # On AVX2 its products saturate, so it is no closer than this.
-    assert sqnr(tk.evaluate(quantized, {"x": IMAGES})["y"], got) > 10
+    assert sqnr(tk.evaluate(quantized, {"x": IMAGES})["y"], got) > 35

@@ -76,6 +76,21 @@ def test_bias_correction_restores_each_channel_s_mean(name):
     assert shift() < 0.05 * shift(correct_bias=False)
 
 
+@pytest.mark.parametrize("name", ["conv", "grouped", "gemm", "transposed gemm", "matmul"])
+@pytest.mark.parametrize("rounding", ["nearest", "gptq"])
+def test_pairs_of_weights_cannot_saturate_sixteen_bits(name, rounding):
+    model, x = single(name)
+    kind, *_, attributes = LAYERS[name]
+
+    def largest_pair(**options):
+        quantized = tk.quantize(model, x, rounding=rounding, **options)
+        codes = Qdq(quantized).operands(kind, 1)[0].astype(int)
+        by_input = codes.swapaxes(0, 1) if kind == "Conv" or attributes.get("transB") else codes
+        return np.abs(by_input[::2] + by_input[1::2]).max()
+
+    assert 120 < largest_pair() <= 128 < largest_pair(full_range=True)
+
+
 def test_gemm_with_all_its_attributes():
     x = floats(10, 40)
     nodes = [node("Gemm", "x w b", transA=1, alpha=0.5, beta=2.0)]

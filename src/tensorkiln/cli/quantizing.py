@@ -52,6 +52,9 @@ def quantize(
     asymmetric_weights: Annotated[
         bool, typer.Option("--asymmetric-weights", help="Give weights zero points.")
     ] = False,
+    full_range: Annotated[
+        bool, typer.Option("--full-range", help="Finer int8 weights, which are slower on AVX2.")
+    ] = False,
     symmetric_activations: Annotated[
         bool, typer.Option("--symmetric-activations", help="Centre activations' ranges on 0.")
     ] = False,
@@ -126,6 +129,7 @@ def quantize(
         granularity=granularity,
         block_size=block_size,
         symmetric_weights=not asymmetric_weights,
+        full_range=full_range,
         symmetric_activations=symmetric_activations,
         calibration=calibration,
         percentile=percentile,

@@ -78,8 +78,7 @@ class Moments:
 
 
 def _moment_bytes(layer: Layer) -> int:
-    depth = int(np.prod(layer.shape)) // layer.channels
-    return 4 * layer.groups * depth**2
+    return 4 * layer.groups * layer.depth**2
 
 
 class Calibrator:

@@ -67,6 +67,11 @@ class Layer:
         return self.shape[self.channel_axis] * (self.groups if self.kind == "ConvTranspose" else 1)
 
     @property
+    def depth(self) -> int:
+        """The products in each sum."""
+        return math.prod(self.shape) // self.channels
+
+    @property
     def bias_use(self) -> tuple[ir.Node, int] | None:
         """The node that takes a constant for each channel, and at which of its inputs."""
         places = [(self.node, 2)]

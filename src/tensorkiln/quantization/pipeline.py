@@ -107,9 +107,8 @@ class _Work:
             self._observer.progress(f"Calibrating on {len(self._samples)} samples")
             planner.calibrate(asked, self._samples, self._runner)
             self.report.calibration_samples = len(self._samples)
-        chosen, ranking = asked, {}
-        if judge is not None:
-            chosen, ranking = self._search(search.Trials(planner, judge, self._runner), asked)
+        trials = judge and search.Trials(planner, judge, self._runner)
+        chosen, ranking = self._search(trials, asked) if trials else (asked, {})
         plan = planner.plan(chosen)
         self.report.layers = [
             dataclasses.replace(

@@ -31,6 +31,10 @@ class Group:
     layer: Layer | None = None
 
     @property
+    def name(self) -> str:
+        return self.nodes[0].name or ""
+
+    @property
     def kind(self) -> str:
         return self.nodes[0].op_type
 

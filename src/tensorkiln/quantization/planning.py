@@ -168,7 +168,7 @@ class Planner:
             encoding = rounding.with_room_for_bias(encoding, layer, read.scale)
         weights = bias = None
         if moment is not None:
-            weights = rounding.round_by_data(layer, encoding, moment, count)
+            weights = rounding.round_by_data(layer, encoding, settings, moment, count)
         if layer in self._means:
             chosen = encoding.simulate(array_of(layer.weights)) if weights is None else weights
             bias = rounding.corrected_bias(layer, chosen, self._means[layer])

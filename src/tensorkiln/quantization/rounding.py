@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 
 import numpy as np
 
-from tensorkiln.dtypes import Array, DType
+from tensorkiln.dtypes import INT8, Array, DType
 from tensorkiln.quantization.encoding import Encoding, reduced
 from tensorkiln.quantization.graphs import array_of
 from tensorkiln.quantization.layers import Layer
@@ -16,6 +17,20 @@ from tensorkiln.quantization.settings import Settings
 _FRACTIONS = np.linspace(1, 0.5, 11)
 _COLUMNS_AT_ONCE = 64
 _DAMPING = 0.01
+# Two products with unsigned bytes fit 16 bits if their weights add up to no more than this.
+_LARGEST_PAIR = 128
+
+
+def partners(layer: Layer, dtype: DType, settings: Settings) -> Array | None:
+    """For each column of the layer's matrices, the one whose product AVX2 adds to it in 16 bits.
+
+    Those are neighbouring input channels at one tap. None if their sums need no bound.
+    """
+    is_bytes = dtype is INT8 and settings.activations in ("int8", "uint8") and layer.source
+    if not is_bytes or settings.full_range or settings.block or not settings.symmetric_weights:
+        return None
+    columns = np.arange(layer.depth).reshape(-1, math.prod(layer.shape[2:]))
+    return None if len(columns) % 2 else columns[np.arange(len(columns)) ^ 1].ravel()
 
 
 def weight_encoding(
@@ -26,7 +41,11 @@ def weight_encoding(
     axis, block = None if settings.granularity == "tensor" else layer.channel_axis, 0
     if settings.block and layer.shape[layer.input_axis] > settings.block:
         axis, block = layer.input_axis, settings.block
-    low, high = (reduced(how, weights, axis, block) for how in (np.minimum, np.maximum))
+    covered = weights
+    if (others := partners(layer, dtype, settings)) is not None:
+        sizes = np.abs(matrices := layer.matrices(weights))
+        covered = layer.from_matrices(np.maximum(sizes, np.abs(matrices + matrices[..., others])))
+    low, high = (reduced(how, covered, axis, block) for how in (np.minimum, np.maximum))
 
     def keeping(part: float | Array) -> Encoding:
         ends = low * part, high * part
@@ -55,7 +74,9 @@ def with_room_for_bias(encoding: Encoding, layer: Layer, input_scale: Array) -> 
     return dataclasses.replace(encoding, scale=scale)
 
 
-def round_by_data(layer: Layer, encoding: Encoding, moment: Array, count: int) -> Array:
+def round_by_data(
+    layer: Layer, encoding: Encoding, settings: Settings, moment: Array, count: int
+) -> Array:
     """GPTQ (Frantar and others, 2022): the later weights make up for the errors of the earlier.
 
     The error of a row is e H e' for the inputs' second moment H, from `count` positions. With
@@ -77,16 +98,21 @@ def round_by_data(layer: Layer, encoding: Encoding, moment: Array, count: int) -
     lowest, highest = encoding.dtype.lowest - zero, encoding.dtype.highest - zero
     if encoding.is_symmetric and encoding.dtype.bits >= 8:
         lowest = -highest
-    rounded, errors = np.empty_like(exact), np.zeros_like(exact)
+    places, others = np.argsort(order, 1), partners(layer, encoding.dtype, settings)
+    codes, errors = np.zeros_like(exact), np.zeros_like(exact)
     for start in range(0, depth, _COLUMNS_AT_ONCE):
         part = slice(start, start + _COLUMNS_AT_ONCE)
         targets = exact[:, part] + feedback[:, part, :start] @ errors[:, :start]
         for k in range(depth)[part]:
             recent = feedback[:, k : k + 1, start:k] @ errors[:, start:k]
             steps = np.rint((targets[:, k - start] + recent[:, 0]) / scale[:, k])
-            rounded[:, k] = np.clip(steps, lowest[:, k], highest[:, k]) * scale[:, k]
-            errors[:, k] = exact[:, k] - rounded[:, k]
-    return layer.from_matrices(rounded[groups, np.argsort(order, 1)].mT)
+            if others is not None:
+                # A partner that is not rounded yet is 0, and will keep to the bound in its turn.
+                taken = codes[groups, places[groups, others[order[:, k : k + 1]]]][:, 0]
+                steps = np.clip(steps, -_LARGEST_PAIR - taken, _LARGEST_PAIR - taken)
+            codes[:, k] = np.clip(steps, lowest[:, k], highest[:, k])
+            errors[:, k] = exact[:, k] - codes[:, k] * scale[:, k]
+    return layer.from_matrices((codes * scale)[groups, places].mT)
 
 
 def _feedback(moment: Array, scarcity: float) -> Array:

@@ -43,6 +43,7 @@ class Settings:
     granularity: str | None = None
     block_size: int | None = None
     symmetric_weights: bool = True
+    full_range: bool = False
     symmetric_activations: bool = False
     calibration: str = "mse"
     percentile: float = 99.99
