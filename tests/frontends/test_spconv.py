@@ -97,3 +97,18 @@ def test_aimets_form_takes_its_batch_from_the_declared_output(batch):
         model.graph.output[0].type.CopyFrom(onnx.helper.make_tensor_type_proto(1, want.shape))
     assert_same(tk.compile(model).run(inputs), {"y": want})
     assert_same(tk.evaluate(model, inputs), {"y": want})
+
+
+def test_scattering_follows_its_output_shape():
+    inputs = {"x": floats(9, 4), "indices": sites(9, GRID)}
+
+    def scattered(*shape):
+        attributes = {"input_spatial_shape": GRID[1:], "output_shape": shape, "format": "zyx"}
+        model = model_of([node("ScatterDense", "x", **attributes)], {"x": inputs["x"]})
+        return tk.evaluate(model, inputs)
+
+    dense, _ = masked(inputs["indices"], inputs["x"], GRID)
+    assert_same(scattered(2, 4, 5, 8, 10), {"y": dense})
+    assert_same(scattered(2, 4, 10, 8, 5), {"y": dense.swapaxes(2, 4)})
+    with pytest.raises(tk.ModelError, match="not its grid's"):
+        scattered(2, 4, 8, 5, 10)

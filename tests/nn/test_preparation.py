@@ -113,3 +113,22 @@ def test_an_example_says_how_many_arguments_there_are():
         nn.prepare(Variadic())
     x = sample()
     assert torch.equal(nn.prepare(Variadic(), (x, x))(x, -x), torch.zeros_like(x))
+
+
+class Awkward(torch.nn.Module):
+    def forward(self, x):
+        wide = torch.softmax(x, 1, torch.float64).view(x.shape).to(x.dtype)
+        rows = torch.cat(x.split(1)).view(-1), x.view(torch.int32), x.flatten(1, x.dim() - 2)
+        return wide, torch.softmax(x, 1, torch.float64), x.size(0) > x, x.dtype == x.dtype, rows
+
+
+def test_calls_that_no_module_can_take_stay_as_they_are():
+    x = sample()
+    torch.testing.assert_close(nn.prepare(Awkward())(x), Awkward()(x), rtol=0, atol=0)
+
+
+def test_a_prepared_module_can_be_simulated():
+    original, x = Functional().eval(), sample()
+    direct, by_steps = nn.simulate(original, x), nn.simulate(nn.prepare(original), x)
+    torch.testing.assert_close(direct(x), by_steps(x), rtol=0, atol=0)
+    assert not torch.equal(direct(x)["z"], original(x)["z"])

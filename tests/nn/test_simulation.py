@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional as F
 
 import tensorkiln as tk
-from harness import floats, onnx_runtime
+from harness import floats, onnx_runtime, schedules_of
 from tensorkiln import nn
 from tensorkiln.dtypes import INT4
 from tensorkiln.quantization.encoding import Encoding
@@ -58,14 +58,6 @@ def noise(got, want):
     return np.linalg.norm(got - want) / np.linalg.norm(want)
 
 
-def float_products(compiled):
-    return [
-        x.nodes
-        for x in compiled.manifest.kernels
-        if x.schedule.startswith(("contraction", "winograd"))
-    ]
-
-
 @pytest.mark.parametrize("axis_and_block", [(None, 0), (0, 0), (1, 4)], ids=str)
 def test_a_quantizer_rounds_as_specified_and_passes_gradients_within_its_range(axis_and_block):
     values = floats(5, 10)
@@ -113,10 +105,14 @@ def test_the_simulation_exports_to_qdq_and_compiles_to_integers(options):
     want, exported = simulated(x), tk.export(simulated, (x,))
     lost = noise(want, network(x))
     assert 1e-3 < lost < (0.4 if "weights" in options else 0.04)
-    assert "BatchNormalization" not in Counter(each.op_type for each in exported.graph.node)
+    assert "BatchNormalization" not in {each.op_type for each in exported.graph.node}
     assert noise(onnx_runtime(exported, {"x": x.numpy()}).popitem()[1], want) < lost / 4
     compiled = tk.compile(exported)
     assert noise(compiled(x.numpy()), want) < lost / 4
+    assert schedules_of(compiled).count("integer") == 4
+    assert not any(
+        x.startswith(("Conv", "Gemm", "Add", "Tanh")) for x in compiled.manifest.float_nodes
+    )
 
 
 @pytest.mark.parametrize(

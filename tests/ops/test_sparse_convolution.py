@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from onnx import ValueInfoProto, helper
 
 import tensorkiln as tk
 from harness import assert_same, floats, model_of, node, run_testbench, schedules_of
@@ -157,6 +158,26 @@ def test_memory_follows_the_sites_on_a_grid_too_large_for_32_bits():
     assert compiled.arena_bytes < 32_000
 
 
+def test_a_rulebook_from_a_branch_is_not_used_outside_it():
+    def layer(output):
+        return sparse("SparseConvolution", "i x w", output, stride=[2, 2, 2], **on(GRID))
+
+    def branch(*nodes):
+        return helper.make_graph(nodes, "branch", [], [ValueInfoProto(name=nodes[-1].output[0])])
+
+    branches = {
+        "then_branch": branch(layer("a")),
+        "else_branch": branch(layer("b"), node("Neg", "b", "c")),
+    }
+    nodes = [node("If", "flag", "chosen", **branches), layer("d"), node("Add", "chosen d")]
+    inputs, w = {"i": sites(30, GRID), "x": floats(30, 4)}, weights(2, (2, 2, 2), 4)
+    model = model_of(nodes, inputs | {"flag": np.array(True)}, {"w": w})
+    compiled = tk.compile(model)
+    y, _ = convolved(*masked(*inputs.values(), GRID), w, stride=[2, 2, 2])
+    for flag in (True, False):
+        agree(model, inputs | {"flag": np.array(flag)}, {"y": 2 * y * flag}, compiled)
+
+
 def test_bad_sites_end_the_run():
     nodes = [sparse("SparseConvolution", "i x w", "j y", output_bound=30, **on(GRID))]
     model = varying(nodes, {"w": weights(2, (3, 3, 3), 4)}, "j y")
@@ -206,6 +227,7 @@ def test_scattering_checks_its_sites():
         ({"input_spatial_shape": [6, 9]}, "the indices must have shape"),
         ({"subm": 1, "stride": [2, 2, 2]}, "stride of 1"),
         ({"activation": "Tanh"}, "activation must be one of"),
+        ({"stride": 2}, "'stride' must be of type INTS"),
         ({"groups": 2}, "channels"),
         ({"dilation": [9, 1, 1]}, "must fit"),
     ],

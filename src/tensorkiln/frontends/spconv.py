@@ -13,12 +13,20 @@ from tensorkiln.graph import describe
 DOMAIN = "spconv"
 _OPERATORS = ("SparseConvolution", "ScatterDense")
 _WINDOW = ("kernel_size", "stride", "padding", "dilation")
+_ATTRIBUTES = {
+    ir.AttributeType.INTS: (*_WINDOW, "input_spatial_shape", "output_shape"),
+    ir.AttributeType.INT: ("batch_size", "groups", "output_bound", "subm"),
+    ir.AttributeType.STRING: ("activation", "format"),
+}
 # NVIDIA's engine takes these as hints to run a node in fewer bits.
 _HINTS = ("precision", "output_precision", "input0_dynamic_range", "input1_dynamic_range")
 
 
 def spell_out_sites(model: ir.Model) -> None:
     """Leave every sparse node in the domain `spconv`, with its indices and its batch size."""
+    for node in model.graph.all_nodes():
+        if _is_nvidias(node) or _is_sparse(node):
+            _check_attributes(node)
     if any(_is_nvidias(node) for node in model.graph):
         _Sites(model.graph).thread()
         model.opset_imports.setdefault(DOMAIN, 1)
@@ -34,6 +42,13 @@ def _is_nvidias(node: ir.Node) -> bool:
 
 def _is_sparse(node: ir.Node) -> bool:
     return node.domain == DOMAIN and node.op_type in _OPERATORS
+
+
+def _check_attributes(node: ir.Node) -> None:
+    for kind, names in _ATTRIBUTES.items():
+        for name in names:
+            if name in node.attributes and node.attributes[name].type is not kind:
+                raise ModelError(f"{describe(node)}: its attribute {name!r} must be of type {kind}")
 
 
 def _batch_size(start: ir.Node) -> int | None:
@@ -113,6 +128,24 @@ class _Sites:
             window = (indices, *(tuple(node.attributes.get_ints(x, ())) for x in _WINDOW))
             same = indices if node.attributes.get_int("subm") else None
             self._indices[features] = same or self._reached.setdefault(window, reached)
+        else:
+            self._order_axes(new)
+
+    def _order_axes(self, scatter: ir.Node) -> None:
+        """`format` is that of the coordinates too, unless `output_shape` shows them reversed."""
+        grid = tuple(scatter.attributes.get_ints("input_spatial_shape", ()))
+        stated = tuple(scatter.attributes.get_ints("output_shape", (0, 0, *grid)))[2:]
+        if stated == grid:
+            return
+        if stated != grid[::-1]:
+            raise ModelError(f"{describe(scatter)} has an output_shape that is not its grid's")
+        dense = scatter.outputs[0]
+        turn = ir.node("Transpose", [None], {"perm": [0, 1, *range(len(grid) + 1, 1, -1)]})
+        ir.convenience.replace_nodes_and_values(
+            self._graph, scatter, [], [turn], [dense], turn.outputs
+        )
+        dense.name, dense.shape = self._fresh(f"{dense.name}_scattered"), None
+        turn.replace_input_with(0, dense)
 
     def _standardize(self, node: ir.Node) -> None:
         for name in _HINTS:

@@ -30,10 +30,9 @@ def prepare(module: Module, example: Any = None) -> Module:
     arguments or a dict of keywords) gives them tensors or other values.
     """
     module = copy_of(module)
+    arguments = None if example is None else arguments_of(module, example).arguments
     try:
-        return prepared(
-            module, None if example is None else arguments_of(module, example).arguments
-        )
+        return prepared(module, arguments)
     except tracing.UntraceableError as error:
         raise ModelError(
             f"{error}. Give an example, or move that step into a child module, which stays whole."
@@ -83,7 +82,7 @@ def works_in_place(traced: Module, node: fx.Node) -> bool:
 def _is_number(node: fx.Node, numbers: set[fx.Node]) -> bool:
     """Whether it is a size, or computed from sizes alone, and so no operation of the network."""
     if node.target is getattr:
-        return node.args[1] in ("shape", "ndim")
+        return node.args[1] in ("shape", "ndim", "dtype", "device")
     if node.op == "call_method":
         return node.target in ("size", "dim", "numel", "item")
     plain = getattr(node.target, "__module__", "") in ("_operator", "math")
@@ -117,11 +116,8 @@ def _packing(kind: Callable[[], Module]) -> Replacement:
     def replace(x: fx.Node, *sizes: Any) -> Any:
         if len(sizes) == 1 and isinstance(sizes[0], torch.dtype | fx.Node):
             raise TypeError
-        return (
-            kind(),
-            (x, sizes[0] if len(sizes) == 1 and not isinstance(sizes[0], int) else sizes),
-            {},
-        )
+        is_packed = len(sizes) == 1 and not isinstance(sizes[0], int)
+        return kind(), (x, sizes[0] if is_packed else sizes), {}
 
     return replace
 
@@ -170,7 +166,7 @@ def _silu(inplace: bool = False) -> Module:
 
 
 def _along(kind: Callable[[int], Module]) -> Replacement:
-    def make(dim: int, _stacklevel: int = 0, dtype: None = None) -> Module:
+    def make(dim: int, dtype: None = None, *, _stacklevel: int = 0) -> Module:
         if dtype is not None:
             raise TypeError
         return kind(dim)
@@ -233,7 +229,7 @@ def _replacements() -> dict[Any, Replacement]:
     table = {call: _passing(WRAPPERS[name]) for call, name in _OPERATORS.items()}
     for name, function in FUNCTIONS.items():
         table[function] = _passing(WRAPPERS[name])
-        if (method := function.__name__) not in _OTHER_METHODS:
+        if hasattr(Tensor, method := function.__name__) and method not in _OTHER_METHODS:
             table[method] = table[function]
     spelled: list[tuple[list[Any], Replacement]] = [
         ([operator.add, *_spellings("add")], _add),

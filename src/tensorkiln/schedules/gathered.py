@@ -49,7 +49,8 @@ def emit(code: Builder, product: Contraction, machine: Machine) -> str:
     # Whole vectors, so that only the epilogue has a partly filled one.
     wide = Axis("n", -(-points([column]) // machine.lanes) * machine.lanes)
     fitting = machine.target.level2_bytes // 4 // (points([*batch, wide]) * FLOAT32.size)
-    height = min(max(fitting, _FEWEST_ROWS), _MOST_ROWS, points([row]))
+    most = _FEWEST_ROWS if machine.frugal else _MOST_ROWS
+    height = min(max(fitting, _FEWEST_ROWS), most, points([row]))
     totals = Scratch(height * points([*batch, wide]), FLOAT32, "totals")
 
     blocks = Axis("block", te.ceildiv(row.extent, height))
