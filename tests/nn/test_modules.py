@@ -205,7 +205,9 @@ class Together(torch.nn.Module):
         return [torch.tensor(x) if isinstance(x, torch.Size) else x for x in results]
 
 
-@pytest.mark.parametrize("chosen", [WRAPPED, OTHERS], ids=["wrappers", "others"])
+@pytest.mark.parametrize(
+    "chosen", [pytest.param(WRAPPED, marks=pytest.mark.slow), OTHERS], ids=["wrappers", "others"]
+)
 def test_every_module_exports_and_compiles(chosen):
     model = Together([CASES[name] for name in chosen])
     arrays = [x for x in pytree.tree_leaves(model.arguments) if isinstance(x, np.ndarray)]

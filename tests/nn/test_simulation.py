@@ -1,5 +1,4 @@
 import copy
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -95,7 +94,7 @@ def test_quantizers_go_where_quantize_puts_them_with_the_same_ranges():
     [
         {},
         {"weights": "int4", "activations": "uint4"},
-        {"activations": "uint8", "granularity": "tensor"},
+        pytest.param({"activations": "uint8", "granularity": "tensor"}, marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -111,7 +110,8 @@ def test_the_simulation_exports_to_qdq_and_compiles_to_integers(options):
     assert noise(compiled(x.numpy()), want) < lost / 4
     assert schedules_of(compiled).count("integer") == 4
     assert not any(
-        x.startswith(("Conv", "Gemm", "Add", "Tanh")) for x in compiled.manifest.float_nodes
+        x.startswith(("Conv", "Gemm", "Add", "Tanh", "MaxPool"))
+        for x in compiled.manifest.float_nodes
     )
 
 

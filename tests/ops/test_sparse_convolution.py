@@ -120,7 +120,11 @@ def backbone():
     return varying(nodes, constants, "y", channels=8), oracle
 
 
-@pytest.mark.parametrize("options", [{"threads": 2}, {"target": "portable"}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{"threads": 2}, pytest.param({"target": "portable"}, marks=pytest.mark.slow)],
+    ids=str,
+)
 def test_a_chain_shares_its_rulebooks_and_fuses_its_epilogues(options, tmp_path):
     model, oracle = backbone()
     compiled = tk.compile(model, dims={"sites": (0, 1188)}, **options)
