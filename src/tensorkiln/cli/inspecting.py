@@ -107,7 +107,9 @@ def _print_summary(found: "Inspection") -> None:
     ]
     if costs is not None:
         beside = costs.ram_bytes - costs.arena_bytes
-        looped = ", with each loop counted once" * any(each.in_loop for each in found.kernels)
+        looped = ", with each loop counted once" * any(
+            x.in_loop and x.operations for x in found.kernels
+        )
         rows += [
             ("weights", f"{costs.weight_bytes:,} bytes, as packed for the kernels"),
             (

@@ -40,7 +40,7 @@ function arena() {
     "svg",
     { viewBox: `0 0 ${kernels.length} ${height}`, preserveAspectRatio: "none", role: "img", "aria-label": "The arena over time" },
     svg("path", { class: "grid", d: levels.map((level) => `M0,${height - level}H${kernels.length}`).join("") }),
-    buffers.map(drawBuffer),
+    [...buffers].sort((a, b) => b.bytes - a.bytes).map(drawBuffer),
     svg("path", { class: "usage", d: `M0,${height}${inUse.map((bytes, position) => `V${height - bytes}H${position + 1}`).join("")}` }),
     outline,
   );
@@ -84,6 +84,9 @@ function arena() {
       html("a", { href: addressOf(kernels[peak], "arena") }, `#${peak} ${head(kernels[peak].title, 40)}`), "."),
     legend(),
   );
-  const key = hint("Each rectangle is a buffer, in the colour of the kernel that writes it; pale ones are scratch. The line is the total in use.");
+  const key = hint(
+    "Each rectangle is a buffer, in the colour of the kernel that writes it; pale ones are scratch. Two overlap where a layer ",
+    "writes over what it has read. The line is the total in use.",
+  );
   return { element: html("div", { class: "arena" }, tools, html("div", { class: "stage" }, offsets, scroller), key), update };
 }

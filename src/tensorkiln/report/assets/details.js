@@ -102,7 +102,7 @@ function aboutNode(node) {
       listing("Inputs", node.inputs, operand),
       listing("Outputs", node.outputs, operand),
       listing("Computed in", node.calls, kernelLink),
-      data.compiles && !node.calls.length && hint("No kernel of its own: it was folded, or became part of a neighbour."),
+      data.compiles && !node.calls.length && hint("No kernel of its own: it was folded, became part of a neighbour, or is in a branch that never runs."),
       listing("Reads from", others(node.after), nodeLink),
       listing("Feeds", others(node.readers), nodeLink),
     ],
