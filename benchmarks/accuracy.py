@@ -13,7 +13,6 @@ import argparse
 import logging
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -152,15 +151,12 @@ def print_rows(name: str, task: Task, steps: bool) -> None:
         return "" if task.labels is None else f"{np.mean(scores.argmax(1) == task.labels):.2%}"
 
     want = compiled_scores(task.model, task.scored).astype(np.float64)
-    print(f"| {name} | float | {accuracy(want)} | | | |", flush=True)
+    print(f"| {name} | float | {accuracy(want)} | | |", flush=True)
     for label, make, run in contenders(task, steps):
-        start = time.perf_counter()
-        model = make()
-        seconds = time.perf_counter() - start
-        got = run(model, task.scored)
+        got = run(make(), task.scored)
         agreement = np.mean(got.argmax(1) == want.argmax(1))
         sqnr = 10 * np.log10(np.square(want).sum() / np.square(got - want).sum())
-        cells = (label, accuracy(got), f"{agreement:.2%}", f"{sqnr:.1f} dB", f"{seconds:.0f} s")
+        cells = (label, accuracy(got), f"{agreement:.2%}", f"{sqnr:.1f} dB")
         print("| |", " | ".join(cells), "|", flush=True)
 
 
@@ -172,8 +168,8 @@ def main() -> None:
     if unknown := set(arguments.tasks) - set(TASKS):
         parser.error(f"there is no task {unknown.pop()}")
     logging.disable(logging.WARNING)
-    print("| Model | Weights, quantizer | Top-1 | Agrees with float | SQNR | Time to quantize |")
-    print("|---|---|--:|--:|--:|--:|")
+    print("| Model | Weights, quantizer | Top-1 | Agrees with float | SQNR |")
+    print("|---|---|--:|--:|--:|")
     for name in arguments.tasks or TASKS:
         try:
             print_rows(name, TASKS[name](), arguments.steps)

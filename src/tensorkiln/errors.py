@@ -22,4 +22,4 @@ class ToolchainError(Error):
 
 
 class BudgetError(Error):
-    """The model cannot be made to fit the RAM or the flash that it was given."""
+    """The model cannot be made to fit its RAM or flash, or to meet its floor of accuracy."""

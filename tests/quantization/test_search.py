@@ -43,6 +43,17 @@ def test_the_report_is_what_another_runtime_measures():
     assert (report["calibration_samples"], quality["samples"]) == (40, 90)
 
 
+def test_the_method_of_calibration_is_the_one_that_serves_the_outputs():
+    x, w = floats(128, 256), weights(4, 256)
+    # Least squares spends the codes on one spike, in a column that the layer ignores.
+    x[1, 0], w[:, 0] = 200, 0
+    quantized, report = reported(dense(w), x)
+    by_squares = tk.quantize(dense(w), x, calibration="mse")
+    assert report["calibration"] == "percentile"
+    assert fidelity(dense(w), quantized, x) > fidelity(dense(w), by_squares, x) + 15
+    assert reported(dense(w), x[:8])[1]["calibration"] == "mse"
+
+
 def test_analysis_finds_the_fragile_layer():
     _, report = reported(fragile(), X, analyze=True)
     worst, following, *_ = sorted(report["layers"], key=lambda layer: layer["sensitivity_db"])
@@ -72,7 +83,7 @@ def test_four_bits_are_raised_to_eight():
     "options", [{"min_sqnr": 30, "raise_to": "int8"}, {"min_sqnr": 200}], ids=str
 )
 def test_a_floor_out_of_reach_is_an_error(options):
-    with pytest.raises(tk.ModelError, match="no mixture of precisions"):
+    with pytest.raises(tk.BudgetError, match="no mixture of precisions"):
         tk.quantize(fragile(), X, **options)
 
 

@@ -59,8 +59,8 @@ def quantize(
         bool, typer.Option("--symmetric-activations", help="Centre activations' ranges on 0.")
     ] = False,
     calibration: Annotated[
-        str, _option("--calibration", "METHOD", "mse, minmax, percentile or entropy.")
-    ] = "mse",
+        str, _option("--calibration", "METHOD", "auto, mse, minmax, percentile or entropy.")
+    ] = "auto",
     percentile: Annotated[
         float, _option("--percentile", "P", "What --calibration percentile keeps at each end.")
     ] = 99.99,
@@ -182,6 +182,8 @@ def _print_report(report: "Report", analyze: bool, held_out: bool) -> None:
     )
     facts = [(f"{count} layer{'s' * (count > 1)}", kind) for kind, count in kinds.most_common()]
     facts += [("weights", f"{report.weight_bytes_before:,} -> {report.weight_bytes_after:,} bytes")]
+    if report.calibration:
+        facts += [("ranges", f"by {report.calibration}, on {report.calibration_samples:,} samples")]
     for port in report.integer_ports:
         facts += [(port.name, f"{port.dtype}, scale {port.scale:.9g}, zero at {port.zero_point}")]
     quality = report.quality

@@ -11,7 +11,7 @@ import onnx
 
 from tensorkiln import builds, rewrite
 from tensorkiln.compiler import Observer
-from tensorkiln.errors import ModelError
+from tensorkiln.errors import BudgetError, ModelError
 from tensorkiln.frontends import ModelSource, load_model
 from tensorkiln.lower.bindings import Bindings, Extent
 from tensorkiln.quantization import pipeline
@@ -31,7 +31,7 @@ def quantize(
     symmetric_weights: bool = True,
     full_range: bool = False,
     symmetric_activations: bool = False,
-    calibration: str = "mse",
+    calibration: str = "auto",
     percentile: float = 99.99,
     rounding: str | None = None,
     equalize: bool | None = None,
@@ -103,7 +103,7 @@ def quantize(
     if report is not None:
         report(result.report.as_json())
     if not result.report.meets_floor:
-        raise ModelError(pipeline.UNMET)
+        raise BudgetError(pipeline.UNMET)
     companions.save(result, builds.log.info)
     return rewrite.to_proto(result.model)
 

@@ -29,6 +29,7 @@ class RangeObserver:
             raise ValueError(f"the method is one of {', '.join(METHODS)}, not {method!r}")
         self.method, self.percentile = method, percentile
         self.low = self.high = 0.0
+        self.seen = 0
         self._reach = SMALLEST_SCALE
         self._counts = np.zeros(0 if method == "minmax" else _BINS, np.int64)
 
@@ -38,6 +39,7 @@ class RangeObserver:
         if not math.isfinite(high - low):
             raise ValueError("NaN" if math.isnan(high - low) else "an infinity")
         self.low, self.high = min(self.low, low), max(self.high, high)
+        self.seen += values.size
         if self.method == "minmax":
             return
         self._widen(max(-low, high))

@@ -107,7 +107,13 @@ class _Work:
             self._observer.progress(f"Calibrating on {len(self._samples)} samples")
             planner.calibrate(asked, self._samples, self._runner)
             self.report.calibration_samples = len(self._samples)
-        trials = judge and search.Trials(planner, judge, self._runner)
+            if self._settings.precision.activations:
+                if self._settings.calibration == "auto":
+                    search.choose_calibration(planner, asked, self._samples)
+                self.report.calibration = planner.method
+        trials = (
+            judge and self._scored and search.Trials(planner, judge, self._runner, self._scored)
+        )
         chosen, ranking = self._search(trials, asked) if trials else (asked, {})
         plan = planner.plan(chosen)
         self.report.layers = [
@@ -122,11 +128,11 @@ class _Work:
         return plan
 
     def score(self, plan: qdq.Plan) -> None:
-        if (judge := self._judge) is None:
+        if (judge := self._judge) is None or self._scored is None:
             return
         if self.report.quality is None:
-            self._observer.progress(f"Scoring on {len(judge.samples)} samples")
-            run = self._runner.compiled(qdq.quantized(self._model, plan), judge.samples)
+            self._observer.progress(f"Scoring on {len(self._scored)} samples")
+            run = self._runner.compiled(qdq.quantized(self._model, plan), self._scored)
             self.report.quality = judge.assess(run)
         self.report.measured_with = "the evaluator" if self._runner.fell_back else "compiled C"
 

@@ -40,6 +40,7 @@ class Planner:
 
     def __init__(self, model: ir.Model, placement: Placement, settings: Settings) -> None:
         self.model, self.placement, self._settings = model, placement, settings
+        self.method = "mse" if settings.calibration == "auto" else settings.calibration
         self._observers: dict[ir.Value, RangeObserver] = {}
         self._ranges: dict[tuple[ir.Value, DType], tuple[float, float]] = {}
         self._means: dict[Layer, Array] = {}
@@ -50,7 +51,7 @@ class Planner:
         settings = self._settings
         for root in self._types(precisions):
             # The largest scores decide a model's answer, so they are never clipped.
-            method = "minmax" if self._is_result(root) else settings.calibration
+            method = "minmax" if self._is_result(root) else self.method
             self._observers[root] = RangeObserver(method, settings.percentile)
             if kind_of(root.producer()) == "Softmax":
                 # Other inputs may be more certain than any sample was.
@@ -71,6 +72,18 @@ class Planner:
             calibrator.observe({} if number else self._observers, moments)
             while moments:
                 self._learn(*moments.popitem())
+
+    @property
+    def values_seen(self) -> int:
+        return sum(observer.seen for observer in self._observers.values())
+
+    def choose_ranges_by(self, method: str) -> None:
+        """The histograms that one method gathered serve all the others."""
+        self.method = method
+        self._ranges.clear()
+        for root, observer in self._observers.items():
+            if not self._is_result(root):
+                observer.method = method
 
     def plan(self, precisions: Precisions) -> Plan:
         plan, placement = Plan(), self.placement

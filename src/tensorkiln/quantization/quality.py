@@ -18,7 +18,7 @@ from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
 from tensorkiln.quantization.reading import opened
 from tensorkiln.quantization.running import Run
-from tensorkiln.quantization.samples import Samples, Spool
+from tensorkiln.quantization.samples import Spool
 
 
 @dataclass
@@ -85,8 +85,8 @@ class Quality:
 class Judge:
     """Keeps the float model's results, to hold any number of quantized models against them."""
 
-    def __init__(self, run: Run, samples: Samples, labels: Array | None = None) -> None:
-        self.samples, self._wanted = samples, Spool()
+    def __init__(self, run: Run, samples: Spool, labels: Array | None = None) -> None:
+        self._samples, self._wanted = samples, Spool()
         answers: dict[str, int] = defaultdict(int)
         for inputs in samples:
             outputs = {name: x for name, x in run(inputs).items() if _is_numeric(x)}
@@ -105,8 +105,8 @@ class Judge:
 
     def assess(self, run: Run, most: int | None = None) -> Quality:
         """On all the samples, or on `most` that are evenly spaced, which leaves out accuracy."""
-        step = 1 if most is None else -(-len(self.samples) // most)
-        pairs = itertools.islice(zip(self.samples, self._wanted, strict=True), 0, None, step)
+        step = 1 if most is None else -(-len(self._samples) // most)
+        pairs = itertools.islice(zip(self._samples, self._wanted, strict=True), 0, None, step)
         noises: dict[str, Noise] = defaultdict(Noise)
         agreements: dict[str, _Share] = defaultdict(_Share)
         before, after = _Share(), _Share()
@@ -129,7 +129,7 @@ class Judge:
             for name in wanted
             for share in [agreements[name]]
         ]
-        return Quality(-(-len(self.samples) // step), outputs, before.percent, after.percent)
+        return Quality(-(-len(self._samples) // step), outputs, before.percent, after.percent)
 
 
 @dataclass

@@ -54,6 +54,8 @@ class Report:
     weight_bytes_before: int = 0
     weight_bytes_after: int = 0
     calibration_samples: int = 0
+    # The method that chose the ranges of activations.
+    calibration: str | None = None
     layers: list[LayerReport] = field(default_factory=list)
     integer_ports: list[Port] = field(default_factory=list)
     quality: Quality | None = None

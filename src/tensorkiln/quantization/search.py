@@ -1,17 +1,20 @@
-"""Ranking layers by what they cost, and raising the fewest of them to meet a floor."""
+"""Choices that are made by trying: the method of calibration, and the layers to raise."""
 
 from __future__ import annotations
 
 import bisect
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tensorkiln.errors import ModelError
+from tensorkiln import rewrite
+from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.quantization import qdq
 from tensorkiln.quantization.placement import Group
 from tensorkiln.quantization.planning import Planner, Precisions
 from tensorkiln.quantization.quality import Judge, Quality
 from tensorkiln.quantization.running import Runner, evaluated
+from tensorkiln.quantization.samples import Samples, Spool
 from tensorkiln.quantization.settings import Precision, Settings
 
 # Ranking runs the model once for each layer, and a ratio of energies needs few samples.
@@ -20,6 +23,12 @@ _RANKING_SAMPLES = 32
 _MOST_EVALUATED = 256
 # So that a drop of exactly the floor passes, whatever the rounding of percentages.
 _SLACK = 1e-9
+# Methods of calibration are compared on as many samples as touch about this many values. A model
+# too large for the least number keeps the first method, as does one that gains under the margin.
+_METHODS = ("mse", "percentile", "minmax")
+_AFFORDABLE_VALUES = 1 << 24
+_LEAST_SAMPLES, _MOST_SAMPLES = 16, 128
+_MARGIN_DB = 0.5
 
 
 @dataclass
@@ -29,16 +38,40 @@ class Trials:
     planner: Planner
     judge: Judge
     runner: Runner
+    # What the judge scores on.
+    samples: Samples
 
     def simulated(self, precisions: Precisions, most: int | None = None) -> Quality:
-        if (most or len(self.judge.samples)) > _MOST_EVALUATED:
+        if (most or len(self.samples)) > _MOST_EVALUATED:
             return self.compiled(precisions)
         model = qdq.quantized(self.planner.model, self.planner.plan(precisions))
         return self.judge.assess(evaluated(model), most)
 
     def compiled(self, precisions: Precisions) -> Quality:
         model = qdq.quantized(self.planner.model, self.planner.plan(precisions))
-        return self.judge.assess(self.runner.compiled(model, self.judge.samples))
+        return self.judge.assess(self.runner.compiled(model, self.samples))
+
+
+def choose_calibration(planner: Planner, precisions: Precisions, samples: Samples) -> None:
+    """The least error in each tensor is not always the least in the outputs, so try a few."""
+    cost = planner.values_seen // len(samples) + rewrite.stored_bytes(planner.model) // 4
+    count = min(_AFFORDABLE_VALUES // max(cost, 1), len(samples), _MOST_SAMPLES)
+    if count < _LEAST_SAMPLES:
+        return
+    some = Spool()
+    for inputs in itertools.islice(samples, 0, None, -(-len(samples) // count)):
+        some.append(inputs)
+    try:
+        judge = Judge(evaluated(planner.model), some)
+    except UnsupportedError:
+        return
+    scores = {}
+    for method in _METHODS:
+        planner.choose_ranges_by(method)
+        model = qdq.quantized(planner.model, planner.plan(precisions))
+        scores[method] = judge.assess(evaluated(model)).worst_sqnr_db
+    scores[_METHODS[0]] += _MARGIN_DB
+    planner.choose_ranges_by(max(scores, key=scores.__getitem__))
 
 
 def sensitivities(trials: Trials, precisions: Precisions) -> dict[Group, float]:

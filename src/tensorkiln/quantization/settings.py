@@ -16,7 +16,7 @@ _CHOICES = {
     "weights": ("int8", "int4"),
     "activations": ("int8", "uint8", "int16", "float"),
     "granularity": ("channel", "tensor", "block", None),
-    "calibration": METHODS,
+    "calibration": ("auto", *METHODS),
     "rounding": ("gptq", "nearest", None),
     "raise_to": ("int8", "int16", "float"),
 }
@@ -45,7 +45,7 @@ class Settings:
     symmetric_weights: bool = True
     full_range: bool = False
     symmetric_activations: bool = False
-    calibration: str = "mse"
+    calibration: str = "auto"
     percentile: float = 99.99
     rounding: str | None = None
     equalize: bool | None = None
