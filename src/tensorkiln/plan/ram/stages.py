@@ -14,8 +14,8 @@ from tensorkiln.te.expr import Load
 from tensorkiln.te.tensor import Constant
 from tensorkiln.te.traverse import loads
 
-# Thinner or more strips would save next to nothing, and each costs a call.
-_FEWEST_ELEMENTS, _MOST_STRIPS = 64, 256
+# Each strip costs a call, so one with little work needs more pixels, and there are not many.
+_STEPS_IN_A_PIXEL, _MOST_STRIPS = 16, 256
 
 
 @dataclass(frozen=True)
@@ -76,10 +76,15 @@ def stages_of(layer: Layer, pixels: int) -> list[Stage] | None:
     if nest.target.tensor in layer.reads or nest.target.args[0].reads_memory:
         return None
     axes = _outermost_first(nest)
-    if not axes or not isinstance(axes[0].extent, int) or _moves_through_weights(nest, axes[0]):
+    if not axes or not isinstance(axes[0].extent, int):
         return None
-    pixels_in_row, elements_in_row = max(points(axes[1:-1]), 1), max(points(axes[1:]), 1)
-    least = max(-(-pixels // pixels_in_row), -(-_FEWEST_ELEMENTS // elements_in_row))
+    # Weights that differ from strip to strip could not be packed for the schedule.
+    weights = (x for x in loads(*nest.reductions) if isinstance(x.tensor, Constant))
+    if axes[0] in (channels := {axis for load in weights for axis in load.free}):
+        return None
+    pixels_in_row = max(points([axis for axis in axes[1:] if axis not in channels]), 1)
+    steps_in_row = max(points([*axes[1:], *(x for y in nest.reductions for x in y.axes)]), 1)
+    least = max(-(-pixels // pixels_in_row), -(-pixels * _STEPS_IN_A_PIXEL // steps_in_row))
     main = Stage(nest, axes[0], _height(axes[0].extent, least))
     if main.count < 2:
         return None
@@ -91,12 +96,6 @@ def _outermost_first(nest: Nest) -> list[Axis]:
     inside = (load for load in (nest.target, *loads(nest.value)) if type(load.tensor) is Buffer)
     guide = next((load for load in inside if load.free.issuperset(nest.axes)), nest.target)
     return sorted(nest.axes, key=lambda axis: -step(guide, axis))
-
-
-def _moves_through_weights(nest: Nest, axis: Axis) -> bool:
-    """Then they could not be packed for its schedule."""
-    read = loads(*nest.reductions)
-    return any(isinstance(load.tensor, Constant) and axis in load.free for load in read)
 
 
 def _height(rows: int, least: int) -> int:
