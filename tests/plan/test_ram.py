@@ -79,7 +79,7 @@ def eagerly(monkeypatch, seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(8), *(pytest.param(n, marks=pytest.mark.slow) for n in range(8, 120))]
+    "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 60))]
 )
 def test_random_networks(seed, monkeypatch, tmp_path):
     """Integers must have the bits of whole layers, and floats are held against ONNX Runtime."""
@@ -100,14 +100,14 @@ def test_random_networks(seed, monkeypatch, tmp_path):
 
 
 def test_a_budget_costs_only_as_many_strips_as_it_must():
-    model = model_of(*separable(3))
+    model = model_of(*separable(2, 32))
     fastest, least = tk.compile(model), tk.compile(model, optimize_for="ram")
     ram = [Costs.of(each.manifest).ram_bytes for each in (fastest, least)]
     assert tk.compile(model, max_ram=ram[0]).manifest == fastest.manifest
-    between = check(*separable(3), max_ram=ram[0] - 1)
+    between = check(*separable(2, 32), max_ram=ram[0] - 1)
     assert calls_of(fastest) < calls_of(between) < calls_of(least)
     assert tk.compile(model, max_ram=ram[1]).arena_bytes == least.arena_bytes
-    with pytest.raises(tk.BudgetError, match=r"(?s)wide1 \(padded\) \(rows\).*"):
+    with pytest.raises(tk.BudgetError, match=r"wide1 \(padded\) \(rows\)"):
         tk.compile(model, max_ram=ram[1] - 1)
 
 

@@ -30,7 +30,7 @@ from tensorkiln.schedules.access import activations, step
 from tensorkiln.te import Axis, Expr, Shape, Tensor, index, upper
 from tensorkiln.te.expr import Load
 from tensorkiln.te.tensor import Assembly, Compute, Constant, Mutable
-from tensorkiln.te.traverse import replace_loads
+from tensorkiln.te.traverse import loads, replace_loads
 
 _MANY_CHANNELS = 16
 
@@ -56,7 +56,10 @@ def _channels_read_by(nest: Nest, many: int) -> tuple[Tensor, int] | None:
     for load in activations(product.sum.body) if product else []:
         axes = nest.reductions[0].axes
         deep = [axis for axis in axes if axis in load.free and upper(axis.extent) >= many]
-        dimensions = [n for n, i in enumerate(load.args) if not i.free.isdisjoint(deep)]
+        others = (x for x in loads(nest.reductions[0].body) if x is not load)
+        sliding = set(nest.axes).difference(*(x.free for x in others))
+        fixed = ((n, i) for n, i in enumerate(load.args) if i.free.isdisjoint(sliding))
+        dimensions = [n for n, i in fixed if not i.free.isdisjoint(deep)]
         if len(dimensions) == 1 and len(load.free.intersection(axes)) > 1:
             return load.tensor, dimensions[0]
     return None

@@ -126,4 +126,10 @@ def _in_loops(block: ir.Block, inside: bool = False) -> Iterator[bool]:
             yield inside
             continue
         for inner in statement.blocks:
-            yield from _in_loops(inner, inside or isinstance(statement, ir.For | ir.Forever))
+            yield from _in_loops(inner, inside or _is_a_loop_of_the_model(statement))
+
+
+def _is_a_loop_of_the_model(statement: ir.Statement) -> bool:
+    """The figures of a layer that runs in strips count all of them."""
+    kernels = (each for each in ir.statements([statement]) if isinstance(each, ir.Kernel))
+    return isinstance(statement, ir.For | ir.Forever) and all(x.strips == 1 for x in kernels)
