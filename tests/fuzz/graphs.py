@@ -26,6 +26,8 @@ class Settings:
     sanitize: bool
     # Small caches and the second-best plan, so that small graphs get the schedules of large ones.
     contrary: bool
+    # Every layer that can be is chained and run strip by strip, whether that saves RAM or not.
+    strips: bool
 
     @classmethod
     def of(cls, seed):
@@ -39,6 +41,7 @@ class Settings:
             exact=draw.random() < 0.25,
             sanitize=draw.random() < 0.1,
             contrary=draw.random() < 0.4,
+            strips=draw.random() < 0.12,
         )
 
 

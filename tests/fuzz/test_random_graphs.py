@@ -20,7 +20,7 @@ def test_random_graphs(first):
 
 def test_the_short_run_has_every_kind_of_build():
     settings = [Settings.of(first) for first in PACKS]
-    for field in ("target", "threads", "exact", "sanitize", "contrary"):
+    for field in ("target", "threads", "exact", "sanitize", "contrary", "strips"):
         assert len({getattr(each, field) for each in settings}) > 1
 
 

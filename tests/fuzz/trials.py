@@ -17,6 +17,10 @@ from fuzz.draft import is_close, tolerance
 from fuzz.graphs import Graph, Settings, model_of, smaller
 from harness import onnx_runtime, run_testbench
 from tensorkiln import builds
+from tensorkiln.plan import goals
+from tensorkiln.plan.layout import lay_out
+from tensorkiln.plan.ram import Effort, save_ram, stages
+from tensorkiln.plan.ram.partition import _Planner
 from tensorkiln.schedules import parallel
 from tensorkiln.schedules.choices import Choices
 
@@ -96,6 +100,20 @@ def _contrary(machine_for, *arguments, **keywords):
     return dataclasses.replace(machine, target=target, choices=Choices(rank=1))
 
 
+def _longest_chains(planner, limit):
+    parts, stop = [], len(planner._layers)
+    while stop:
+        spans = [span for span in planner._spans_until(stop) if planner.chain(span, False)]
+        parts.insert(0, (spans[-1], True) if spans else (range(stop - 1, stop), False))
+        stop = parts[0][0].start
+    return parts
+
+
+def _in_strips(fused, machine, goal):
+    machine = dataclasses.replace(machine, frugal=True)
+    yield goals.Attempt(save_ram(lay_out(fused, machine), Effort(1, 8, 0), 1 << 40), machine)
+
+
 def _compare(graphs, folder):
     settings = Settings.of(graphs[0].seed)
     inputs = {name: array for graph in graphs for name, array in graph.inputs.items()}
@@ -103,6 +121,9 @@ def _compare(graphs, folder):
     parallel._LEAST_WORK = 0
     if settings.contrary:
         builds.machine_for = functools.partial(_contrary, builds.machine_for)
+    if settings.strips:
+        stages._STEPS_IN_A_PIXEL, _Planner.cheapest = 1, _longest_chains
+        goals._attempts = _in_strips
     compiled = tk.compile(
         model_of(graphs, settings.opset),
         dims={name: bounds for graph in graphs for name, bounds in graph.dims.items()},

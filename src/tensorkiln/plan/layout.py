@@ -56,10 +56,12 @@ def _channels_read_by(nest: Nest, many: int) -> tuple[Tensor, int] | None:
     for load in activations(product.sum.body) if product else []:
         axes = nest.reductions[0].axes
         deep = [axis for axis in axes if axis in load.free and upper(axis.extent) >= many]
-        others = (x for x in loads(nest.reductions[0].body) if x is not load)
-        sliding = set(nest.axes).difference(*(x.free for x in others))
-        fixed = ((n, i) for n, i in enumerate(load.args) if i.free.isdisjoint(sliding))
-        dimensions = [n for n, i in fixed if not i.free.isdisjoint(deep)]
+        dimensions = [n for n, i in enumerate(load.args) if not i.free.isdisjoint(deep)]
+        if len(dimensions) > 1:
+            # A window's taps may be as many as the channels, but they slide with the result.
+            others = (x.free for x in loads(nest.reductions[0].body) if x is not load)
+            sliding = set(nest.axes).difference(*others)
+            dimensions = [n for n in dimensions if load.args[n].free.isdisjoint(sliding)]
         if len(dimensions) == 1 and len(load.free.intersection(axes)) > 1:
             return load.tensor, dimensions[0]
     return None
