@@ -1,10 +1,25 @@
-"""Random convolutional networks, with every kind of neighbour that a chain of strips may meet."""
+"""Convolutional networks. The random ones have all that a chain of strips may meet."""
 
 import random
 
 import numpy as np
 
+from harness import floats, node
 from quantized import Graph
+
+SAME = {"pads": [1, 1, 1, 1]}
+
+
+def separable(blocks=2, size=48):
+    """Nodes, inputs and constants of a network whose wide tensors have 16 channels."""
+    constants = {"first": floats(16, 3, 3, 3) / 5, "last": floats(1, 16, 3, 3) / 12}
+    nodes = [node("Conv", "x first", "wide0", **SAME)]
+    for n in range(blocks):
+        constants |= {f"d{n}": floats(16, 1, 3, 3, seed=n) / 3, f"p{n}": floats(16, 16, 1, 1) / 4}
+        nodes.append(node("Conv", f"wide{n} d{n}", f"deep{n}", group=16, **SAME))
+        nodes.append(node("Conv", f"deep{n} p{n}", f"wide{n + 1}"))
+    nodes.append(node("Conv", f"wide{blocks} last", **SAME))
+    return nodes, {"x": floats(1, 3, size, size)}, constants
 
 
 class Network:
@@ -16,14 +31,19 @@ class Network:
     def grow(self, layers):
         """The model, with an output or two."""
         draw, graph = self._draw, self.graph
-        sizes = draw.choice([[draw.randint(12, 40), draw.randint(3, 14)]] * 3 + [[draw.randint(40, 200)]])
+        sizes = draw.choice(
+            [[draw.randint(12, 40), draw.randint(3, 14)]] * 3 + [[draw.randint(40, 200)]]
+        )
         shape = (draw.choice([1] * 7 + [3]), draw.choice([1, 3, 4]), *sizes)
         values = [self.conv((graph.input(shape) if self._integer else graph.real(*shape), shape))]
         steps = [self.conv, self.depthwise, self.pool, self.residual, self.branches] * 3
         steps += [self.upsample, self.gate, self.flip]
         for _ in range(layers):
             values.append(draw.choice(steps)(values[-1]))
-        names = [self.conv(x, filters=2)[0] for x in [values[-1], *draw.sample(values, draw.randint(0, 1))]]
+        names = [
+            self.conv(x, filters=2)[0]
+            for x in [values[-1], *draw.sample(values, draw.randint(0, 1))]
+        ]
         return graph.model(" ".join(names))
 
     def conv(self, x, filters=None, groups=1, keeps_size=False):
@@ -60,7 +80,9 @@ class Network:
     def upsample(self, x):
         name, shape = x
         scales = np.array([1, 1, 2, 1][: len(shape)], np.float32)
-        result = self.graph.op("Resize", name, "_", scales, mode=self._draw.choice(["nearest", "linear"]))
+        result = self.graph.op(
+            "Resize", name, "_", scales, mode=self._draw.choice(["nearest", "linear"])
+        )
         return self._rounded(result), (*shape[:2], 2 * shape[2], *shape[3:])
 
     def gate(self, x):

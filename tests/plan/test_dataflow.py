@@ -79,7 +79,9 @@ def laid_out(model):
     machine, loaded = builds.machine_for("cortex-m4", 1, False), load_model(model)
     graph.normalize(loaded)
     rewrite.rewrite(loaded, [], for_compiler=True)
-    return lay_out(plan.fuse(lower(loaded, Bindings(), print)), dataclasses.replace(machine, frugal=True))
+    return lay_out(
+        plan.fuse(lower(loaded, Bindings(), print)), dataclasses.replace(machine, frugal=True)
+    )
 
 
 @pytest.mark.parametrize(

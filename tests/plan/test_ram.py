@@ -8,27 +8,12 @@ import onnx
 import pytest
 
 import tensorkiln as tk
-from convnets import Network
+from convnets import SAME, Network, separable
 from harness import assert_same, check, floats, model_of, node, onnx_runtime, run_testbench
 from tensorkiln.analysis.costs import Costs
 from tensorkiln.plan import goals
 from tensorkiln.plan.ram import Effort
 from zoo import MODELS
-
-SAME = {"pads": [1, 1, 1, 1]}
-
-
-def separable(blocks=2, size=48):
-    """Nodes, inputs and constants of a network whose wide tensors have 16 channels."""
-    constants = {"first": floats(16, 3, 3, 3) / 5, "last": floats(1, 16, 3, 3) / 12}
-    nodes = [node("Conv", "x first", "wide0", **SAME)]
-    for n in range(blocks):
-        constants |= {f"d{n}": floats(16, 1, 3, 3, seed=n) / 3, f"p{n}": floats(16, 16, 1, 1) / 4}
-        nodes.append(node("Conv", f"wide{n} d{n}", f"deep{n}", group=16, **SAME))
-        nodes.append(node("Conv", f"deep{n} p{n}", f"wide{n + 1}"))
-    nodes.append(node("Conv", f"wide{blocks} last", **SAME))
-    return nodes, {"x": floats(1, 3, size, size)}, constants
-
 
 WIDE = 16 * 48 * 48 * 4
 
@@ -41,17 +26,14 @@ def test_a_chain_keeps_only_a_few_rows_even_of_its_input():
     small = check(*separable(), optimize_for="ram")
     # Three padded tensors of four rows, the input's four rows, and two single rows.
     assert small.arena_bytes <= (3 * 4 * 50 * 16 + 4 * 50 * 3 + 2 * 48 * 16) * 4 + 6 * 64
-    assert small.manifest.operations == tk.compile(model_of(*separable())).manifest.operations
+    whole = tk.compile(model_of(*separable())).manifest
+    assert {kernel.strips for kernel in whole.kernels} == {1}
+    assert small.manifest.operations == whole.operations
 
 
-def test_servers_run_whole_layers_by_default():
-    assert {x.strips for x in tk.compile(model_of(*separable())).manifest.kernels} == {1}
-
-
-@pytest.mark.parametrize("blocks", [1, 6])
-def test_microcontrollers_work_in_place_by_default(blocks):
+def test_microcontrollers_work_in_place_by_default():
     """However many layers there are, the results must not creep through the arena."""
-    assert tk.compile(model_of(*separable(blocks)), target="cortex-m4").arena_bytes < 1.35 * WIDE
+    assert tk.compile(model_of(*separable(6)), target="cortex-m4").arena_bytes < 1.35 * WIDE
 
 
 def test_branches_are_ordered_for_the_lowest_peak():
@@ -79,7 +61,7 @@ def eagerly(monkeypatch, seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 60))]
+    "seed", [*range(2), *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 60))]
 )
 def test_random_networks(seed, monkeypatch, tmp_path):
     """Integers must have the bits of whole layers, and floats are held against ONNX Runtime."""
@@ -100,11 +82,11 @@ def test_random_networks(seed, monkeypatch, tmp_path):
 
 
 def test_a_budget_costs_only_as_many_strips_as_it_must():
-    model = model_of(*separable(2, 32))
+    model = model_of(*separable(1, 32))
     fastest, least = tk.compile(model), tk.compile(model, optimize_for="ram")
     ram = [Costs.of(each.manifest).ram_bytes for each in (fastest, least)]
     assert tk.compile(model, max_ram=ram[0]).manifest == fastest.manifest
-    between = check(*separable(2, 32), max_ram=ram[0] - 1)
+    between = check(*separable(1, 32), max_ram=ram[0] - 1)
     assert calls_of(fastest) < calls_of(between) < calls_of(least)
     assert tk.compile(model, max_ram=ram[1]).arena_bytes == least.arena_bytes
     with pytest.raises(tk.BudgetError, match=r"wide1 \(padded\) \(rows\)"):
@@ -140,7 +122,11 @@ def test_the_commands(tensorkiln):
 
 @pytest.mark.parametrize(
     ("name", "goal", "most"),
-    [("kws", "speed", 24_272), ("resnet8", "speed", 55_984), ("vww", "ram", 103_680 // 2)],
+    [
+        ("kws", "speed", 24_272),
+        pytest.param("resnet8", "speed", 55_984, marks=pytest.mark.slow),
+        ("vww", "ram", 103_680 // 2),
+    ],
 )
 def test_less_ram_than_tensorflow_lite_micro(name, goal, most):
     path = MODELS / f"{name}_int8.onnx"

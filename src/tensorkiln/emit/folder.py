@@ -90,7 +90,8 @@ def write_folder(
         errors=interface.errors,
         kernels=entry.calls,
         peak=[
-            BufferInfo(x.name + " (scratch)" * isinstance(x, Scratch), x.nbytes) for x in arena.peak
+            BufferInfo(x.name + " (scratch)" * isinstance(x, Scratch), arena.bytes_of(x))
+            for x in arena.peak
         ],
         files=sorted([*texts, *others]),
         float_nodes=list(program.float_nodes),

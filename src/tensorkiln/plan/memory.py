@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import itertools
 import random
+from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from tensorkiln.loops.buffers import ALIGNMENT, Buffer, Persistent, Scratch
 from tensorkiln.loops.statements import Block, For, Forever, Kernel, tensors_used
@@ -28,19 +30,33 @@ class Arena:
     lifetimes: dict[Buffer, tuple[int, int]]
     # The step at which each kernel runs, in the order that they are written.
     kernel_steps: list[int]
+    threads: int = 1
+
+    def bytes_of(self, buffer: Buffer) -> int:
+        """What it holds; for scratch memory, the room of all threads."""
+        return footprint(buffer) * self.threads if isinstance(buffer, Scratch) else buffer.nbytes
+
+    def kernels_during(self, buffer: Buffer) -> range:
+        first, last = self.lifetimes[buffer]
+        return range(bisect_left(self.kernel_steps, first), bisect_right(self.kernel_steps, last))
+
+    @cached_property
+    def in_use(self) -> list[int]:
+        """The bytes that hold something while each kernel runs. Shared ones count once."""
+        totals, reached = [0] * len(self.kernel_steps), [0] * len(self.kernel_steps)
+        for buffer, start in sorted(self.offsets.items(), key=lambda item: item[1]):
+            end = start + self.bytes_of(buffer)
+            for kernel in self.kernels_during(buffer):
+                totals[kernel] += max(end - max(start, reached[kernel]), 0)
+                reached[kernel] = max(reached[kernel], end)
+        return totals
 
     @property
     def peak(self) -> list[Buffer]:
-        """The buffers that are alive when a kernel needs the most, the largest first."""
-        spans = self.lifetimes.items()
-        moments = ([x for x, (a, b) in spans if a <= step <= b] for step in self.kernel_steps)
-        return sorted(max(moments, key=self._covered, default=[]), key=lambda x: -x.nbytes)
-
-    def _covered(self, buffers: Sequence[Buffer]) -> int:
-        total = reached = 0
-        for start, end in sorted((self.offsets[x], self.offsets[x] + x.nbytes) for x in buffers):
-            total, reached = total + max(end - max(start, reached), 0), max(reached, end)
-        return total
+        """The buffers that are alive when the most is in use, the largest first."""
+        fullest = max(range(len(self.in_use)), key=self.in_use.__getitem__, default=-1)
+        alive = (buffer for buffer in self.lifetimes if fullest in self.kernels_during(buffer))
+        return sorted(alive, key=self.bytes_of, reverse=True)
 
     def __str__(self) -> str:
         rows = [
@@ -72,7 +88,7 @@ def allocate(program: Program, threads: int = 1, thorough: bool = False) -> Aren
     offsets = packing.place(sorted(lifetimes, key=lambda each: (each not in lower, -sizes[each])))
     if thorough and offsets:
         offsets = packing.improved(offsets)
-    return Arena(packing.top(offsets)[0], offsets, lifetimes, steps)
+    return Arena(packing.top(offsets)[0], offsets, lifetimes, steps, threads)
 
 
 class _Packing:

@@ -24,7 +24,7 @@ from tensorkiln.errors import Error, ModelError, UnsupportedError
 from tensorkiln.lower.missing import RefusedNodesError
 from tensorkiln.quantization.layer_noise import LayerNoise
 from tensorkiln.report import remedies
-from tensorkiln.report.kernels import Buffer, Kernel, buffers_of, bytes_in_use, kernels_of
+from tensorkiln.report.kernels import Buffer, Kernel, buffers_of, kernels_of
 from tensorkiln.report.nodes import Node, name_apart, nodes_of
 from tensorkiln.report.source import Argument, Source
 from tensorkiln.rewrite import catalogue
@@ -142,8 +142,8 @@ def _describe(found: Inspection, manifest: Manifest, plan: Plan) -> None:
         for ports in (manifest.inputs, manifest.outputs, manifest.states)
     )
     found.dims, found.costs = manifest.dims, Costs.of(manifest)
-    found.kernels, found.buffers = kernels_of(plan, manifest), buffers_of(plan, manifest.threads)
-    found.arena_in_use = bytes_in_use(found.buffers, len(found.kernels))
+    found.kernels, found.buffers = kernels_of(plan, manifest), buffers_of(plan)
+    found.arena_in_use = plan.arena.in_use
     found.float_nodes = manifest.float_nodes
     functions = {call.function.name: call.function for call in plan.calls}
     found.code = {name: function.definition for name, function in functions.items()}

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import bisect
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tensorkiln.compiler import Plan
@@ -12,7 +11,6 @@ from tensorkiln.emit import Manifest
 from tensorkiln.emit.manifest import KernelInfo
 from tensorkiln.loops import statements as ir
 from tensorkiln.loops.buffers import Scratch, Weights
-from tensorkiln.plan.memory import footprint
 from tensorkiln.te import Tensor
 
 
@@ -85,39 +83,19 @@ def kernels_of(plan: Plan, manifest: Manifest) -> list[Kernel]:
     return kernels
 
 
-def buffers_of(plan: Plan, threads: int) -> list[Buffer]:
+def buffers_of(plan: Plan) -> list[Buffer]:
     users: dict[Tensor, list[int]] = defaultdict(list)
     for position, call in enumerate(plan.calls):
         for buffer in call.buffers:
             users[buffer].append(position)
-    steps, buffers = plan.arena.kernel_steps, []
-    for buffer, (start, end) in plan.arena.lifetimes.items():
-        first, last = bisect.bisect_left(steps, start), bisect.bisect_right(steps, end) - 1
-        if first > last:
-            continue  # It lives and dies between two kernels.
-        scratch = isinstance(buffer, Scratch)
-        size = footprint(buffer) * threads if scratch else buffer.nbytes
-        place = plan.arena.offsets[buffer], size, first, last
-        buffers.append(Buffer(buffer.name, str(buffer.dtype), *place, scratch, users[buffer]))
+    arena, buffers = plan.arena, []
+    for buffer in arena.lifetimes:
+        # It may live and die between two kernels.
+        if during := arena.kernels_during(buffer):
+            place = arena.offsets[buffer], arena.bytes_of(buffer), during[0], during[-1]
+            scratch = isinstance(buffer, Scratch)
+            buffers.append(Buffer(buffer.name, str(buffer.dtype), *place, scratch, users[buffer]))
     return buffers
-
-
-def bytes_in_use(buffers: Sequence[Buffer], kernels: int) -> list[int]:
-    """How much of the arena holds something while each kernel runs."""
-    stretches: list[list[tuple[int, int]]] = [[] for _ in range(kernels)]
-    for buffer in sorted(buffers, key=lambda each: each.offset):
-        for position in range(buffer.first, buffer.last + 1):
-            stretches[position].append((buffer.offset, buffer.offset + buffer.bytes))
-    return [_covered(each) for each in stretches]
-
-
-def _covered(stretches: Sequence[tuple[int, int]]) -> int:
-    """A result may overlap what it is computed from."""
-    total = reached = 0
-    for start, end in stretches:
-        total += max(end - max(start, reached), 0)
-        reached = max(reached, end)
-    return total
 
 
 def _in_loops(block: ir.Block, inside: bool = False) -> Iterator[bool]:
