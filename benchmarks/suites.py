@@ -67,14 +67,15 @@ def upsampler(groups: int) -> Callable[[], Path]:
 
 
 def resnet50_int8(label: str, **settings: bool) -> Callable[[], Path]:
-    """Calibrated on noise, which serves for timing."""
+    """Calibrated on noise, which serves for timing. ONNX Runtime is fastest with uint8."""
 
     def write() -> Path:
         path, source = zoo.EXPORTS / f"resnet50-int8-{label}.onnx", zoo.exported("resnet50")()
         if not path.exists():
             images = np.random.default_rng(0).standard_normal((4, 1, 3, 224, 224), np.float32)
             name = onnx.load(source).graph.input[0].name
-            onnx.save(tk.quantize(source, [{name: x} for x in images], **settings), path)
+            batches = [{name: image} for image in images]
+            onnx.save(tk.quantize(source, batches, activations="uint8", **settings), path)
         return path
 
     return write
