@@ -18,33 +18,36 @@ _SAME_IN_ONNX = {
     "COS": "Cos",
     "DIV": "Div",
     "ELU": "Elu",
-    "EQUAL": "Equal",
     "EXP": "Exp",
     "FLOOR": "Floor",
-    "GREATER": "Greater",
-    "GREATER_EQUAL": "GreaterOrEqual",
     "HARD_SWISH": "HardSwish",
-    "LESS": "Less",
-    "LESS_EQUAL": "LessOrEqual",
     "LOG": "Log",
     "LOGICAL_AND": "And",
     "LOGICAL_NOT": "Not",
     "LOGICAL_OR": "Or",
     "LOGISTIC": "Sigmoid",
-    "MAXIMUM": "Max",
-    "MINIMUM": "Min",
     "MUL": "Mul",
     "NEG": "Neg",
     "POW": "Pow",
     "PRELU": "PRelu",
     "RELU": "Relu",
     "ROUND": "Round",
-    "SELECT_V2": "Where",
     "SIGN": "Sign",
     "SIN": "Sin",
     "SQRT": "Sqrt",
     "SUB": "Sub",
     "TANH": "Tanh",
+}
+# These only compare and choose, which tensors that are quantized alike can do as integers.
+_CHOICES = {
+    "EQUAL": "Equal",
+    "GREATER": "Greater",
+    "GREATER_EQUAL": "GreaterOrEqual",
+    "LESS": "Less",
+    "LESS_EQUAL": "LessOrEqual",
+    "MAXIMUM": "Max",
+    "MINIMUM": "Min",
+    "SELECT_V2": "Where",
 }
 _CLAMPS = {"RELU6": (0.0, 6.0), "RELU_N1_TO_1": (-1.0, 1.0), "RELU_0_TO_1": (0.0, 1.0)}
 _REDUCTIONS = {
@@ -64,6 +67,11 @@ elementwise = functools.partial(translates, channels=Channels.EITHER)
 @elementwise(*_SAME_IN_ONNX)
 def same(g: Graph, *inputs: Tensor) -> str:
     return g.op(_SAME_IN_ONNX[g.operator.kind], *inputs)
+
+
+@elementwise(*_CHOICES, numbers=Numbers.MOVED)
+def choose(g: Graph, *inputs: Tensor) -> str:
+    return g.op(_CHOICES[g.operator.kind], *inputs)
 
 
 @elementwise(*_CLAMPS)
@@ -97,7 +105,7 @@ def add_n(g: Graph, *terms: Tensor) -> str:
     return functools.reduce(functools.partial(g.op, "Add"), map(g.name_of, terms))
 
 
-@elementwise("NOT_EQUAL")
+@elementwise("NOT_EQUAL", numbers=Numbers.MOVED)
 def not_equal(g: Graph, a: Tensor, b: Tensor) -> str:
     return g.op("Not", g.op("Equal", a, b))
 
@@ -118,7 +126,7 @@ def floor_mod(g: Graph, a: Tensor, b: Tensor) -> str:
     return g.op("Where", opposed, g.op("Add", rest, b), rest)
 
 
-@translates("SELECT")
+@translates("SELECT", numbers=Numbers.MOVED)
 def select(g: Graph, condition: Tensor, yes: Tensor, no: Tensor) -> str:
     """A condition of one axis chooses along the first."""
     if condition.rank == 1 < yes.rank:
