@@ -3,9 +3,8 @@ cmake_minimum_required(VERSION 3.20)
 
 set(MODEL "" CACHE FILEPATH "The network, as .onnx or .tflite: 1x49x10x1 features to 12 scores")
 set(CORE cortex-m4 CACHE STRING "cortex-m4, cortex-m7 or cortex-m55")
-set(PYTHON python3 CACHE STRING "A Python that has Tensorkiln")
 if(NOT EXISTS "${MODEL}")
-  message(FATAL_ERROR "Give the network's file with -DMODEL=. README.md says where to get one.")
+  message(FATAL_ERROR "Give the network's file with -DMODEL=. docs/targets.md says which one.")
 endif()
 
 set(CMAKE_SYSTEM_NAME Generic)
@@ -13,23 +12,16 @@ set(CMAKE_C_COMPILER arm-none-eabi-gcc)
 set(CMAKE_TRY_COMPILE_TARGET_TYPE STATIC_LIBRARY)
 project(keywords C)
 
-# Each model becomes a folder of C with a CMakeLists.txt of its own, which gives a library.
-function(add_model name file)
-  execute_process(
-    COMMAND "${PYTHON}" -m tensorkiln compile "${file}" --target ${CORE} --name ${name} -o ${name}
-    WORKING_DIRECTORY "${PROJECT_BINARY_DIR}" COMMAND_ERROR_IS_FATAL ANY)
-  add_subdirectory("${PROJECT_BINARY_DIR}/${name}" "${name}-objects")
-endfunction()
-
+find_package(Tensorkiln REQUIRED)
 execute_process(
-  COMMAND "${PYTHON}" "${PROJECT_SOURCE_DIR}/front_end.py" "${PROJECT_BINARY_DIR}/front_end.onnx"
+  COMMAND python3 "${PROJECT_SOURCE_DIR}/front_end.py" "${PROJECT_BINARY_DIR}/front_end.onnx"
   COMMAND_ERROR_IS_FATAL ANY)
-add_model(front_end "${PROJECT_BINARY_DIR}/front_end.onnx")
-add_model(kws "${MODEL}")
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${MODEL}" front_end.py)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS front_end.py)
+tensorkiln_add_model(front_end "${PROJECT_BINARY_DIR}/front_end.onnx" --target ${CORE})
+tensorkiln_add_model(kws "${MODEL}" --target ${CORE})
 
 # The manifest has the core's flags, and the names that the header's macros are made of.
-file(READ "${PROJECT_BINARY_DIR}/kws/kws.json" manifest)
+file(READ "${PROJECT_BINARY_DIR}/tensorkiln/kws/c/kws.json" manifest)
 string(JSON flags GET "${manifest}" cflags)
 string(REGEX MATCHALL "-[^\"]+" flags "${flags}")
 string(JSON input GET "${manifest}" inputs 0 c_name)

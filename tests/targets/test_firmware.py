@@ -33,7 +33,8 @@ def listen(folder, model, sound, core, rate=RATE):
         file.setparams((1, 2, rate, 0, "NONE", ""))
         file.writeframes(sound.astype("<i2").tobytes())
     paths = os.pathsep.join(map(os.path.abspath, sys.path))
-    settings = os.environ | {"PYTHON": sys.executable, "PYTHONPATH": paths, "CFLAGS": "-Werror"}
+    programs = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    settings = os.environ | {"PATH": programs, "PYTHONPATH": paths, "CFLAGS": "-Werror"}
     command = [FIRMWARE / "run", model, "a sound, of seconds.wav", core]
     done = subprocess.run(command, cwd=folder, env=settings, capture_output=True, text=True)
     return re.findall(r"heard: (.*)", done.stdout) or done.stdout + done.stderr

@@ -166,6 +166,11 @@ class TestIndicesOf32Bits:
         trials = [{"n": ints(value + step)} for value in WIDE for step in (0, 5 * (value < 2**62))]
         self.agree(nodes, inputs, trials, constants | {"square": floats(3, 3)}, max_size=16)
 
+    def test_memory_that_they_cannot_reach_is_refused(self):
+        graph = model_of([node("Neg", "x")], {"x": floats(1)}, shapes={"x": ["n"]})
+        with pytest.raises(tk.ModelError, match="32-bit indices of wasm32"):
+            tk.compile(graph, target="wasm32", dims={"n": (1, 1 << 28)})
+
     def test_wide_pads(self):
         trials = [{"n": ints(value, 0)} for value in WIDE] + [{"n": ints(2**32, -(2**32))}]
         self.agree([node("Pad", "x n")], {"x": floats(5), "n": ints(0, 0)}, trials, max_size=16)

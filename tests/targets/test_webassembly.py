@@ -72,6 +72,14 @@ def test_the_module_imports_nothing_and_gets_the_right_answer(compiler, weights,
     np.testing.assert_allclose(y, onnx_runtime(NETWORK, INPUTS)["y"].ravel(), atol=1e-5)
 
 
+def test_numbers_as_text_need_no_imports_either(tmp_path):
+    graph = model_of(
+        [node("Cast", "x", "text", to=8), node("Cast", "text", to=1)], {"x": floats(2)}
+    )
+    body = "return [...model.run({ x: Float32Array.of(1.5, -300) }).y];"
+    assert in_node(tmp_path, graph, body) == [1.5, -300]
+
+
 def test_bad_arguments_are_refused_in_words(tmp_path):
     body = f"""
         const good = {ARGUMENTS};

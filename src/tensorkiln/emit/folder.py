@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tensorkiln.emit import javascript, weights
+from tensorkiln.emit.containers import port_bytes
 from tensorkiln.emit.entry import EntryPrinter
 from tensorkiln.emit.interface import CONTEXT_FIELDS, Interface
 from tensorkiln.emit.kernels import Call, Function
 from tensorkiln.emit.manifest import FORMAT_VERSION, BufferInfo, Manifest
 from tensorkiln.emit.preamble import Preamble, support_text
 from tensorkiln.emit.rendering import render
+from tensorkiln.errors import ModelError
 from tensorkiln.loops.buffers import ALIGNMENT, Scratch
 from tensorkiln.plan import Arena
 from tensorkiln.program import Program
@@ -96,6 +98,8 @@ def write_folder(
         files=sorted([*texts, *others]),
         float_nodes=list(program.float_nodes),
     )
+    if target.is_bare:
+        _require_small_addresses(manifest)
     texts[f"{name}.h"] = render(
         "header.h",
         name,
@@ -107,6 +111,15 @@ def write_folder(
     texts |= javascript.module_texts(manifest) if for_the_web else {}
     write_texts(folder, texts | descriptions(manifest))
     return manifest, entry.kernels.calls
+
+
+def _require_small_addresses(manifest: Manifest) -> None:
+    needed = manifest.arena_bytes + manifest.weight_bytes + sum(map(port_bytes, manifest.ports))
+    if needed >= 1 << 31:
+        raise ModelError(
+            f"the model takes {needed:,} bytes, and the 32-bit indices of {manifest.target} reach "
+            "2 GB. Quantize it, or compile it for smaller sizes."
+        )
 
 
 def descriptions(manifest: Manifest) -> dict[str, str]:

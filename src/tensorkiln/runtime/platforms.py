@@ -201,7 +201,8 @@ class WebAssembly(Platform):
             # Most models need no C library, and Zig would first have to build one.
             self.toolchain.run([*flags, "-nostdlib"], module.parent)
         except ToolchainError:
-            self.toolchain.run([*flags, "-mexec-model=reactor", "-lm"], module.parent)
+            library = [str(SUPPORT / "wasi.c"), "-mexec-model=reactor", "-lm"]
+            self.toolchain.run([*flags, *library], module.parent)
 
     def command(self, image: Path) -> list[str]:
         # Optimised from the first call, as it would be after a few.

@@ -148,8 +148,12 @@ class _Loops:
         self.outer = axes[: len(axes) - len(self.run)]
         self.length = te.product(axis.extent for axis in self.run)
         self.step = Axis("k", te.ceildiv(self.length, self.stride))
-        self.unroll = max(self.dot.unroll, points([self.half]))
         self.width = self.tile.vectors * self.dot.lanes
+        # With no loop left in the sum or over panels, gcc would hoist more constants than fit NEON.
+        short = points([*self.outer, self.step]) <= self.dot.unroll
+        flat = short and points([self.column]) <= self.width
+        looped = flat and self.machine.target.multiplies_by_lane
+        self.unroll = max(1 if looped else self.dot.unroll, points([self.half]))
         # Which row of its tile a row is, and where it is staged.
         self.slot, self.pitch = Axis("slot", self.tile.rows), points([self.step]) * self.stride
         self.scratch = Scratch(self.tile.rows * self.pitch, self.dot.operand, "rows")
