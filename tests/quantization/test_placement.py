@@ -5,6 +5,7 @@ import pytest
 import tensorkiln as tk
 from harness import floats, ints, model_of, node, onnx_runtime
 from quantization.networks import IMAGES, Qdq, batched, convnet, fidelity, sqnr, weights
+from tensorkiln.graph.folding import LARGE
 
 pytestmark = pytest.mark.usefixtures("no_compiler")
 DQ, Q = "DequantizeLinear", "QuantizeLinear"
@@ -171,6 +172,14 @@ def test_tied_weights_are_stored_once():
     nodes = [node("MatMul", "x w", "a"), node("Tanh", "a", "b"), node("MatMul", "b w")]
     graph = Qdq(tk.quantize(batched(nodes, x, {"w": weights(16, 16)}), x))
     assert sum(each.size == 256 for each in graph.constants.values()) == 1
+
+
+def test_a_classifier_tied_to_a_large_table_leaves_no_float_copy():
+    x, table = ints([3, 1, 4]), floats(LARGE // 64 + 1, 64)
+    nodes = [node("Gather", "t x", "e"), node("Transpose", "t", "w"), node("MatMul", "e w")]
+    model = model_of(nodes, {"x": x}, {"t": table})
+    quantized = tk.quantize(model, activations="float")
+    assert quantized.ByteSize() < 0.56 * table.nbytes and fidelity(model, quantized, x) > 35
 
 
 def test_an_output_that_a_layer_reads_too():

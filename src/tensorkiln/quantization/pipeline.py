@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -90,19 +89,20 @@ class _Work:
         )
         self._scored = held_out or self._samples
         self._labels = None if job.labels is None else read_labels(job.labels, observer.note)
+        self._judge: Judge | None = None
 
     def imported(self, encodings: Path) -> qdq.Plan:
         graph = self._model.graph
         preparation.raise_opset(self._model)
         plan = complete(graph, aimet.read(encodings, graph, self._observer.note))
         self.report.layers = [LayerReport.of(layer.node, plan) for layer in layers_of(graph)]
+        self._judge = self._make_judge()
         return plan
 
     def calibrated(self) -> qdq.Plan:
         placement, asked = self._prepare()
         planner = Planner(self._model, placement, self._settings)
-        # The judge comes first, so that labels which do not fit are refused before the long work.
-        judge = self._judge
+        self._judge = self._make_judge()
         if self._samples is not None:
             self._observer.progress(f"Calibrating on {len(self._samples)} samples")
             planner.calibrate(asked, self._samples, self._runner)
@@ -111,10 +111,7 @@ class _Work:
                 if self._settings.calibration == "auto":
                     search.choose_calibration(planner, asked, self._samples)
                 self.report.calibration = planner.method
-        trials = (
-            judge and self._scored and search.Trials(planner, judge, self._runner, self._scored)
-        )
-        chosen, ranking = self._search(trials, asked) if trials else (asked, {})
+        chosen, ranking = self._search(planner, asked)
         plan = planner.plan(chosen)
         self.report.layers = [
             dataclasses.replace(
@@ -136,8 +133,8 @@ class _Work:
             self.report.quality = judge.assess(run)
         self.report.measured_with = "the evaluator" if self._runner.fell_back else "compiled C"
 
-    @cached_property
-    def _judge(self) -> Judge | None:
+    def _make_judge(self) -> Judge | None:
+        """This comes early, so that labels which do not fit are refused before the long work."""
         is_wanted = self._job.measure or self._settings.has_floor or self._settings.analyze
         if self._scored is None or not is_wanted:
             return None
@@ -172,11 +169,12 @@ class _Work:
             self._observer.note(f"these nodes keep float weights: {counts}")
         return placement, precisions
 
-    def _search(
-        self, trials: search.Trials, asked: Precisions
-    ) -> tuple[Precisions, dict[Group, float]]:
+    def _search(self, planner: Planner, asked: Precisions) -> tuple[Precisions, dict[Group, float]]:
         """The precisions that meet the floor, if there is one, and the ranking, if one was made."""
+        if self._judge is None or self._scored is None:
+            return asked, {}
         settings, report = self._settings, self.report
+        trials = search.Trials(planner, self._judge, self._runner, self._scored)
         chosen, ranking = asked, {}
         if settings.has_floor:
             report.quality = trials.compiled(asked)

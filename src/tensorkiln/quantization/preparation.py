@@ -92,6 +92,8 @@ def _opset_for(model: ir.Model) -> int:
 def regularize(model: ir.Model, add_biases: bool) -> None:
     """Give each layer plain weights and a plain bias that nothing else uses."""
     names = Names(model)
+    for node in [node for node in model.graph if kind_of(node) == "Transpose"]:
+        _untie(node, names)
     for layer in layers_of(model.graph):
         node = layer.node
         if len(layer.weights.uses()) > 1 or layer.weights.is_graph_output():
@@ -110,6 +112,16 @@ def regularize(model: ir.Model, add_biases: bool) -> None:
             own = names.constant(name_of(layer.bias), array_of(layer.bias))
             use[0].replace_input_with(use[1], own)
     drop_unused(model.graph)
+
+
+def _untie(transpose: ir.Node, names: Names) -> None:
+    """Rewriting copies no large table, but a classifier tied to one needs scales of its own."""
+    table, result = transpose.inputs[0], transpose.outputs[0]
+    if table and is_constant(table) and kind_of(only_reader(result)) in PRODUCTS:
+        transposed = array_of(table).transpose(transpose.attributes.get_ints("perm"))
+        result.replace_all_uses_with(names.constant(name_of(result), transposed))
+        assert transpose.graph is not None
+        transpose.graph.remove(transpose, safe=True)
 
 
 def _plain_gemm(layer: Layer, names: Names) -> None:
