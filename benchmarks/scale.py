@@ -32,18 +32,17 @@ def save(path: Path, nodes: list[onnx.NodeProto], shape: list[int], weights: lis
 
 
 def deep(path: Path, layers: int) -> None:
-    """Residual layers, each a convolution, a Relu and an Add."""
+    """Residual layers, each a product, a Relu and an Add."""
     random, nodes, weights = np.random.default_rng(0), [], []
     for n in range(layers):
-        side = 3 if n % 2 else 1
-        values = random.standard_normal((8, 8, side, side), np.float32) / 100
+        values = random.standard_normal((8, 8), np.float32) / 100
         weights.append(numpy_helper.from_array(values, f"w{n}"))
         nodes += [
-            helper.make_node("Conv", [f"x{n}", f"w{n}"], [f"c{n}"], pads=[side // 2] * 4),
+            helper.make_node("MatMul", [f"x{n}", f"w{n}"], [f"c{n}"]),
             helper.make_node("Relu", [f"c{n}"], [f"r{n}"]),
             helper.make_node("Add", [f"r{n}", f"x{n}"], [f"x{n + 1}"]),
         ]
-    save(path, nodes, [1, 8, 8, 8], weights)
+    save(path, nodes, [1, 8], weights)
 
 
 def heavy(path: Path, size: int, layers: int = 10, external: bool = True) -> None:

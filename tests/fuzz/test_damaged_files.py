@@ -80,6 +80,12 @@ HARMFUL = {
     "a function that calls itself": functions(1, "b = f.F0(a)"),
     "a cycle": graph("a = Add(x, y) y = Neg(a)"),
     "an undefined value": graph("y = Add(x, nothing)"),
+    "an operator from a later opset, with too many inputs": graph("y = Expm1(x, x)"),
+    "a choice of one branch": graph(
+        "y = If(c) <then_branch = g () => (z) { z = Neg(x) }>", inputs="float[4] x, bool c"
+    ),
+    "the shape of nothing": graph("y = Shape()"),
+    "a body by reference": functions(1, "b = If(a) <then_branch: graph = @given>"),
     "loops at the limit": nested(6, LOOP, inputs="float[4] x, int64 k"),
     "deep loops": nested(20, LOOP, inputs="float[4] x, int64 k"),
     "branches at the limit": nested(24, BRANCH, inputs="float[4] x, bool c"),

@@ -205,7 +205,7 @@ def _pairs(options: list[str] | None, flag: str) -> Iterator[tuple[str, str]]:
 
 
 def _extent(text: str, where: str) -> int | tuple[int, int]:
-    match = re.fullmatch(r"(\d+)(?:\.\.(\d+))?", text.strip())
+    match = re.fullmatch(r"(\d{1,19})(?:\.\.(\d{1,19}))?", text.strip())
     if match is None:
         raise ModelError(f"{where}: a size is a number or a range such as 1..512, not {text!r}")
     return (int(match[1]), int(match[2])) if match[2] else int(match[1])
@@ -223,6 +223,6 @@ def _value(text: str) -> Any:
     for spelling in (text, text.lower(), f"[{text}]" if text else text):
         try:
             return json.loads(spelling)
-        except ValueError:
+        except (ValueError, RecursionError):
             continue
     return text

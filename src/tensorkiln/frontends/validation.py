@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnx import AttributeProto, TensorProto
 
 from tensorkiln import limits
-from tensorkiln.errors import ModelError
+from tensorkiln.errors import ModelError, UnsupportedError
 
 _TYPES = frozenset(ir.DataType) - {ir.DataType.UNDEFINED}
 _NUMBER_FIELDS = ("float_data", "int32_data", "int64_data", "double_data", "uint64_data")
@@ -92,6 +92,10 @@ def _check_declared_shape(shape: onnx.TensorShapeProto) -> None:
 def _check_attribute(attribute: AttributeProto) -> None:
     if attribute.type == AttributeProto.UNDEFINED:
         raise ModelError(f"the attribute {attribute.name!r} has no type")
+    if attribute.ref_attr_name and attribute.type in (AttributeProto.GRAPH, AttributeProto.GRAPHS):
+        raise UnsupportedError(
+            f"a local function cannot be given a graph, as {attribute.name!r} is"
+        )
     holds_tensor = attribute.type == AttributeProto.TENSOR and not attribute.ref_attr_name
     if holds_tensor and not attribute.HasField("t"):
         raise ModelError(f"the attribute {attribute.name!r} holds no tensor")

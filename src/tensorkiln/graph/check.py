@@ -76,23 +76,11 @@ class _Inlining:
         self._known[graph] = None
         total = _Extent(len(graph))
         for node in graph:
-            parts = [self.extent(body, depth + 1) for body in subgraphs(node) if body is not None]
-            if called := self._functions.get(node.op_identifier()):
-                parts = [self._call(called, parts, depth)]
-            for inner in parts:
+            called = self._functions.get(node.op_identifier())
+            for body in [called.graph] if called else subgraphs(node):
+                inner = self.extent(body, depth + 1)
                 total.nodes += inner.nodes
                 total.levels = max(total.levels, inner.levels + 1)
                 total.loops = max(total.loops, inner.loops + (node.op_type in _LOOPS))
         self._known[graph] = total
         return total
-
-    def _call(self, function: ir.Function, passed: list[_Extent], depth: int) -> _Extent:
-        """At worst, each node of the function runs every graph that it is given."""
-        defaults = (x.value for x in function.attributes.values() if isinstance(x.value, ir.Graph))
-        passed = passed + [self.extent(body, depth + 1) for body in defaults]
-        own = self.extent(function.graph, depth + 1)
-        return _Extent(
-            own.nodes * (1 + sum(each.nodes for each in passed)),
-            own.levels + max((each.levels for each in passed), default=0),
-            own.loops + max((each.loops for each in passed), default=0),
-        )

@@ -102,7 +102,7 @@ class Inference:
 
     def _control_flow(self, node: ir.Node, bodies: list[ir.Graph]) -> list[_Partial]:
         results = [[self[value] for value in body.outputs] for body in bodies]
-        if node.op_type == "If":
+        if node.op_type == "If" and len(bodies) == 2:
             return [_either(*pair) for pair in zip(*results, strict=False)]
         if node.op_type in ("Loop", "Scan"):
             return [(facts.dtype, None) for facts in results[0][node.op_type == "Loop" :]]

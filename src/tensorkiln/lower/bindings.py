@@ -150,7 +150,8 @@ def require_known(given: Iterable[str], known: Sequence[str], kind: str) -> None
 
 def _constant(value: ir.Value, dtype: DType, given: Any) -> Tensor:
     try:
-        array = np.asarray(given).astype(dtype.numpy)
+        with np.errstate(all="ignore"):
+            array = np.asarray(given).astype(dtype.numpy)
     except (TypeError, ValueError, OverflowError):
         raise ModelError(f"the constant for {value.name!r} is not of type {dtype}") from None
     if not (dtype.is_float or dtype.is_string) and not np.array_equal(array, given):

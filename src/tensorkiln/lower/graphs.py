@@ -15,6 +15,7 @@ from tensorkiln.errors import Error, ModelError, UnsupportedError
 from tensorkiln.flow import Optional, Region, Value
 from tensorkiln.flow.values import content_of
 from tensorkiln.graph import constant_array, describe
+from tensorkiln.graph.signatures import NEWEST_OPSET
 from tensorkiln.lower import functions, narrow, nodes
 from tensorkiln.lower.integers import Integers
 from tensorkiln.lower.missing import NotComputedError, refusal
@@ -107,8 +108,9 @@ class Lowering:
             with tracing() as trace:
                 inputs = [x and content_of(x) for x in inputs]
             self.region.replay(trace)
-        if schema is not None:
-            nodes.check_against(schema, node, inputs)
+        # Exporters use some operators in opsets from before the standard had them.
+        if rules := schema or nodes.schema_of(node.domain, node.op_type, NEWEST_OPSET):
+            nodes.check_against(rules, node, inputs)
         if (node.domain, node.op_type) == ("", "Constant"):
             return [Constant(nodes.constant_value(node), node.outputs[0].name or "")]
         definition = ops.lookup(node.domain, node.op_type, opset)

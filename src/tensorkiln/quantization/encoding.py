@@ -114,7 +114,8 @@ class Encoding:
     def _codes(self, values: Array) -> Array:
         scale, zero = self.spread(values.shape)
         exact = np.float64 if self.dtype.bits > 16 else np.float32
-        steps = np.rint(values.astype(exact, copy=False) / scale) + zero.astype(exact)
+        with np.errstate(over="ignore"):
+            steps = np.rint(values.astype(exact, copy=False) / scale) + zero.astype(exact)
         return np.asarray(np.clip(steps, self.dtype.lowest, self.dtype.highest))
 
 

@@ -115,7 +115,9 @@ class Cleanup:
         return True
 
     def _read_size_earlier(self, node: ir.Node, scope: _Scope) -> list[ir.Node]:
-        if node.op_type not in ("Shape", "Gather", "Slice") or not node.inputs[0]:
+        if node.op_type not in ("Shape", "Gather", "Slice"):
+            return []
+        if not (node.inputs and node.inputs[0] and node.outputs):
             return []
         reader = node if node.op_type == "Shape" else node.inputs[0].producer()
         result = self._facts[node.outputs[0]]
