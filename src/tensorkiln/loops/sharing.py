@@ -17,6 +17,7 @@ from tensorkiln.loops.statements import (
     element_of,
     map_expressions,
     statements,
+    variables_defined,
 )
 from tensorkiln.loops.vectorize import VECTOR_TYPES
 from tensorkiln.te import Expr, index
@@ -104,10 +105,7 @@ def hoist_indices(block: Block) -> Block:
 
 
 def _hoist_from(loop: For, changing: set[Var]) -> list[Statement]:
-    varying = set(changing)
-    for statement in statements([loop]):
-        varying.update([statement.axis] if isinstance(statement, For) else [])
-        varying.update([statement.variable] if isinstance(statement, Let) else [])
+    varying = changing.union(*map(variables_defined, statements([loop])))
     names: dict[Expr, Var] = {}
 
     def invariant(atom: Expr) -> bool:

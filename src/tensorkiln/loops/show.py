@@ -63,7 +63,8 @@ def _lines(block: ir.Block, name: Names) -> Iterator[str]:
                 yield from suite("while True", body)
             case ir.If(condition, then, otherwise):
                 yield from suite(f"if {text(condition)}", then)
-                yield from suite("else", otherwise) if otherwise else ()
+                if otherwise:
+                    yield from suite("else", otherwise)
             case ir.Kernel(body, schedule, nodes):
                 yield from suite(f"kernel {schedule} {list(nodes)}", body, Names())
             case ir.Nest(axes, target, value, nodes):

@@ -194,16 +194,23 @@ def tensors_used(block: Iterable[Statement]) -> list[Tensor]:
     return list(dict.fromkeys(load.tensor for load in loads(*expressions(block))))
 
 
+def variables_defined(statement: Statement) -> tuple[Var, ...]:
+    """By the statement itself, and not by those inside it."""
+    match statement:
+        case Let(variable) | For(variable) | Kernel(part=Axis() as variable):
+            return (variable,)
+        case Nest(axes):
+            return axes
+    return ()
+
+
 def free_variables(block: Iterable[Statement]) -> list[Var]:
     """The variables that come from outside the block, oldest first."""
     used: set[Var] = set()
     defined: set[Var] = set()
     for statement in statements(block):
-        axes = (statement.axis,) if isinstance(statement, For) else getattr(statement, "axes", ())
-        defined.update(
-            [statement.part] if isinstance(statement, Kernel) and statement.part is not None else []
-        )
-        extents = [as_index(axis.extent) for axis in axes]
+        bound = variables_defined(statement)
+        extents = [as_index(axis.extent) for axis in bound if isinstance(axis, Axis)]
         used.update(*[expr.free for expr in (*statement.expressions, *extents)])
-        defined.update([statement.variable] if isinstance(statement, Let) else axes)
+        defined.update(bound)
     return sorted(used - defined, key=lambda variable: variable.serial)

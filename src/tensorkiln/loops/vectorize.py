@@ -62,6 +62,11 @@ class Span:
         return Apply("load", (first, count), load.dtype, self.lanes)
 
 
+def vector_at(first: Expr, lanes: int) -> Expr:
+    """A full vector of the elements from `first` on. With one lane it is that element."""
+    return first if lanes == 1 else Apply("load", (first, te.as_index(lanes)), first.dtype, lanes)
+
+
 def pack(scalars: Sequence[Expr]) -> Expr:
     if all(scalar is scalars[0] for scalar in scalars):
         return scalars[0]
@@ -122,9 +127,7 @@ def vectorize(root: Expr, span: Span) -> Expr:
 def _dot_across(dot: Expr, span: Span) -> Expr:
     """The second operands of neighbouring points lie side by side, padded to whole vectors."""
     a, b, _ = dot.args
-    count = b.lanes * span.lanes
-    first = span.at(loads(b)[0], 0)
-    read: Expr = Apply("load", (first, te.as_index(count)), b.dtype, count)
+    read = vector_at(span.at(loads(b)[0], 0), b.lanes * span.lanes)
     return fixed.dot(a, fixed.nibbles(read, b.args[1]) if is_op(b, "nibbles") else read)
 
 

@@ -16,10 +16,9 @@ from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontends.ranges import Range
 from tensorkiln.lower.containers import unwrapped
 from tensorkiln.te import Dim, Size, Tensor
+from tensorkiln.te.checks import LARGEST_SIZE
 
 Extent: TypeAlias = int | tuple[int, int]
-
-_LARGEST_SIZE = (1 << 31) - 1
 
 
 @dataclass(frozen=True)
@@ -127,8 +126,8 @@ class Binder:
             lo, hi = map(operator.index, extent if isinstance(extent, Iterable) else [extent] * 2)
         except (TypeError, ValueError):
             raise ModelError(f"{label} must be a whole number or a pair, not {extent!r}") from None
-        if not 0 <= lo <= hi <= _LARGEST_SIZE:
-            raise ModelError(f"{label} must lie in 0..{_LARGEST_SIZE}, smaller end first: {extent}")
+        if not 0 <= lo <= hi <= LARGEST_SIZE:
+            raise ModelError(f"{label} must lie in 0..{LARGEST_SIZE}, smaller end first: {extent}")
         least, most = self._valid.get(label, (0, None))
         if lo < least or (most is not None and hi > most):
             raise ModelError(

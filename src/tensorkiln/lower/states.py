@@ -77,10 +77,8 @@ class States:
 
     def _next(self, port: Port, results: Mapping[str, Value]) -> Tensor:
         value = results[port.source]
-        if not isinstance(value, Tensor) or (value.dtype, value.rank) != (
-            port.dtype,
-            len(port.shape),
-        ):
+        wanted = port.dtype, len(port.shape)
+        if not isinstance(value, Tensor) or (value.dtype, value.rank) != wanted:
             raise ModelError(
                 f"the output {port.source!r} must have the type and the rank of its state, "
                 f"{port.name!r}: {port.dtype}{list(port.shape)}"

@@ -18,8 +18,8 @@ from tensorkiln.ops.registry import operator
 from tensorkiln.ops.shapes import sizes_in
 from tensorkiln.te import Axis, Dim, Expr, Status, Tensor, index
 from tensorkiln.te.interpret import tabulate
+from tensorkiln.te.known import is_known
 from tensorkiln.te.tensor import Constant
-from tensorkiln.te.traverse import loads
 
 # 2 / (4 / 7) is halfway between two elements, though float32 makes it 3.4999998.
 _TIE = 1e-6
@@ -84,8 +84,7 @@ def _table(shape: Sequence[Dim], element: Callable[..., Expr]) -> Tensor:
     """Like `te.compute`, but stored: at compile time if it can be."""
     axes = [Axis("i", size) for size in shape]
     value = element(*axes)
-    known = all(isinstance(load.tensor, Constant) for load in loads(value))
-    fixed = known and value.free <= set(axes) and all(isinstance(size, int) for size in shape)
+    fixed = is_known(value) and all(isinstance(size, int) for size in shape)
     # Each step of the formula is an array of doubles while the table is made.
     if fixed and limits.table_allowance().spend(64 * te.upper(te.product(shape))):
         return te.constant(np.array(tabulate(value, axes)), name="resize_table")

@@ -11,7 +11,7 @@ from tensorkiln.dtypes import FLOAT32
 from tensorkiln.loops.statements import Block, Nest, Statement
 from tensorkiln.program import Program
 from tensorkiln.schedules.constants import is_constant, is_worth_a_table
-from tensorkiln.schedules.contraction import as_contraction
+from tensorkiln.schedules.products import as_contraction
 from tensorkiln.te import Expr
 from tensorkiln.te.expr import Apply, Const, Reduce, is_op
 from tensorkiln.te.interpret import tabulate

@@ -25,8 +25,9 @@ from tensorkiln.loops.statements import (
     statements,
 )
 from tensorkiln.program import Port, Program
-from tensorkiln.schedules import Machine, contraction
+from tensorkiln.schedules import Machine
 from tensorkiln.schedules.access import activations, step
+from tensorkiln.schedules.products import as_contraction, best_contraction
 from tensorkiln.te import Axis, Expr, Shape, Tensor, index, upper
 from tensorkiln.te.expr import Load
 from tensorkiln.te.tensor import Assembly, Compute, Constant, Mutable
@@ -52,7 +53,7 @@ def _channels_read_by(nest: Nest, many: int) -> tuple[Tensor, int] | None:
 
     Its windows read each element many times, so it pays to transpose on the way there.
     """
-    product = contraction.as_contraction(nest)
+    product = as_contraction(nest)
     for load in activations(product.sum.body) if product else []:
         axes = nest.reductions[0].axes
         deep = [axis for axis in axes if axis in load.free and upper(axis.extent) >= many]
@@ -187,7 +188,7 @@ class _Layout:
         return sorted(range(nest.target.tensor.rank), key=depth)
 
     def _axis_order(self, nest: Nest) -> list[Axis]:
-        if product := contraction.recognize(nest, self._machine):
+        if product := best_contraction(nest, self._machine):
             if product.has_constant_panel:
                 return [*product.rows, *product.batch, *product.columns]
             if len(product.sum.axes) == 1:

@@ -2,18 +2,12 @@
 
 from __future__ import annotations
 
-import math
-
 from tensorkiln import te
 from tensorkiln.loops.statements import Nest
 from tensorkiln.te import Axis, Expr, index
 from tensorkiln.te.expr import Apply, Load, Reduce
-from tensorkiln.te.tensor import Constant
+from tensorkiln.te.tensor import Constant, points
 from tensorkiln.te.traverse import loads, substitute, walk
-
-
-def points(axes: tuple[Axis, ...] | list[Axis]) -> int:
-    return math.prod(te.upper(axis.extent) for axis in axes)
 
 
 def activations(expr: Expr) -> list[Load]:

@@ -20,15 +20,16 @@ from tensorkiln.loops.buffers import Scratch
 from tensorkiln.loops.statements import Nest
 from tensorkiln.loops.vectorize import vectorize
 from tensorkiln.schedules import vectors
-from tensorkiln.schedules.access import points, step
+from tensorkiln.schedules.access import step
 from tensorkiln.schedules.constants import packed
-from tensorkiln.schedules.contraction import as_contraction
 from tensorkiln.schedules.machine import Machine
 from tensorkiln.schedules.parallel import in_order
+from tensorkiln.schedules.products import as_contraction
 from tensorkiln.te import Axis, Dim, Expr, Tensor
 from tensorkiln.te.expr import Load, Reduce
 from tensorkiln.te.reductions import reduce
 from tensorkiln.te.scalar import binary
+from tensorkiln.te.tensor import points
 from tensorkiln.te.traverse import loads, replace, replace_loads, substitute
 
 _KEYS_IN_A_CHUNK = 96

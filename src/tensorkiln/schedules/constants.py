@@ -16,26 +16,25 @@ from tensorkiln.dtypes import BOOL, INDEX, INT32, Array
 from tensorkiln.loops.buffers import Weights
 from tensorkiln.loops.statements import Nest
 from tensorkiln.te import Axis, Dim, Expr
-from tensorkiln.te.expr import Load, Reduce, is_op
+from tensorkiln.te.expr import Load, is_op
 from tensorkiln.te.interpret import tabulate_in_pieces
-from tensorkiln.te.tensor import Constant
-from tensorkiln.te.traverse import find, loads, rewrite, walk
+from tensorkiln.te.known import is_known
+from tensorkiln.te.tensor import Constant, points
+from tensorkiln.te.traverse import loads, rewrite, walk
 
 _FREE_ELEMENTS = 1024
 
 
 def is_constant(expr: Expr) -> bool:
     """Whether it reads constants, and nothing else that only a run can know."""
-    read = loads(expr)
-    known = all(isinstance(variable, Axis) for variable in expr.free) and not find(Reduce, expr)
-    return bool(read) and known and all(isinstance(load.tensor, Constant) for load in read)
+    return expr.reads_memory and is_known(expr)
 
 
 def fits_a_table(expr: Expr, axes: Sequence[Axis]) -> bool:
     """Whether it is constant, and has hardly more elements than the constants that it reads."""
     if not expr.free.issubset(axes) or not is_constant(expr):
         return False
-    size = math.prod(te.upper(axis.extent) for axis in axes if axis in expr.free)
+    size = points(axis for axis in axes if axis in expr.free)
     return size <= 2 * sum(load.tensor.capacity for load in loads(expr)) + _FREE_ELEMENTS
 
 
@@ -103,21 +102,20 @@ def packed(
 def _sharing_bytes(codes: Weights, position: Expr, distance: int) -> Expr:
     """Read a code of less than a byte as an int32. Those in one byte are `distance` apart."""
     bits, stored = codes.dtype.bits, codes.dtype.wide
-    fields = 8 // bits
+    fields, mask = 8 // bits, (1 << bits) - 1
     group = fields * distance
     size = -(-codes.capacity // group) * group
 
     def make() -> Array:
         values = np.zeros(size, np.uint8)
         values[: codes.capacity] = codes.make().astype(stored.numpy).ravel().view(np.uint8)
-        shifted = (values.reshape(-1, fields, distance) & (1 << bits) - 1) << np.uint8(
-            np.arange(0, 8, bits)[:, None]
-        )
+        starts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
+        shifted = (values.reshape(-1, fields, distance) & mask) << starts
         return np.asarray(np.bitwise_or.reduce(shifted, axis=1)).view(stored.numpy)
 
     weights = Weights(size // fields, stored, codes.name, make)
     byte = te.cast(Load(weights, [position // group * distance + position % distance]), INT32)
     start = position // distance % fields * bits
     if codes.dtype.lowest:
-        return byte << te.cast(32 - bits - start, INT32) >> 32 - bits
-    return byte >> te.cast(start, INT32) & (1 << bits) - 1
+        return (byte << te.cast(32 - bits - start, INT32)) >> (32 - bits)
+    return (byte >> te.cast(start, INT32)) & mask

@@ -1,4 +1,4 @@
-"""Sums of products: convolutions of any rank and grouping, matrix and batched products.
+"""The loops of a sum of products in floating point.
 
 A tile of rows by vectors stays in registers for the whole sum. One factor is broadcast from
 wherever it lies. The other is read from panels that are a tile wide: packed at compile time if it
@@ -7,137 +7,32 @@ is constant, and else into scratch memory.
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tensorkiln import te
-from tensorkiln.dtypes import FLOAT32, INT32
+from tensorkiln.dtypes import FLOAT32
 from tensorkiln.loops import Builder, steps, tiles
 from tensorkiln.loops.buffers import Scratch, Weights
-from tensorkiln.loops.promotion import SMALL_INTEGERS
-from tensorkiln.loops.statements import Nest, Statement, map_expressions
+from tensorkiln.loops.statements import Statement, map_expressions
 from tensorkiln.loops.vectorize import Span, vectorize
 from tensorkiln.schedules import tiling
-from tensorkiln.schedules.access import activations, points, step
-from tensorkiln.schedules.constants import code_bits, fits_a_table, pack_constants, packed, table
+from tensorkiln.schedules.access import activations
+from tensorkiln.schedules.constants import code_bits, pack_constants, packed, table
 from tensorkiln.schedules.machine import Machine
 from tensorkiln.schedules.parallel import share_of
 from tensorkiln.schedules.prefetch import epilogue_data, next_panel
+from tensorkiln.schedules.products import Contraction
 from tensorkiln.te import Axis, Dim, Expr, index
-from tensorkiln.te.expr import Apply, Load, Reduce, is_op
-from tensorkiln.te.traverse import loads, replace, substitute
+from tensorkiln.te.expr import Apply, Load
+from tensorkiln.te.tensor import points
+from tensorkiln.te.traverse import loads, substitute
 
 # A panel that comes from memory must serve this many tiles to be worth the trip or the copy.
 _FEWEST_PASSES, _FEWEST_PASSES_STAGED = 8, 48
 _FEWEST_STREAMS = 3
 # With more rows, quantized weights are decoded once into scratch memory, not by each tile.
 _MOST_ROWS_DECODING = 4
-
-
-@dataclass(frozen=True)
-class Contraction:
-    """A nest around one sum whose terms are `broadcast * panel`, in this order."""
-
-    nest: Nest
-
-    @property
-    def sum(self) -> Reduce:
-        return self.nest.reductions[0]
-
-    @property
-    def broadcast(self) -> Expr:
-        return self.sum.body.args[0]
-
-    @property
-    def panel(self) -> Expr:
-        return self.sum.body.args[1]
-
-    @property
-    def rows(self) -> list[Axis]:
-        return [axis for axis in self.nest.axes if axis not in self.panel.free]
-
-    @property
-    def columns(self) -> list[Axis]:
-        own = self.panel.free - self.broadcast.free
-        return [axis for axis in self.nest.axes if axis in own]
-
-    @property
-    def batch(self) -> list[Axis]:
-        shared = self.panel.free & self.broadcast.free
-        return [axis for axis in self.nest.axes if axis in shared]
-
-    @property
-    def is_integer(self) -> bool:
-        return self.sum.dtype is INT32
-
-    @property
-    def has_constant_panel(self) -> bool:
-        return fits_a_table(self.panel, [*self.nest.axes, *self.sum.axes])
-
-    def __str__(self) -> str:
-        """The problem, as a tuning record names it."""
-        groups = {
-            "batch": self.batch,
-            "rows": self.rows,
-            "columns": self.columns,
-            "sum": self.sum.axes,
-        }
-        sizes = {name: "x".join(str(points([x])) for x in axes) for name, axes in groups.items()}
-        panel = "constant" if self.has_constant_panel else "varying"
-        return ", ".join([*(f"{name} {size}" for name, size in sizes.items() if size), panel])
-
-    def with_factors(self, broadcast: Expr, panel: Expr) -> Contraction:
-        total = self.sum.rebuild([broadcast * panel, self.sum.initial])
-        value = replace(self.nest.value, {self.sum: total})
-        return Contraction(dataclasses.replace(self.nest, value=value))
-
-
-def as_contraction(nest: Nest) -> Contraction | None:
-    if len(nest.reductions) != 1:
-        return None
-    (total,) = nest.reductions
-    if total.op != "add" or not is_op(total.body, "mul"):
-        return None
-    fitting = (x.reads_memory and (x.dtype is FLOAT32 or _is_code(x)) for x in total.body.args)
-    return Contraction(nest) if all(fitting) else None
-
-
-def _is_code(factor: Expr) -> bool:
-    widened = factor.dtype is INT32 and is_op(factor, "cast")
-    return widened and factor.args[0].dtype in SMALL_INTEGERS
-
-
-def recognize(nest: Nest, machine: Machine) -> Contraction | None:
-    """The cheaper way to see the nest as a contraction, if its vectors would be filled."""
-    given = as_contraction(nest)
-    if given is None:
-        return None
-    swapped = given.with_factors(given.panel, given.broadcast)
-    best = min(given, swapped, key=lambda each: _relative_cost(each, machine.lanes))
-    along_sum = all(
-        any(step(load, axis) == 1 and te.upper(axis.extent) >= 8 for axis in best.sum.axes)
-        for load in activations(best.sum.body)
-    )
-    worth = _relative_cost(best, machine.lanes) < (3 if along_sum else 2 * machine.lanes)
-    return best if worth and best.columns else None
-
-
-def _relative_cost(contraction: Contraction, lanes: int) -> float:
-    """The time that it takes, as a multiple of that of its multiply-adds in full vectors."""
-    columns = points(contraction.columns)
-    cost = -(-columns // lanes) * lanes / columns + (not contraction.columns)
-    if not contraction.has_constant_panel:
-        read = activations(contraction.panel)
-        in_line = all(any(step(x, axis) == 1 for axis in contraction.columns) for x in read)
-        cost += (1 if in_line else 2 * lanes) / points(contraction.rows)
-        # Integer weights are made to be a panel: packed for the instruction, with their sums known.
-        cost += lanes * (contraction.is_integer and not activations(contraction.broadcast))
-    if len(contraction.nest.target.args) == 1:
-        target = contraction.nest.target
-        scattered = all(step(target, axis) != 1 for axis in contraction.columns)
-        cost += scattered * 2 * lanes / points(contraction.sum.axes)
-    return cost
 
 
 def candidates(product: Contraction, machine: Machine) -> dict[tiling.Tile, float]:
@@ -212,11 +107,11 @@ def _prepare(
         across = machine.lanes if streams and not is_coded else width
         panels = _packed_panels(product, column, across, machine.lanes)
         product = product.with_factors(product.broadcast, panels)
-    if (
-        points(product.rows) > _MOST_ROWS_DECODING
-        if is_coded
-        else not contraction.has_constant_panel and _needs_staging(product, column, tile)
-    ):
+    if is_coded:
+        is_staged = points(product.rows) > _MOST_ROWS_DECODING
+    else:
+        is_staged = not contraction.has_constant_panel and _needs_staging(product, column, tile)
+    if is_staged:
         staged = product
         scratch = Scratch(depth * width, FLOAT32, "panel")
         position = te.ravel(product.sum.axes, [axis.extent for axis in product.sum.axes])
@@ -225,8 +120,7 @@ def _prepare(
     batch = contraction.batch
     nest = steps.coalesce(pack_constants(product.nest, column), keep=[*batch, column])
     rows = [axis for axis in nest.axes if axis is not column and axis not in batch]
-    nest, line = steps.fuse(nest, [] if tile.crosses_lines else rows[:-1], "y")
-    nest, row = steps.fuse(nest, rows if tile.crosses_lines else rows[-1:], "m")
+    nest, line, row = tile.fuse_rows(nest, rows)
     return _Loops(code, Contraction(nest), line, row, column, tile, staged, machine)
 
 
@@ -243,14 +137,14 @@ def _packed_panels(product: Contraction, column: Axis, width: int, lanes: int) -
     position = panel * width + lane
 
     def layout(part: Expr) -> Load:
-        batch, inner = ([x for x in axes if x in part.free] for axes in groups)
+        batch = [axis for axis in product.batch if axis in part.free]
+        inner = [axis for axis in product.sum.axes if axis in part.free]
         if column not in part.free:
             return table(part, [*batch, *inner])
         value = substitute(part, {column: te.minimum(position, count - 1)})
         read_at = [*batch, column // width, *inner, column % width]
         return table(value, [*batch, panel, *inner, lane], read_at)
 
-    groups = product.batch, product.sum.axes
     return packed(product.panel, [*product.batch, column, *product.sum.axes], layout, lanes)
 
 

@@ -15,13 +15,14 @@ from tensorkiln.loops import Builder, steps, tiles
 from tensorkiln.loops.buffers import Scratch
 from tensorkiln.loops.statements import Let, Nest
 from tensorkiln.schedules import tiling, vectors
-from tensorkiln.schedules.access import activations, points
+from tensorkiln.schedules.access import activations
 from tensorkiln.schedules.constants import packed, table
-from tensorkiln.schedules.contraction import Contraction, as_contraction
 from tensorkiln.schedules.machine import Machine
 from tensorkiln.schedules.parallel import in_order
+from tensorkiln.schedules.products import Contraction, as_contraction
 from tensorkiln.te import Axis, Expr
 from tensorkiln.te.expr import Const, Load, Reduce, Var, is_op
+from tensorkiln.te.tensor import points
 from tensorkiln.te.traverse import replace, substitute
 
 _FEWEST_ROWS, _MOST_ROWS = 32, 1024
@@ -123,7 +124,7 @@ def _staged(
     code: Builder, weights: Expr, order: Sequence[Axis], read_at: Sequence[Expr], machine: Machine
 ) -> Load:
     """Pack the weights of one tap during the run."""
-    scratch, shape = Scratch(points(list(order)), FLOAT32, "panel"), [x.extent for x in order]
+    scratch, shape = Scratch(points(order), FLOAT32, "panel"), [x.extent for x in order]
     vectors.emit(
         code, Nest(tuple(order), Load(scratch, [te.ravel(order, shape)]), weights), machine
     )

@@ -10,12 +10,13 @@ from tensorkiln import te
 from tensorkiln.loops import Builder
 from tensorkiln.loops.statements import Nest, tensors_read, tensors_written
 from tensorkiln.schedules import attention, contraction, gathered, rows, vectors
-from tensorkiln.schedules.access import activations, points
-from tensorkiln.schedules.contraction import Contraction
+from tensorkiln.schedules.access import activations
 from tensorkiln.schedules.machine import Machine
+from tensorkiln.schedules.products import Contraction, best_contraction
 from tensorkiln.schedules.single import choose, emit_nest, is_cheap_to_repeat
 from tensorkiln.schedules.tiling import Tile
 from tensorkiln.te import Tensor
+from tensorkiln.te.tensor import points
 
 LONGEST_GROUP = 12
 _FEWEST_PIXELS_IN_A_BAND = 18
@@ -81,7 +82,7 @@ def _siblings(nests: Sequence[Nest], private: Private, machine: Machine) -> Grou
     products: dict[Contraction, Tile] = {}
     signatures = set()
     for nest in nests:
-        product = contraction.recognize(vectors.in_memory_order(nest), machine)
+        product = best_contraction(vectors.in_memory_order(nest), machine)
         if product is None or product.is_integer or product.batch or not product.has_constant_panel:
             break
         sources = frozenset(load.tensor for load in activations(product.broadcast))
@@ -107,7 +108,7 @@ def _rows(nests: Sequence[Nest], private: Private, machine: Machine) -> Group | 
         return None
     count, best = te.product(axis.extent for axis in first.axes), None
     for length in range(1, len(nests) + 1):
-        if contraction.recognize(nests[length - 1], machine):
+        if best_contraction(nests[length - 1], machine):
             break
         if (found := rows.recognize(nests[:length], count)) is None:
             break

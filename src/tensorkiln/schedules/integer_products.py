@@ -19,19 +19,18 @@ from tensorkiln.dtypes import INT8, INT32, Array
 from tensorkiln.loops import Builder, steps, tiles
 from tensorkiln.loops.buffers import Scratch
 from tensorkiln.loops.statements import Nest
-from tensorkiln.loops.vectorize import Span
+from tensorkiln.loops.vectorize import Span, vector_at
 from tensorkiln.schedules import staging
-from tensorkiln.schedules.access import points
 from tensorkiln.schedules.constants import code_bits, pack_constants, table
-from tensorkiln.schedules.contraction import Contraction
 from tensorkiln.schedules.machine import Machine
 from tensorkiln.schedules.parallel import in_order, share_of
+from tensorkiln.schedules.products import Contraction
 from tensorkiln.schedules.tiling import Tile
 from tensorkiln.targets import Dot
 from tensorkiln.te import Axis, Dim, Expr, fixed
-from tensorkiln.te.expr import Apply, Load, Reduce, is_op
+from tensorkiln.te.expr import Load, Reduce, is_op
 from tensorkiln.te.interpret import tabulate
-from tensorkiln.te.tensor import position_on
+from tensorkiln.te.tensor import points, position_on
 from tensorkiln.te.traverse import replace, substitute, walk
 
 # In instructions.
@@ -47,8 +46,7 @@ def emit(code: Builder, product: Contraction, machine: Machine) -> str:
     nest = steps.coalesce(nest, keep=[*batch, column, *product.sum.axes])
     rows = [axis for axis in nest.axes if axis is not column and axis not in batch]
     tile = _choose(product, dot, rows, machine)
-    nest, line = steps.fuse(nest, [] if tile.crosses_lines else rows[:-1], "y")
-    nest, row = steps.fuse(nest, rows if tile.crosses_lines else rows[-1:], "m")
+    nest, line, row = tile.fuse_rows(nest, rows)
     with code.nested(batch, parallel=True):
         _Loops(code, Contraction(nest), dot, tile, batch, line, row, column, machine).write()
     return f"integer {tile.rows}x{tile.vectors * dot.lanes}"
@@ -100,7 +98,7 @@ def _choose(product: Contraction, dot: Dot, rows: Sequence[Axis], machine: Machi
     vectors, depth = -(-points(product.columns) // dot.lanes), points(product.sum.axes)
 
     def instructions(tile: Tile) -> float:
-        run = points(list(rows if tile.crosses_lines else rows[-1:]))
+        run = points(rows if tile.crosses_lines else rows[-1:])
         whole, left = divmod(vectors, tile.vectors)
         total = 0.0
         for count, height in tiles.even_strips(run, tile.rows):
@@ -114,7 +112,7 @@ def _choose(product: Contraction, dot: Dot, rows: Sequence[Axis], machine: Machi
     shapes = {
         Tile(height, width, crosses)
         for most_rows, most_vectors in dot.tiles
-        for height in range(1, min(most_rows, points(list(rows))) + 1)
+        for height in range(1, min(most_rows, points(rows)) + 1)
         for width in range(1, min(most_vectors, vectors) + 1)
         for crosses in {False, len(rows) > 1}
     }
@@ -211,20 +209,20 @@ class _Loops:
         """The nest, with one dot product for each step of its sum."""
         depth, total = self.dot.depth, self.product.sum
         source, initial = _codes(self.product.broadcast), total.initial
-        position = self.step * self.stride + position_on(self.half) * depth
+        position = self._first_term
         if self.is_staged:
             if shift := staging.shift(source.dtype, self.dot.operand):
                 initial = initial - shift * self._panel_sums()
             source = Load(self.scratch, [self.slot * self.pitch + position])
         else:
             source = self._along_run(source, position)
-        weights = _vector_at(panels, depth)
+        weights = vector_at(panels, depth)
         if self.half.extent == 2:
             weights = fixed.nibbles(weights, self.half * 4)
         if depth == 1:
             term = te.cast(source, INT32) * te.cast(weights, INT32)
         else:
-            term = fixed.dot(_vector_at(source, depth), weights)
+            term = fixed.dot(vector_at(source, depth), weights)
         summed = Reduce("add", term, initial, [*self.outer, self.step, self.half])
         nest = self.product.nest
         nest = dataclasses.replace(nest, value=replace(nest.value, {total: summed}))
@@ -238,6 +236,11 @@ class _Loops:
             nest = steps.split(nest, self.step, factor)[0]
         return pack_constants(nest, self.column)
 
+    @property
+    def _first_term(self) -> Expr:
+        """Where in the run one dot product starts."""
+        return self.step * self.stride + position_on(self.half) * self.dot.depth
+
     def _along_run(self, expr: Expr, position: Expr) -> Expr:
         digits = te.unravel(position, [axis.extent for axis in self.run])
         return substitute(expr, dict(zip(self.run, digits, strict=True)))
@@ -246,10 +249,7 @@ class _Loops:
         """The element of the panels, the axes that they are laid out along, and where to read."""
         panel = Axis("panel", te.ceildiv(self.column.extent, self.width))
         lane, part = Axis("lane", self.width), Axis("part", self.dot.depth)
-        n, k = (
-            panel * self.width + lane,
-            self.step * self.stride + position_on(self.half) * self.dot.depth + part,
-        )
+        n, k = panel * self.width + lane, self._first_term + part
         element = self._along_run(substitute(_codes(self.product.panel), {self.column: n}), k)
         element = te.where((n < self.column.extent) & (k < self.length), element, 0)
         if self.half.extent == 2:
@@ -283,10 +283,6 @@ def _loading_once(nest: Nest, inner: Axis) -> Nest:
     """One load of a row serves all the steps along `inner`, each of which takes a part of it."""
     (dot,) = (node for node in walk(nest.value) if is_op(node, "dot"))
     row = dot.args[0]
-    whole = _vector_at(substitute(row.args[0], {inner: 0}), row.lanes * points([inner]))
+    whole = vector_at(substitute(row.args[0], {inner: 0}), row.lanes * points([inner]))
     value = replace(nest.value, {row: fixed.part(whole, inner, row.lanes)})
     return dataclasses.replace(nest, value=value)
-
-
-def _vector_at(first: Expr, lanes: int) -> Expr:
-    return first if lanes == 1 else Apply("load", (first, te.as_index(lanes)), first.dtype, lanes)

@@ -6,11 +6,12 @@ from tensorkiln.loops import Builder, tiles
 from tensorkiln.loops.sharing import hoist_indices
 from tensorkiln.loops.statements import Kernel, map_expressions
 from tensorkiln.schedules import parallel
-from tensorkiln.schedules.access import operations, points
+from tensorkiln.schedules.access import operations
 from tensorkiln.schedules.constants import packed
-from tensorkiln.schedules.contraction import as_contraction
 from tensorkiln.schedules.groups import Group
 from tensorkiln.schedules.machine import Machine
+from tensorkiln.schedules.products import as_contraction
+from tensorkiln.te.tensor import points
 
 _WORTH_A_MODE_SWITCH = 4096
 

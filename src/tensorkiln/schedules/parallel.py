@@ -74,9 +74,8 @@ def _evenness(block: ir.Block, threads: int) -> float:
 def _own_evenness(loop: ir.For, threads: int) -> float:
     # A varying extent is judged at the middle of its range.
     count = max((te.lower(loop.axis.extent) + te.upper(loop.axis.extent)) // 2, 1)
-    return (
-        count / (-(-count // threads) * threads) * (1 if isinstance(loop.axis.extent, int) else 0.9)
-    )
+    busy = count / (-(-count // threads) * threads)
+    return busy if isinstance(loop.axis.extent, int) else busy * 0.9
 
 
 def _divided(block: ir.Block, part: Axis, threads: int) -> ir.Block:
@@ -86,13 +85,13 @@ def _divided(block: ir.Block, part: Axis, threads: int) -> ir.Block:
             if own >= min(_EVEN_ENOUGH, _evenness(statement.body, threads)):
                 start, length = share_of(statement.axis.extent, part, threads)
                 axis = Axis(statement.axis.name, length)
-                return ir.For(axis, rebound(statement.body, {statement.axis: start + axis}))
+                return ir.For(axis, _rebound(statement.body, {statement.axis: start + axis}))
         return statement.with_blocks(lambda inner: _divided(inner, part, threads))
 
     return tuple(map(divided, block))
 
 
-def rebound(block: ir.Block, values: dict[Axis, Dim]) -> ir.Block:
+def _rebound(block: ir.Block, values: dict[Axis, Dim]) -> ir.Block:
     """Substitute in a block, the extents of its loops included."""
     result: list[ir.Statement] = []
     for statement in block:
@@ -103,5 +102,5 @@ def rebound(block: ir.Block, values: dict[Axis, Dim]) -> ir.Block:
                 new = Axis(old.name, substitute(te.as_index(old.extent), values))
                 statement, inner = dataclasses.replace(statement, axis=new), {**values, old: new}
         changed = statement.with_expressions(lambda expr: substitute(expr, values))
-        result.append(changed.with_blocks(functools.partial(rebound, values=inner)))
+        result.append(changed.with_blocks(functools.partial(_rebound, values=inner)))
     return tuple(result)

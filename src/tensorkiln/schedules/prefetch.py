@@ -9,9 +9,9 @@ from tensorkiln.dtypes import FLOAT32
 from tensorkiln.loops.buffers import ALIGNMENT
 from tensorkiln.loops.statements import Nest, Prefetch, Statement
 from tensorkiln.loops.vectorize import Span
-from tensorkiln.schedules.access import points
 from tensorkiln.schedules.machine import Machine
 from tensorkiln.te import Axis, Dim, Expr
+from tensorkiln.te.tensor import points
 from tensorkiln.te.traverse import loads, substitute, unguarded
 
 LINE = ALIGNMENT // FLOAT32.size
@@ -27,7 +27,7 @@ def next_panel(
     """
     if passes > 2 * width:
         return []
-    size, start = points(list(axes)) * width, substitute(here, dict.fromkeys(axes, 0))
+    size, start = points(axes) * width, substitute(here, dict.fromkeys(axes, 0))
     share, extents = -(-width // passes), [axis.extent for axis in axes]
     progress = (number * te.product(extents) + te.ravel(axes, extents)) * share
     distance = _LEAST_DISTANCE if passes == 1 else max(size, _LEAST_DISTANCE)

@@ -10,12 +10,12 @@ from tensorkiln.loops import Builder, steps
 from tensorkiln.loops.buffers import Scratch
 from tensorkiln.loops.statements import Nest
 from tensorkiln.schedules import vectors
-from tensorkiln.schedules.access import points
 from tensorkiln.schedules.machine import Machine
 from tensorkiln.schedules.parallel import in_order
 from tensorkiln.schedules.single import emit_nest
 from tensorkiln.te import Axis, Dim, Expr, Tensor, index
 from tensorkiln.te.expr import Load
+from tensorkiln.te.tensor import points
 from tensorkiln.te.traverse import loads, replace_loads
 
 

@@ -6,11 +6,11 @@ from tensorkiln.dtypes import FLOAT32
 from tensorkiln.loops import Builder, tiles
 from tensorkiln.loops.statements import Nest, map_expressions
 from tensorkiln.schedules import contraction, integer_products, vectors, winograd
-from tensorkiln.schedules.access import points
 from tensorkiln.schedules.constants import code_bits, pack_constants, packed
-from tensorkiln.schedules.contraction import Contraction
 from tensorkiln.schedules.machine import Machine
+from tensorkiln.schedules.products import Contraction, best_contraction
 from tensorkiln.schedules.tiling import Tile
+from tensorkiln.te.tensor import points
 
 # Winograd costs memory and some accuracy, so it must promise more than a tie.
 _WINOGRAD_MARGIN = 0.9
@@ -25,7 +25,7 @@ def emit_nest(code: Builder, nest: Nest, machine: Machine) -> str:
         nest.schedule(code, pack_constants(nest), machine)
         return "custom"
     nest = vectors.in_memory_order(nest)
-    product = contraction.recognize(nest, machine)
+    product = best_contraction(nest, machine)
     if product is None:
         return vectors.emit(code, nest, machine)
     if product.is_integer:
@@ -40,8 +40,9 @@ def choose(product: Contraction, machine: Machine) -> Tile | winograd.Plan:
     costs: dict[Tile | winograd.Plan, float] = {}
     costs.update(contraction.candidates(product, machine).items())
     # Transformed weights would no longer be as small as their codes.
-    for plan in winograd.candidates(product, machine) if not code_bits(product.panel) else ():
-        costs[plan] = winograd.cycles(plan, machine) * points(product.batch) / _WINOGRAD_MARGIN
+    if not code_bits(product.panel):
+        for plan in winograd.candidates(product, machine):
+            costs[plan] = winograd.cycles(plan, machine) * points(product.batch) / _WINOGRAD_MARGIN
     ranked = sorted(costs, key=costs.__getitem__)
     # The cost model is least sure between algorithms, so the best of each come first.
     leaders = {type(plan): plan for plan in reversed(ranked)}.values()
@@ -51,7 +52,7 @@ def choose(product: Contraction, machine: Machine) -> Tile | winograd.Plan:
 
 def is_cheap_to_repeat(nest: Nest, machine: Machine) -> bool:
     """Whether the nest loses nothing by being computed in bands."""
-    product = contraction.recognize(vectors.in_memory_order(nest), machine)
+    product = best_contraction(vectors.in_memory_order(nest), machine)
     if product is None:
         return True
     weights = points([*product.batch, *product.columns, *product.sum.axes]) * FLOAT32.size

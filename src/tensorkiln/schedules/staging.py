@@ -9,12 +9,14 @@ from tensorkiln import te
 from tensorkiln.dtypes import INT32, DType
 from tensorkiln.loops import Builder
 from tensorkiln.loops.statements import Nest
+from tensorkiln.loops.vectorize import vector_at
 from tensorkiln.schedules import vectors
-from tensorkiln.schedules.access import activations, points
+from tensorkiln.schedules.access import activations
 from tensorkiln.schedules.machine import Machine
 from tensorkiln.schedules.parallel import in_order
 from tensorkiln.te import Axis, Dim, Expr, index
-from tensorkiln.te.expr import Apply, Load
+from tensorkiln.te.expr import Load
+from tensorkiln.te.tensor import points
 from tensorkiln.te.traverse import substitute
 
 # Up to this many moves are written out.
@@ -53,7 +55,7 @@ def gather(
     widest = INT32.size * machine.lanes // place.dtype.size
     # Compilers convert the narrowest vectors element by element.
     fewest = 4 if source.dtype is place.dtype else 8
-    width = 1 if length < fewest else min(1 << length.bit_length() - 1, widest)
+    width = 1 if length < fewest else min(1 << (length.bit_length() - 1), widest)
     chunk = Axis("chunk", -(-length // width))
     looped, unrolled = [row, *axes[: -len(run)], chunk], list[Axis]()
     while looped and isinstance(looped[-1].extent, int):
@@ -65,9 +67,7 @@ def gather(
         # The last chunk overlaps the one before it.
         start = te.minimum(chunk * width, length - width)
         offset = substitute(load.args[0], dict.fromkeys(run, 0)) + start
-        element = Load(load.tensor, [substitute(offset, point)])
-        vector = Apply("load", (element, te.as_index(width)), load.dtype, width)
-        return element if width == 1 else vector
+        return vector_at(Load(load.tensor, [substitute(offset, point)]), width)
 
     with code.nested(looped):
         for numbers in itertools.product(*(range(points([axis])) for axis in unrolled)):

@@ -8,9 +8,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tensorkiln import te
+from tensorkiln.loops import steps
+from tensorkiln.loops.statements import Nest
 from tensorkiln.loops.tiles import even_strips
 from tensorkiln.targets import Target
-from tensorkiln.te import Dim
+from tensorkiln.te import Axis, Dim
 
 # A current core starts two multiply-adds and two loads in a cycle, of four instructions in all.
 _PORTS, _ISSUED, _LATENCY = 2, 4, 4.5
@@ -26,6 +28,12 @@ class Tile:
     # Whether a tile may run from the end of one line of an image into the next.
     crosses_lines: bool = False
 
+    def fuse_rows(self, nest: Nest, rows: Sequence[Axis]) -> tuple[Nest, Axis, Axis]:
+        """Leave two axes of `rows`: one over the lines, and the one that tiles run along."""
+        nest, line = steps.fuse(nest, [] if self.crosses_lines else rows[:-1], "y")
+        nest, row = steps.fuse(nest, rows if self.crosses_lines else rows[-1:], "m")
+        return nest, line, row
+
     def __str__(self) -> str:
         return f"{self.rows} rows x {self.vectors} vectors" + " across lines" * self.crosses_lines
 
@@ -36,7 +44,8 @@ def candidates(lines: Sequence[Dim], columns: Dim, target: Target) -> Iterator[T
         for rows in range(1, min(te.upper(te.product(lines)), _MOST_ROWS) + 1):
             if _registers(rows, vectors, target) <= target.registers:
                 yield Tile(rows, vectors)
-                yield from [Tile(rows, vectors, True)] if len(lines) > 1 else []
+                if len(lines) > 1:
+                    yield Tile(rows, vectors, crosses_lines=True)
 
 
 def _registers(rows: int, vectors: int, target: Target) -> int:

@@ -13,12 +13,13 @@ from tensorkiln.loops import Builder, steps, tiles
 from tensorkiln.loops.promotion import promoted
 from tensorkiln.loops.statements import Nest
 from tensorkiln.loops.vectorize import VECTOR_TYPES, across_lanes
-from tensorkiln.schedules.access import activations, points, step
+from tensorkiln.schedules.access import activations, step
 from tensorkiln.schedules.constants import pack_constants
 from tensorkiln.schedules.machine import Machine
 from tensorkiln.schedules.prefetch import LINE
 from tensorkiln.te import Axis, Expr, index
 from tensorkiln.te.expr import Apply, Load, Reduce, is_op
+from tensorkiln.te.tensor import points
 from tensorkiln.te.traverse import rewrite, walk
 
 # Enough independent sums to hide the latency of an addition.

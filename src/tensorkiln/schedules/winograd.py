@@ -22,22 +22,25 @@ from tensorkiln.loops.buffers import Scratch, Weights
 from tensorkiln.loops.statements import Nest
 from tensorkiln.loops.vectorize import Span
 from tensorkiln.schedules import cook_toom, tiling
-from tensorkiln.schedules.access import points
 from tensorkiln.schedules.constants import pack_constants
-from tensorkiln.schedules.contraction import Contraction, product_tile
+from tensorkiln.schedules.contraction import product_tile
 from tensorkiln.schedules.cook_toom import Transform
 from tensorkiln.schedules.machine import Machine
 from tensorkiln.schedules.parallel import in_order, share_of
 from tensorkiln.schedules.prefetch import LINE, next_panel
+from tensorkiln.schedules.products import Contraction
 from tensorkiln.schedules.tile_transforms import Places, transform_tile
 from tensorkiln.te import Axis, Dim, Expr, index
 from tensorkiln.te.expr import Load
 from tensorkiln.te.interpret import tabulate
+from tensorkiln.te.tensor import points
 from tensorkiln.te.traverse import loads, replace, substitute
 
 # Rounding errors multiply across dimensions, so two of them get smaller tiles than one.
 _LARGEST_TILE = {1: 8, 2: 6}
 _CYCLES_PER_TRANSFORMED_VECTOR = {1: 2.5, 2: 4.0}
+# In a block. The second number is allowed even where that many leave the cache.
+_FEWEST_TILES, _AFFORDED_TILES, _MOST_TILES = 12, 30, 36
 
 
 @dataclass(frozen=True)
@@ -126,9 +129,10 @@ def _with_block(plan: Plan, machine: Machine) -> Plan:
     """As many tiles as fit in cache, but enough to be worth a pass over the weights."""
     total = te.upper(te.product(plan.grid))
     each = math.prod(plan.sizes) * points([plan.channel]) * FLOAT32.size
-    most = min(max(machine.target.level2_bytes // 2 // each, 30), 36)
-    options = [dataclasses.replace(plan, block=size) for size in range(min(total, 12), most + 1)]
-    return min(options[: max(total - 11, 1)], key=lambda option: cycles(option, machine))
+    most = min(max(machine.target.level2_bytes // 2 // each, _AFFORDED_TILES), _MOST_TILES)
+    sizes = range(min(total, _FEWEST_TILES), min(total, most) + 1)
+    options = [dataclasses.replace(plan, block=size) for size in sizes]
+    return min(options, key=lambda option: cycles(option, machine))
 
 
 def cycles(plan: Plan, machine: Machine) -> float:
@@ -142,9 +146,8 @@ def cycles(plan: Plan, machine: Machine) -> float:
     transforms = vectors * _CYCLES_PER_TRANSFORMED_VECTOR[len(plan.slides)]
     weights = size * depth * columns * FLOAT32.size
     spilled = plan.block * size * depth * FLOAT32.size > target.level2_bytes // 2
-    return (
-        tiling.with_traffic(products * (1 + 0.05 * spilled), weights, blocks, target) + transforms
-    )
+    compute = products * (1 + 0.05 * spilled)
+    return tiling.with_traffic(compute, weights, blocks, target) + transforms
 
 
 def emit(code: Builder, plan: Plan, machine: Machine) -> str:
@@ -248,13 +251,8 @@ class _Writer:
         plan, width = self.plan, self.width
         point, row, lane = Axis("point", self.size), Axis("m", plan.block), Axis("lane", width)
         batch, c = plan.product.batch, plan.channel
-        shape = [
-            *(te.upper(axis.extent) for axis in batch),
-            self.panels,
-            self.size,
-            self.depth,
-            width,
-        ]
+        outer = [te.upper(axis.extent) for axis in batch]
+        shape = [*outer, self.panels, self.size, self.depth, width]
         weight = Load(self.weights, [te.ravel([*batch, panel, point, c, lane], shape)])
         source = Load(self.inputs, [point * self.input_stride + row * self.depth + c])
         target = Load(self.products, [(row * self.size + point) * width + lane])

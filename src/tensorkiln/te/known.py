@@ -1,4 +1,4 @@
-"""Reading small tensors, such as shapes and axes, at compile time."""
+"""What is known at compile time: formulas of constants, and small tensors such as shapes."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from typing import Any
 
 from tensorkiln import limits
 from tensorkiln.errors import UnsupportedError
-from tensorkiln.te.expr import Const, Expr, Load, Reduce
+from tensorkiln.te.expr import Axis, Const, Expr, Load, Reduce
 from tensorkiln.te.ratios import without_floats
 from tensorkiln.te.tensor import SMALL, Assembly, Compute, Constant, Tensor, positions
-from tensorkiln.te.traverse import find, replace_loads
+from tensorkiln.te.traverse import find, loads, replace_loads
 
 
 class NotConstantError(UnsupportedError):
@@ -29,6 +29,12 @@ def static_shape(tensor: Tensor, what: str) -> tuple[int, ...]:
     if len(sizes) != tensor.rank:
         raise NotConstantError(tensor, f"the shape of {what}")
     return sizes
+
+
+def is_known(expr: Expr) -> bool:
+    """Whether the compiler can work out its value at every position."""
+    constant = all(isinstance(load.tensor, Constant) for load in loads(expr))
+    return constant and all(isinstance(x, Axis) for x in expr.free) and not find(Reduce, expr)
 
 
 def is_small(tensor: Tensor) -> bool:

@@ -75,9 +75,8 @@ def widen(x: Expr) -> Expr:
     if small.bias == single.bias:
         return te.bitcast(bits << shift, FLOAT32)
     magnitude = bits & (small.sign - 1)
-    subnormal = te.cast(te.bitcast(magnitude, INT32), FLOAT32) * 2.0 ** (
-        1 - small.bias - small.mantissa
-    )
+    smallest = 2.0 ** (1 - small.bias - small.mantissa)
+    subnormal = te.cast(te.bitcast(magnitude, INT32), FLOAT32) * smallest
     result = (magnitude << shift) + ((single.bias - small.bias) << single.mantissa)
     result = te.where(magnitude < 1 << small.mantissa, te.bitcast(subnormal, UINT32), result)
     if small.largest < small.sign - 1:

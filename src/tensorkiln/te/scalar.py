@@ -134,8 +134,11 @@ def apply(op: str, args: Sequence[Expr], dtype: DType, lanes: int = 1) -> Expr:
         return args[0].args[0]
     if args[0].dtype.is_narrow and op in semantics.OPERATIONS:
         return cast(apply(op, [cast(x, x.dtype.wide) for x in args], dtype.wide, lanes), dtype)
-    if len(args) == 2 and (simpler := _identity(op, *args) or _on_sizes(op, args, dtype)):
-        return simpler[0]
+    if len(args) == 2:
+        if (simpler := _identity(op, *args)) is not None:
+            return simpler
+        if (simpler := _on_sizes(op, args, dtype)) is not None:
+            return simpler
     if op == "add" and is_op(args[0], "dot") and args[0].args[2] is Const(0, INT32):
         return Apply("dot", (*args[0].args[:2], args[1]), dtype, lanes)
     if op == "not" and is_op(args[0], "not"):
@@ -156,21 +159,21 @@ _INDEX_RULES: dict[str, Callable[..., Expr]] = {
 }
 
 
-def _identity(op: str, a: Expr, b: Expr) -> list[Expr]:
-    """The result, in a list, if a constant operand makes the operation trivial."""
+def _identity(op: str, a: Expr, b: Expr) -> Expr | None:
+    """The result, if a constant operand makes the operation trivial."""
     if isinstance(a, Const) and op in ("add", "mul", "and", "or", "min", "max"):
         a, b = b, a
     if not isinstance(b, Const):
-        return []
+        return None
     if (op in ("mul", "div") and b.value == 1) or (op in _ZERO_IS_NEUTRAL and b.value == 0):
-        return [a]
+        return a
     if op in ("and", "or") and a.dtype is BOOL:
-        return [a if b.value == (op == "and") else b]
+        return a if b.value == (op == "and") else b
     if op in ("min", "max") and a.dtype.is_float and not math.isnan(b.value):
         if b.value == (math.inf if op == "min" else -math.inf):
-            return [a]
-        return [Apply("smaller" if op == "min" else "larger", (b, a), a.dtype, a.lanes)]
-    return []
+            return a
+        return Apply("smaller" if op == "min" else "larger", (b, a), a.dtype, a.lanes)
+    return None
 
 
 def _as_size(x: Expr) -> Expr | None:
@@ -186,27 +189,25 @@ def _as_size(x: Expr) -> Expr | None:
 
 def _fits(size: Expr, dtype: DType) -> bool:
     """Indices are 32 bits wide on small targets."""
-    return max(dtype.lowest, INT32.lowest) <= size.lo and size.hi <= min(
-        dtype.highest, INT32.highest
-    )
+    return all(each.lowest <= size.lo and size.hi <= each.highest for each in (dtype, INT32))
 
 
-def _on_sizes(op: str, args: Sequence[Expr], dtype: DType) -> list[Expr]:
+def _on_sizes(op: str, args: Sequence[Expr], dtype: DType) -> Expr | None:
     """Arithmetic on sizes stays index algebra, so shape computations simplify."""
     a, b = map(_as_size, args)
     if a is None or b is None:
-        return []
+        return None
     if op in ("div", "rem"):
         if a.lo < 0 or b.lo < 1:
-            return []
+            return None
         op = "floordiv" if op == "div" else "mod"
     if op not in _INDEX_RULES:
-        return []
+        return None
     result = _INDEX_RULES[op](a, b)
     chosen = op in ("min", "max") and result in (a, b)
     if isinstance(result, Const) or chosen or all(_fits(x, args[0].dtype) for x in (a, b)):
-        return [cast(result, dtype)] if dtype is BOOL or _fits(result, dtype) else []
-    return []
+        return cast(result, dtype) if dtype is BOOL or _fits(result, dtype) else None
+    return None
 
 
 def _select(condition: Expr, a: Expr, b: Expr, lanes: int) -> Expr:

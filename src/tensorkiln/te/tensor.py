@@ -71,9 +71,8 @@ class Constant(Tensor):
     def element(self, indices: tuple[Expr, ...]) -> Expr:
         if self.array.size == 1:
             return Const(self.array.item(), self.dtype)
-        if all(
-            i.lo == i.hi and 0 <= i.lo < n for i, n in zip(indices, self.array.shape, strict=True)
-        ):
+        pairs = zip(indices, self.array.shape, strict=True)
+        if all(0 <= i.lo == i.hi < size for i, size in pairs):
             return Const(self.array.item(*[i.lo for i in indices]), self.dtype)
         return Load(self, indices)
 
@@ -124,6 +123,11 @@ def is_unwieldy(expr: Expr) -> bool:
 
 def product(sizes: Iterable[Dim]) -> Dim:
     return index.as_dim(math.prod(sizes))
+
+
+def points(axes: Iterable[Axis]) -> int:
+    """The most points that the axes run through together."""
+    return math.prod(index.upper(axis.extent) for axis in axes)
 
 
 def is_inside(indices: Sequence[Expr], shape: Sequence[Dim]) -> Expr:

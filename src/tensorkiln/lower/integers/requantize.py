@@ -17,8 +17,9 @@ import numpy as np
 from tensorkiln import te
 from tensorkiln.dtypes import INT32, Array
 from tensorkiln.lower.integers.affine import ANY_INT32, Affine, Term
-from tensorkiln.lower.integers.tables import Grid, is_known
+from tensorkiln.lower.integers.tables import Grid
 from tensorkiln.te import Expr, fixed
+from tensorkiln.te.known import is_known
 from tensorkiln.te.traverse import loads
 
 # Every type that is quantized to has saturated this many steps from its zero point.

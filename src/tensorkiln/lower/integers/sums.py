@@ -14,10 +14,11 @@ import numpy as np
 from tensorkiln import te
 from tensorkiln.dtypes import INT8, INT16, INT32, UINT8, UINT16, Array, DType
 from tensorkiln.lower.integers.affine import ANY_INT32, NO_STEPS, Term
-from tensorkiln.lower.integers.tables import axes_of, is_known, lookup
+from tensorkiln.lower.integers.tables import axes_of, lookup
 from tensorkiln.te import Axis, Expr
 from tensorkiln.te.expr import Const
 from tensorkiln.te.interpret import tabulate
+from tensorkiln.te.known import is_known
 from tensorkiln.te.tensor import Compute, product
 
 

@@ -2,33 +2,20 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from tensorkiln import te
 from tensorkiln.dtypes import INT32, Array, DType
 from tensorkiln.te import Axis, Expr
-from tensorkiln.te.expr import Reduce
 from tensorkiln.te.interpret import tabulate
-from tensorkiln.te.tensor import Constant
-from tensorkiln.te.traverse import find, loads, replace
-
-
-def is_known(expr: Expr) -> bool:
-    """Whether the compiler can work out its value at every position."""
-    constant = all(isinstance(load.tensor, Constant) for load in loads(expr))
-    return constant and all(isinstance(x, Axis) for x in expr.free) and not find(Reduce, expr)
+from tensorkiln.te.tensor import Constant, points
+from tensorkiln.te.traverse import loads, replace
 
 
 def axes_of(*exprs: Expr) -> list[Axis]:
     free = {x for expr in exprs for x in expr.free if isinstance(x, Axis)}
     return sorted(free, key=lambda axis: axis.serial)
-
-
-def _points(axes: Sequence[Axis]) -> int:
-    return math.prod(te.upper(axis.extent) for axis in axes)
 
 
 class Grid:
@@ -39,7 +26,7 @@ class Grid:
         positions = dict.fromkeys(i for load in loads(*exprs) for i in load.args)
         indices = {i: Axis("i", i.hi + 1) for i in positions if i.free and i.lo == 0}
         own, merged = axes_of(*exprs), axes_of(*(replace(expr, indices) for expr in exprs))
-        self._indices = indices if _points(merged) < _points(own) else {}
+        self._indices = indices if points(merged) < points(own) else {}
         self._axes = merged if self._indices else own
 
     def values(self, expr: Expr) -> Array:
@@ -57,12 +44,3 @@ def lookup(values: Array, positions: Sequence[Expr], name: str) -> Expr:
         if values.shape[axis] and (values == values.take([0], axis)).all():
             values, positions = values.take(0, axis), [*positions[:axis], *positions[axis + 1 :]]
     return Constant(np.asarray(values), name)[positions]
-
-
-def function_of(code: Expr, values: Array, name: str) -> Expr:
-    """`values` has the result for each value of an 8-bit code, from the lowest on."""
-    return Constant(values, name)[te.as_index(code) - int(code.dtype.lowest)]
-
-
-def all_codes(dtype: DType) -> Array:
-    return np.arange(int(dtype.lowest), int(dtype.highest) + 1).astype(dtype.numpy)

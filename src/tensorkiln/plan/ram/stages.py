@@ -8,10 +8,10 @@ from functools import cached_property
 from tensorkiln.loops.buffers import Buffer
 from tensorkiln.loops.statements import Nest
 from tensorkiln.plan.ram.layers import Layer
-from tensorkiln.schedules.access import activations, points, step
+from tensorkiln.schedules.access import activations, step
 from tensorkiln.te import Axis, index
 from tensorkiln.te.expr import Load
-from tensorkiln.te.tensor import Constant
+from tensorkiln.te.tensor import Constant, points
 from tensorkiln.te.traverse import loads
 
 # Each strip costs a call, so one with little work needs more pixels, and there are not many.

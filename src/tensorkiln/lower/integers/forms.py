@@ -1,0 +1,126 @@
+"""Following sums of scaled integers through expressions, and from tensor to tensor."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import operator
+from collections.abc import Iterable
+
+from tensorkiln import te
+from tensorkiln.dtypes import FLOAT32, INT32
+from tensorkiln.lower.integers.affine import ONE, Affine, Term
+from tensorkiln.lower.integers.softmax import softmax
+from tensorkiln.ops.normalization import Softmax
+from tensorkiln.te import Expr, Tensor
+from tensorkiln.te.expr import Apply, Const, Load, is_op
+from tensorkiln.te.known import is_known
+from tensorkiln.te.tensor import Assembly, Compute, position_on
+from tensorkiln.te.traverse import substitute, walk
+
+
+class Forms:
+    def __init__(self) -> None:
+        # Each is written in terms of the tensor's own axes.
+        self._forms: dict[Tensor, Affine] = {}
+        self._assemblies: dict[Tensor, tuple[Term, Tensor]] = {}
+
+    def is_dequantized(self, tensor: Tensor) -> bool:
+        return tensor in self._forms and bool(self._forms[tensor].terms)
+
+    def record(self, tensor: Tensor, form: Affine | None) -> None:
+        if form is not None:
+            self._forms[tensor] = form
+
+    def of(self, expr: Expr) -> Affine | None:
+        if is_op(expr, "decode"):
+            return self.of(expr.args[0]) or Affine((Term.of(expr.args[0]),))
+        if isinstance(expr, Load):
+            return self._of_load(expr)
+        if expr.dtype is INT32:
+            term = Term.of(expr)
+            return None if term.code is expr else Affine((term,))
+        if expr.dtype is not FLOAT32 or not isinstance(expr, Apply | Const):
+            return None
+        if is_known(expr) and not any(is_op(node, "decode") for node in walk(expr)):
+            return Affine(offset=expr)
+        return self._of_arithmetic(expr) if len(expr.args) == 2 else None
+
+    def term(self, expr: Expr) -> Term | None:
+        form = self.of(expr)
+        return form.only_term if form else None
+
+    def note_assembly(self, whole: Assembly) -> None:
+        """Pieces with one encoding are laid side by side as codes. Zeros become its zero point."""
+        encoding: Term | None = None
+        codes: dict[Tensor, Tensor] = {}
+        for _, piece in whole.pieces:
+            if isinstance(piece, Compute) and isinstance(piece.body, Const) and not piece.body:
+                continue
+            axes = [te.Axis("i", size) for size in piece.shape]
+            term = self.term(Load(piece, axes))
+            if term is None or not (term.scale.free | term.zero.free).isdisjoint(axes):
+                return
+            encoding = encoding or term
+            if _encoding(term) != _encoding(encoding):
+                return
+            codes[piece] = _tensor_of(term.code, axes, piece.name)
+            encoding = max(encoding, term, key=lambda each: each.bound)
+        if encoding is not None:
+            zero, dtype = encoding.zero, encoding.code.dtype
+            pieces = [
+                (corner, codes.get(piece) or te.full(piece.shape, zero, dtype))
+                for corner, piece in whole.pieces
+            ]
+            self._assemblies[whole] = encoding, Assembly(whole.shape, pieces, whole.name)
+
+    def note_softmax(self, tensor: Softmax) -> None:
+        term = self.term(Load(tensor.scores, tensor.axes))
+        if term is None or term.code.dtype.bits != 8 or not term.zero.free.isdisjoint(tensor.axes):
+            return
+        if isinstance(term.scale, Const) and 0 < term.scale.value < math.inf:
+            codes = _tensor_of(term.code, tensor.axes, tensor.scores.name)
+            share = softmax(codes, term.scale.value, tensor.along, tensor.axes)
+            self._forms[tensor] = Affine((share,))
+
+    def _of_load(self, load: Load) -> Affine | None:
+        tensor = load.tensor
+        if tensor in self._assemblies:
+            term, codes = self._assemblies[tensor]
+            return Affine((dataclasses.replace(term, code=codes[load.args]),))
+        if isinstance(tensor, Compute) and tensor in self._forms:
+            position = dict(zip(tensor.axes, load.args, strict=True))
+            return self._forms[tensor].map(lambda part: substitute(part, position))
+        return Affine(offset=load) if load.dtype is FLOAT32 and is_known(load) else None
+
+    def _of_arithmetic(self, expr: Expr) -> Affine | None:
+        x, y = expr.args
+        a, b = self.of(x), self.of(y)
+        if is_op(expr, "larger", "smaller") and isinstance(x, Const) and b and b.terms:
+            return b.clamped(lo=x.value) if is_op(expr, "larger") else b.clamped(hi=x.value)
+        if is_op(expr, "sub"):
+            b = b and b.scaled(operator.mul, -ONE)
+        if is_op(expr, "add", "sub"):
+            return a and b and a.plus(b)
+        if is_op(expr, "mul") and a and b and a.terms and b.terms:
+            return a.times(b)
+        if is_op(expr, "mul") and not (a and a.terms):
+            a, b, y = b, a, x
+        # A factor that only the run knows may be a scale too, as in dynamic quantization.
+        if is_op(expr, "mul", "div") and a and (b or (a.only_term and not y.free)):
+            op = operator.mul if is_op(expr, "mul") else operator.truediv
+            return a.scaled(op, b.value if b else y)
+        return None
+
+
+def _encoding(term: Term) -> tuple[object, ...]:
+    return term.scale, term.zero, term.code.dtype
+
+
+def _tensor_of(element: Expr, axes: Iterable[te.Axis], name: str) -> Tensor:
+    """The tensor that is read, if it is read whole, so that its producer can be placed."""
+    view = Compute(list(axes), element, name)
+    in_order = element.args == tuple(map(position_on, view.axes))
+    if isinstance(element, Load) and in_order and element.tensor.shape == view.shape:
+        return element.tensor
+    return view
