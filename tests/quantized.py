@@ -4,7 +4,7 @@ import numpy as np
 
 import tensorkiln as tk
 from harness import model_of, node
-from tensorkiln.analysis.comparison import limits
+from tensorkiln.dtypes import type_info
 
 
 class Graph:
@@ -15,7 +15,7 @@ class Graph:
         self._random, self._extreme = np.random.default_rng(seed), extreme
 
     def codes(self, shape, dtype):
-        info = limits(np.dtype(dtype))
+        info = type_info(np.dtype(dtype))
         if self._extreme:
             return self._random.choice([info.min, info.max], shape, p=[0.9, 0.1]).astype(dtype)
         return self._random.integers(info.min, int(info.max) + 1, shape).astype(dtype)

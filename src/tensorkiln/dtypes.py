@@ -155,6 +155,17 @@ def _string(words: int) -> DType:
     return DType("string", "string", 8 * _LENGTH_BYTES * words, np.dtype(object), 8)
 
 
+def is_float(dtype: np.dtype[Any]) -> bool:
+    """NumPy's `kind` does not say so for the narrow types."""
+    return "float" in dtype.name
+
+
+def type_info(dtype: np.dtype[Any]) -> Any:
+    """`np.finfo` or `np.iinfo`, for the narrow types too."""
+    describe: Any = ml_dtypes.finfo if is_float(dtype) else ml_dtypes.iinfo
+    return describe(dtype)
+
+
 def utf8(text: str | bytes) -> bytes:
     return text if isinstance(text, bytes) else text.encode(errors="surrogateescape")
 

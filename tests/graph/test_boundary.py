@@ -1,10 +1,15 @@
+import itertools
 import json
 import subprocess
+import sys
 
 import numpy as np
+import onnx_ir as ir
+import pytest
 
 import tensorkiln as tk
 from harness import ints, model_of, node
+from tensorkiln.graph import boundary_quantization
 
 X = {"x": np.zeros((2, 2), np.int8)}
 CONSTANTS = {
@@ -50,3 +55,29 @@ def test_a_tensor_without_one_meaning_has_none():
 def test_operators_with_scales_of_their_own():
     nodes = [node("QLinearMatMul", "x two low x two low tenth low")]
     assert encodings(nodes) == [(2, -7), (float(np.float32(0.1)), -7)]
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs"),
+    [
+        ("QLinearAveragePool", "x two low tenth low"),
+        ("QLinearGlobalAveragePool", "x two low tenth low"),
+        ("QLinearConcat", "tenth low x two low"),
+        ("QLinearWhere", "low x two low x two low tenth low"),
+    ],
+)
+def test_the_rest_of_the_qlinear_family(op, inputs):
+    graph = ir.from_proto(model_of([node(op, inputs, domain="com.microsoft")], X, CONSTANTS)).graph
+    assert boundary_quantization(graph) == {"x": (2, -7), "y": (float(np.float32(0.1)), -7)}
+
+
+def test_long_chains_of_views():
+    def chain(first, stem):
+        names = [first, *(f"{stem}{n}" for n in range(sys.getrecursionlimit()))]
+        return [node("Transpose", a, b) for a, b in itertools.pairwise(names)], names[-1]
+
+    (before, codes), (after, _) = chain("x", "in"), chain("codes", "out")
+    real = node("DequantizeLinear", f"{codes} two low", "real")
+    nodes = [*before, real, node("QuantizeLinear", "real two", "codes"), *after]
+    graph = ir.from_proto(model_of(nodes, X, CONSTANTS)).graph
+    assert list(boundary_quantization(graph).values()) == [(2, -7), (2, 0)]

@@ -48,3 +48,8 @@ def test_logarithms_of_sums_neither_overflow_nor_lose_infinities():
 def test_an_axis_out_of_range():
     with pytest.raises(tk.ModelError, match="axis 2 is out of range"):
         run_all([("ReduceL1", "x axes")], {"x": floats(2, 2)}, {"axes": ints(2)})
+
+
+def test_without_axes_no_axis_is_dropped():
+    rows = [("ReduceSum", "x", {"noop_with_empty_axes": 1, "keepdims": 0})]
+    check_all(rows, {"x": floats(1, 3, 1)}, oracle=tk.evaluate)

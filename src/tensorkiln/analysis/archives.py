@@ -62,10 +62,10 @@ def _read(path: Path) -> dict[str, Array]:
 
 def _typed(array: Array, wanted: np.dtype[Any] | None) -> Array:
     """NumPy's files hold strings at a fixed width, and types that it lacks as raw bytes."""
-    if array.dtype.kind in "SU":
-        return (
-            np.char.decode(array, errors="replace") if array.dtype.kind == "S" else array
-        ).astype(object)
+    if array.dtype.kind == "S":
+        array = np.char.decode(array, errors="replace")
+    if array.dtype.kind == "U":
+        return array.astype(object)
     raw = array.dtype.kind == "V" and wanted is not None and wanted.isbuiltin != 1
     return array.view(wanted) if raw and wanted and wanted.itemsize == array.itemsize else array
 

@@ -7,10 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from tensorkiln.dtypes import Array
+from tensorkiln.dtypes import Array, is_float, type_info
 
 # The largest error is the first number times the largest magnitude wanted, plus the second.
 TOLERANCES = {
@@ -77,15 +76,6 @@ def _structure(value: Any) -> str:
     return "absent" if value is None else f"a sequence of {len(value)}"
 
 
-def is_float(dtype: np.dtype[Any]) -> bool:
-    return "float" in dtype.name
-
-
-def limits(dtype: np.dtype[Any]) -> Any:
-    describe: Any = ml_dtypes.finfo if is_float(dtype) else ml_dtypes.iinfo
-    return describe(dtype)
-
-
 def coarser(a: str, b: str) -> str:
     return max(a, b, key=lambda name: TOLERANCES[name])
 
@@ -139,7 +129,7 @@ def _compare_arrays(name: str, got: Array, want: Array, precision: Precision) ->
 
 def _ulp_distances(got: Array, want: Array) -> Array:
     """How many values of the type lie between each pair."""
-    info = limits(want.dtype)
+    info = type_info(want.dtype)
     sign = np.uint64(1 << (info.bits - 1) if float(info.min) < 0 else 0)
     a, b = (x.reshape(-1).view(f"u{x.itemsize}").astype(np.uint64) for x in (got, want))
     opposite = (a & sign) != (b & sign)

@@ -21,6 +21,11 @@ class Costs:
         ram = manifest.arena_bytes + sum(map(argument_bytes, manifest.ports))
         return cls(ram, manifest.arena_bytes, manifest.weight_bytes, manifest.operations)
 
+    @property
+    def ram_text(self) -> str:
+        arguments = self.ram_bytes - self.arena_bytes
+        return f"{self.ram_bytes:,} bytes (arena {self.arena_bytes:,}, arguments {arguments:,})"
+
 
 def argument_bytes(port: PortInfo) -> int:
     return -(-port.capacity * port.element_type.bits // 8)

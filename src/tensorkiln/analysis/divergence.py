@@ -74,7 +74,7 @@ class _Probe:
             value.name: graph.describe(node)
             for node in subject.graph
             for value in node.outputs
-            if value.name in self._precisions and (value.uses() or value.is_graph_output())
+            if value.name in self._precisions and graph.is_used(value)
         }
         self._want = make_oracle(oracle, self._exposing(owners)).run(subject.feeds(inputs))
         self.owners = {name: node for name, node in owners.items() if self._is_numeric(name)}

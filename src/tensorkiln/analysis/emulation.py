@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from tensorkiln.analysis.calls import repeatable
+from tensorkiln.analysis.timing import medians_of
 from tensorkiln.runtime import Model
 from tensorkiln.runtime.guest import Image, Reading
 
@@ -70,10 +68,10 @@ def measure(model: Model, inputs: Mapping[str, Any], seconds: float = 1.0) -> Re
     run()
     if image.platform.counts_instructions:
         return image.reading
-    times: list[list[int]] = []
-    end = time.perf_counter() + seconds
-    while len(times) < _FEWEST_CALLS or time.perf_counter() < end:
+
+    def read() -> list[int]:
         run()
-        times.append([image.reading.total, *image.reading.kernels])
-    total, *kernels = map(int, np.median(times, axis=0))
+        return [image.reading.total, *image.reading.kernels]
+
+    total, *kernels = map(int, medians_of(read, seconds, _FEWEST_CALLS))
     return Reading(total, kernels, 0)

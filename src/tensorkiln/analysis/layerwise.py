@@ -18,9 +18,10 @@ from tensorkiln import builds
 from tensorkiln.analysis import calls
 from tensorkiln.analysis.comparison import Difference, Precision, compare_all
 from tensorkiln.analysis.oracles import make_oracle
-from tensorkiln.analysis.precision import is_quantizer, precisions
+from tensorkiln.analysis.precision import precisions
 from tensorkiln.analysis.subject import Subject
 from tensorkiln.compiler import Observer
+from tensorkiln.graph.families import is_quantizer
 from tensorkiln.rewrite import to_proto
 
 RULE = "one step in each layer"

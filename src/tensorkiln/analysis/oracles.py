@@ -77,9 +77,10 @@ def _onnxruntime(source: Path | onnx.ModelProto) -> Runner:
         session = peers.onnxruntime_session(content, threads=1, optimized=False)
     names = [output.name for output in session.get_outputs()]
 
-    return _refusing(
-        "onnxruntime", lambda x: dict(zip(names, session.run(names, dict(x)), strict=True))
-    )
+    def run(inputs: Mapping[str, Any]) -> dict[str, Any]:
+        return dict(zip(names, session.run(names, dict(inputs)), strict=True))
+
+    return _refusing("onnxruntime", run)
 
 
 def _litert(source: Path | onnx.ModelProto) -> Runner:

@@ -31,8 +31,9 @@ class Ceilings:
 
     def bytes_per_second(self, footprint: int) -> float:
         """The rate of reading about this much memory again and again, from whatever holds it."""
-        size = 1 << max(footprint, _PAGE).bit_length() - 1
+        size = 1 << (max(footprint, _PAGE).bit_length() - 1)
         if size not in self._bandwidths:
+            # Pages that were never written would all be one page of zeros.
             memory = np.ones(size + _PAGE, np.uint8)
             memory.fill(0)
             start = ctypes.c_void_p(memory.ctypes.data + -memory.ctypes.data % _PAGE)

@@ -10,12 +10,9 @@ import onnx_ir as ir
 
 from tensorkiln import reference
 from tensorkiln.analysis.comparison import Precision, coarser
+from tensorkiln.graph.families import MOVEMENTS, is_quantizer
+from tensorkiln.graph.signatures import subgraphs
 
-# Their results hold the elements of their first input.
-MOVEMENTS = frozenset(
-    {"Concat", "DepthToSpace", "Expand", "Flatten", "Gather", "Identity", "MaxPool", "Pad"}
-    | {"Reshape", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"}
-)
 _FLOAT_TYPES = {
     ir.DataType.FLOAT: "float32",
     ir.DataType.FLOAT16: "float16",
@@ -34,12 +31,10 @@ def precisions(graph: ir.Graph) -> dict[str, Precision]:
 def _follow(graph: ir.Graph, known: dict[ir.Value, Precision]) -> None:
     for node in graph:
         sources = [known[value] for value in node.inputs if value in known]
-        for attribute in node.attributes.values():
-            if attribute.type == ir.AttributeType.GRAPH:
-                body = attribute.as_graph()
-                known.update(dict.fromkeys(body.inputs, _joined(sources)))
-                _follow(body, known)
-                sources += [known[value] for value in body.outputs if value in known]
+        for body in subgraphs(node):
+            known.update(dict.fromkeys(body.inputs, _joined(sources)))
+            _follow(body, known)
+            sources += [known[value] for value in body.outputs if value in known]
         if not reference.is_deterministic(node):
             sources.append(Precision(random=True))
         if sources:
@@ -55,12 +50,8 @@ def _after(node: ir.Node, sources: list[Precision]) -> Precision:
     precision = _joined(sources)
     if is_quantizer(node):
         return dataclasses.replace(precision, quantized=True, steps=True)
-    return dataclasses.replace(precision, steps=name in MOVEMENTS and sources[0].steps)
-
-
-def is_quantizer(node: ir.Node) -> bool:
-    prefixes = ("QLinear", "QGemm", "QuantizeLinear", "DynamicQuantize", "QAttention")
-    return node.op_type.startswith(prefixes)
+    moves = name in MOVEMENTS or name == "Concat"
+    return dataclasses.replace(precision, steps=moves and sources[0].steps)
 
 
 def _stored_as(code: int | None) -> Precision:

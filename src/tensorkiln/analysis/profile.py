@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import ctypes
 import dataclasses
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
 
 from tensorkiln import builds, targets
 from tensorkiln.analysis.calls import repeatable
 from tensorkiln.analysis.peak import Ceilings
 from tensorkiln.analysis.subject import Subject, built
+from tensorkiln.analysis.timing import medians_of
 from tensorkiln.compiler import Observer
 from tensorkiln.errors import ModelError
 from tensorkiln.runtime import Model
@@ -64,15 +62,14 @@ def kernel_seconds(model: Model, inputs: Mapping[str, Any], seconds: float) -> l
     """The median time of each kernel of a build with `Options.profile`."""
     counters, runs = _counters(model, "seconds"), _counters(model, "runs")
     run = repeatable(model, inputs)
-    calls: list[list[float]] = []
-    end = time.perf_counter() + seconds
-    while len(calls) < _FEWEST_CALLS or time.perf_counter() < end:
+
+    def read() -> list[float]:
         for each in (counters, runs):
             ctypes.memset(each, 0, ctypes.sizeof(each))
         run()
-        calls.append(list(counters))
-    medians: list[float] = np.median(calls, axis=0).tolist()
-    return medians
+        return list(counters)
+
+    return medians_of(read, seconds, _FEWEST_CALLS)
 
 
 def profiled(subject: Subject) -> Model:

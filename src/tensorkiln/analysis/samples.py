@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from tensorkiln.analysis.comparison import is_float, limits
-from tensorkiln.analysis.precision import MOVEMENTS
-from tensorkiln.dtypes import Array
+from tensorkiln.dtypes import Array, is_float, type_info
 from tensorkiln.emit.manifest import DimInfo, Manifest, PortInfo
+from tensorkiln.graph.families import MOVEMENTS
 
 _RANDOM_SIZES = 3
 # Networks that halve an image several times accept only multiples of this.
@@ -94,11 +93,11 @@ def _draw(
         return random.integers(0, max(min(*counts, _highest(dtype) + 1), 1), shape)
     if is_float(dtype):
         normal = random.standard_normal(shape)
-        return normal if float(limits(dtype).min) < 0 else np.abs(normal)
+        return normal if float(type_info(dtype).min) < 0 else np.abs(normal)
     if any(_LENGTH_INPUTS.get(node.op_type) == position for node, position in uses):
         return np.ones(shape)
     if dtype.itemsize <= 2:
-        return random.integers(limits(dtype).min, _highest(dtype) + 1, shape)
+        return random.integers(type_info(dtype).min, _highest(dtype) + 1, shape)
     return random.integers(*_SMALL_INTEGERS, shape)
 
 
@@ -113,7 +112,7 @@ def _clustered_sites(node: ir.Node, count: int, random: np.random.Generator) -> 
 
 
 def _highest(dtype: np.dtype[Any]) -> int:
-    return 1 << 11 if is_float(dtype) else int(limits(dtype).max)
+    return 1 << 11 if is_float(dtype) else int(type_info(dtype).max)
 
 
 def _padding_mask(shape: list[int], random: np.random.Generator) -> Array:
@@ -127,8 +126,7 @@ def _final_uses(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
     seen, stack = {value}, [value]
     while stack:
         for node, position in stack.pop().uses():
-            moves = node.op_type in MOVEMENTS or node.op_type == "Cast"
-            if moves and (position == 0 or node.op_type == "Concat"):
+            if node.op_type in ("Cast", "Concat") or (node.op_type in MOVEMENTS and position == 0):
                 stack += [output for output in node.outputs if output not in seen]
                 seen.update(node.outputs)
             else:

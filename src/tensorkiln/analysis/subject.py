@@ -70,9 +70,8 @@ class Subject:
         """The compiled model's inputs, and those that other runtimes need beside them."""
         consts = self.options.bindings.consts
         declared = {value.name: value for value in self.graph.inputs}
-        return {name: typed_constant(x, declared.get(name)) for name, x in consts.items()} | dict(
-            inputs
-        )
+        typed = {name: typed_constant(x, declared.get(name)) for name, x in consts.items()}
+        return {**typed, **inputs}
 
 
 def typed_constant(constant: Any, value: ir.Value | None) -> Array:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx
 
@@ -40,9 +40,7 @@ def supported_operators() -> list[Support]:
     first: dict[tuple[str, str], Support] = {}
     for entry in sorted(entries):
         since = entry.since if entry.domain else max(entry.since, OLDEST_OPSET)
-        first.setdefault(
-            (entry.domain, entry.name), Support(entry.domain, entry.name, since, entry.source)
-        )
+        first.setdefault((entry.domain, entry.name), replace(entry, since=since))
     return list(first.values())
 
 

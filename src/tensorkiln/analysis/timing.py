@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 # Long enough to warm the caches for a small model, and short beside any drift.
 _TURN_SECONDS = 0.01
@@ -27,6 +27,15 @@ def time_interleaved(
             times[name] += _take_turn(call)
         finished += 1
     return {name: statistics.median(each) for name, each in times.items()}
+
+
+def medians_of(read: Callable[[], Sequence[float]], seconds: float, calls: int) -> list[float]:
+    """The median of each figure that a call gives, over at least `seconds` and `calls`."""
+    readings: list[Sequence[float]] = []
+    end = time.perf_counter() + seconds
+    while len(readings) < calls or time.perf_counter() < end:
+        readings.append(read())
+    return [statistics.median(figures) for figures in zip(*readings, strict=True)]
 
 
 def _take_turn(call: Callable[[], object]) -> list[float]:

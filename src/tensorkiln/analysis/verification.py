@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.analysis import calls
-from tensorkiln.analysis.comparison import Difference, compare_all, is_float
+from tensorkiln.analysis.comparison import Difference, compare_all
 from tensorkiln.analysis.divergence import NodeReport, compare_nodes
 from tensorkiln.analysis.layerwise import by_layer
 from tensorkiln.analysis.oracles import Oracle, choose_oracle
@@ -19,6 +19,7 @@ from tensorkiln.analysis.precision import precisions
 from tensorkiln.analysis.samples import sample_inputs, trial_sizes
 from tensorkiln.analysis.subject import Subject, built
 from tensorkiln.analysis.testbenches import Sanitizer, with_testbench
+from tensorkiln.dtypes import is_float
 from tensorkiln.errors import InputError
 from tensorkiln.runtime import Model
 

@@ -8,13 +8,7 @@ import typer
 
 from tensorkiln.cli import terminal
 from tensorkiln.cli.completion import one_of
-from tensorkiln.cli.options import (
-    AsJson,
-    Build,
-    Inputs,
-    ModelFile,
-    with_build_options,
-)
+from tensorkiln.cli.options import AsJson, Build, Inputs, ModelFile, with_build_options
 from tensorkiln.errors import ModelError, ToolchainError
 
 if TYPE_CHECKING:
@@ -131,9 +125,7 @@ def _print_costs(manifest: "Manifest", costs: "Costs", built: "Footprint") -> No
         kind = f"{port.container.kind} {port.dtype}" if port.container else port.dtype
         rows.append((role, f"{port.name}: {kind}[{', '.join(map(str, port.shape))}]"))
     rows += [("dimension", f"{dim.name}: {dim.min}..{dim.max}") for dim in manifest.dims]
-    beside = costs.ram_bytes - costs.arena_bytes
-    parts = f"arena {costs.arena_bytes:,}, arguments {beside:,}"
-    rows.append(("RAM", f"{costs.ram_bytes:,} bytes ({parts})"))
+    rows.append(("RAM", costs.ram_text))
     if built.stack_bytes is not None:
         rows.append(("stack", f"{built.stack_bytes:,} bytes more, at most"))
     rows.append(("weights", f"{costs.weight_bytes:,} bytes ({manifest.weights})"))

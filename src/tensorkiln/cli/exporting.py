@@ -29,8 +29,8 @@ def export(
     model = api.export(
         program,
         opset=opset,
-        input_names=listed(input_names) or (),
-        output_names=listed(output_names) or (),
+        input_names=listed(input_names),
+        output_names=listed(output_names),
         path=output,
     )
     inputs, outputs = ([x.name for x in each] for each in (model.graph.input, model.graph.output))
@@ -40,4 +40,5 @@ def export(
         terminal.print_json({"file": str(output), **summary})
     else:
         print(f"{output}: {nodes} nodes at opset {opset}")
-        print(f"inputs   {', '.join(inputs)}\noutputs  {', '.join(outputs)}")
+        print("inputs  ", terminal.one_line(", ".join(inputs)))
+        print("outputs ", terminal.one_line(", ".join(outputs)))

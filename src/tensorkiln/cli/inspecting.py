@@ -56,10 +56,8 @@ def inspect(
     with terminal.observing() as observer:
         subject, given = prepare(model, inputs, build, observer)
         if html is not None:
-            refuse_overwriting(html, [*subject.files, *build.files, inputs, data])
-            refuse_overwriting(
-                html, Subject(float_model, subject.options).files if float_model else ()
-            )
+            originals = Subject(float_model, subject.options).files if float_model else []
+            refuse_overwriting(html, [*subject.files, *originals, *build.files, inputs, data])
         found = report.inspect(subject)
         if profile and found.error is None:
             report.add_profile(found, subject, given)
@@ -80,7 +78,9 @@ def inspect(
             print(f"\nWrote {html}.")
     if found.error is not None:
         refused = sum(len(each.nodes) for each in found.unsupported)
-        verdict = f"the model does not compile: it has {_counted(refused, 'unsupported node')}."
+        verdict = (
+            f"the model does not compile: it has {terminal.counted(refused, 'unsupported node')}."
+        )
         terminal.say("error", str(found.error) if found.has_other_fault else verdict)
         raise typer.Exit(terminal.Status.USAGE)
     for excess in found.over_budget:
@@ -106,30 +106,23 @@ def _print_summary(found: "Inspection") -> None:
         ("parameters", f"{_tally(source.parameters) or 'none'}; {stored}"),
     ]
     if costs is not None:
-        beside = costs.ram_bytes - costs.arena_bytes
-        looped = ", with each loop counted once" * any(
-            x.in_loop and x.operations for x in found.kernels
-        )
+        work = f"{costs.operations:,} in {terminal.counted(len(found.kernels), 'kernel')}"
+        if any(kernel.in_loop and kernel.operations for kernel in found.kernels):
+            work += ", with each loop counted once"
         rows += [
             ("weights", f"{costs.weight_bytes:,} bytes, as packed for the kernels"),
-            (
-                "RAM",
-                f"{costs.ram_bytes:,} bytes (arena {costs.arena_bytes:,}, arguments {beside:,})",
-            ),
+            ("RAM", costs.ram_text),
             ("arena", _fullest(found)),
             ("in float", _tally(Counter(x.partition(" node ")[0] for x in found.float_nodes))),
-            (
-                "operations",
-                f"{costs.operations:,} in {_counted(len(found.kernels), 'kernel')}{looped}",
-            ),
+            ("operations", work),
         ]
     if found.measure == "instructions":
         rows.append(("executes", f"{sum(_costs(found)):,} instructions"))
     elif found.measure == "seconds":
-        peak = (
-            f"; the measured peak is {found.peak_gflops:.1f} GFLOP/s" if found.peak_gflops else ""
-        )
-        rows.append(("time", terminal.duration(sum(_costs(found))) + peak))
+        time = terminal.duration(sum(_costs(found)))
+        if found.peak_gflops:
+            time += f"; the measured peak is {found.peak_gflops:.1f} GFLOP/s"
+        rows.append(("time", time))
     for label, text in rows:
         if text:
             _print_wrapped(f"{label:12}", text)
@@ -215,7 +208,3 @@ def _operators(kernel: "Kernel") -> str:
 
 def _tally(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {name}" for name, count in counts.items())
-
-
-def _counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

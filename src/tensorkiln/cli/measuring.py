@@ -113,7 +113,7 @@ def bench(
         list[str] | None,
         typer.Option(
             metavar="PEER,...",
-            autocompletion=one_of("onnxruntime", "openvino", "ncnn", "none"),
+            autocompletion=one_of("onnxruntime", "openvino", "ncnn", "litert", "none"),
             help="Of onnxruntime, openvino, ncnn and litert, or none. Default: ONNX Runtime.",
         ),
     ] = None,
@@ -156,7 +156,7 @@ def _print_timings(result: "Benchmark") -> None:
     ]
     terminal.print_table(("runtime", ">median", ">time over ours", "results"), rows)
     shapes = "".join(f", {name}{shape}" for name, shape in result.shapes.items())
-    threads = f"{result.threads} thread{'s' * (result.threads > 1)}"
+    threads = terminal.counted(result.threads, "thread")
     print(terminal.printable(f"\n{result.target}, {threads}{shapes}"))
 
 

@@ -23,31 +23,32 @@ if TYPE_CHECKING:
     from tensorkiln.rewrite import Pattern
 
 
-def _option(flag: str, metavar: str, meaning: str, **settings: Any) -> Any:
+def valued(flag: str, metavar: str, meaning: str, **settings: Any) -> Any:
+    """An option that takes a value."""
     return typer.Option(flag, metavar=metavar, help=meaning, **settings)
 
 
 ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="The ONNX or .tflite file.")]
 Inputs = Annotated[
-    Path | None, _option("--inputs", "IN.npz", "Arrays by input name, in place of seeded ones.")
+    Path | None, valued("--inputs", "IN.npz", "Arrays by input name, in place of seeded ones.")
 ]
 Plugins = Annotated[
-    list[Path] | None, _option("--plugin", "FILE.py", "Load your own operators and patterns.")
+    list[Path] | None, valued("--plugin", "FILE.py", "Load your own operators and patterns.")
 ]
 Dims = Annotated[
     list[str] | None,
-    _option("--dim", "NAME=N", "Fix a named dimension, or let it vary: seq=1..512."),
+    valued("--dim", "NAME=N", "Fix a named dimension, or let it vary: seq=1..512."),
 ]
 Shapes = Annotated[
     list[str] | None,
-    _option("--shape", "INPUT=NxN", "The same for a whole input: x=1x3x32..640x32..640."),
+    valued("--shape", "INPUT=NxN", "The same for a whole input: x=1x3x32..640x32..640."),
 ]
 Consts = Annotated[
     list[str] | None,
-    _option("--const", "INPUT=VALUE", "Make an input a constant: a number, list or FILE.npy."),
+    valued("--const", "INPUT=VALUE", "Make an input a constant: a number, list or FILE.npy."),
 ]
 MaxSize = Annotated[
-    int | None, _option("--max-size", "N", "Bound the sizes that only the data decides.", min=0)
+    int | None, valued("--max-size", "N", "Bound the sizes that only the data decides.", min=0)
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 
@@ -61,31 +62,31 @@ class Build:
     consts: Consts = None
     states: Annotated[
         list[str] | None,
-        _option("--state", "OUTPUT=INPUT", "Keep an output as the next call's input."),
+        valued("--state", "OUTPUT=INPUT", "Keep an output as the next call's input."),
     ] = None
     max_size: MaxSize = None
     max_sequence: Annotated[
-        int | None, _option("--max-sequence", "N", "The most tensors in a sequence.", min=1)
+        int | None, valued("--max-sequence", "N", "The most tensors in a sequence.", min=1)
     ] = None
     max_string: Annotated[
-        int | None, _option("--max-string", "N", "The most bytes in a string.", min=1)
+        int | None, valued("--max-string", "N", "The most bytes in a string.", min=1)
     ] = None
     target: Annotated[
         str,
-        _option(
+        valued(
             "--target",
             "NAME",
             "The processor; `tensorkiln targets` lists them.",
             autocompletion=completion.targets,
         ),
     ] = "native"
-    threads: Annotated[int, _option("--threads", "N", "Threads for one call.", min=1)] = 1
+    threads: Annotated[int, valued("--threads", "N", "Threads for one call.", min=1)] = 1
     exact: Annotated[
         bool, typer.Option("--exact", help="Change no arithmetic but the order of sums.")
     ] = False
     optimize_for: Annotated[
         str,
-        _option(
+        valued(
             "--optimize-for",
             "speed|ram",
             "With ram, wide layers run strip by strip.",
@@ -93,16 +94,16 @@ class Build:
         ),
     ] = "speed"
     max_ram: Annotated[
-        str | None, _option("--max-ram", "BYTES", "Fit into this much RAM, or fail: 64K, 2M.")
+        str | None, valued("--max-ram", "BYTES", "Fit into this much RAM, or fail: 64K, 2M.")
     ] = None
     max_flash: Annotated[
-        str | None, _option("--max-flash", "BYTES", "Fit into this much flash, or fail.")
+        str | None, valued("--max-flash", "BYTES", "Fit into this much flash, or fail.")
     ] = None
     tune: Annotated[
         bool, typer.Option("--tune", help="Choose each kernel's plan by measuring it here.")
     ] = False
     tuning: Annotated[
-        Path | None, _option("--tuning", "RECORD.json", "Reuse the plans that --tune chose.")
+        Path | None, valued("--tuning", "RECORD.json", "Reuse the plans that --tune chose.")
     ] = None
     plugins: Plugins = None
 

@@ -16,8 +16,8 @@ from tensorkiln.cli.options import (
     ModelFile,
     Plugins,
     Shapes,
-    _option,
     listed,
+    valued,
 )
 
 if TYPE_CHECKING:
@@ -30,24 +30,24 @@ def quantize(
         Path, typer.Option("--output", "-o", metavar="OUT.onnx", help="The QDQ model to write.")
     ],
     data: Annotated[
-        Path | None, _option("--data", "DATA", "Typical inputs: .npz, .npy, or a folder of them.")
+        Path | None, valued("--data", "DATA", "Typical inputs: .npz, .npy, or a folder of them.")
     ] = None,
     eval_data: Annotated[
-        Path | None, _option("--eval-data", "DATA", "Score on these inputs, and not on --data.")
+        Path | None, valued("--eval-data", "DATA", "Score on these inputs, and not on --data.")
     ] = None,
     labels: Annotated[
         str | None,
-        _option("--labels", "FILE.npy", "The scored samples' classes, or their name in the .npz."),
+        valued("--labels", "FILE.npy", "The scored samples' classes, or their name in the .npz."),
     ] = None,
-    weights: Annotated[str, _option("--weights", "TYPE", "int8 or int4.")] = "int8",
+    weights: Annotated[str, valued("--weights", "TYPE", "int8 or int4.")] = "int8",
     activations: Annotated[
-        str, _option("--activations", "TYPE", "int8, uint8, int16, or float for weights alone.")
+        str, valued("--activations", "TYPE", "int8, uint8, int16, or float for weights alone.")
     ] = "int8",
     granularity: Annotated[
-        str | None, _option("--granularity", "KIND", "A scale for each channel, tensor or block.")
+        str | None, valued("--granularity", "KIND", "A scale for each channel, tensor or block.")
     ] = None,
     block_size: Annotated[
-        int | None, _option("--block-size", "N", "The weights in a block; 32 if not given.")
+        int | None, valued("--block-size", "N", "The weights in a block; 32 if not given.")
     ] = None,
     asymmetric_weights: Annotated[
         bool, typer.Option("--asymmetric-weights", help="Give weights zero points.")
@@ -59,14 +59,14 @@ def quantize(
         bool, typer.Option("--symmetric-activations", help="Centre activations' ranges on 0.")
     ] = False,
     calibration: Annotated[
-        str, _option("--calibration", "METHOD", "auto, mse, minmax, percentile or entropy.")
+        str, valued("--calibration", "METHOD", "auto, mse, minmax, percentile or entropy.")
     ] = "auto",
     percentile: Annotated[
-        float, _option("--percentile", "P", "What --calibration percentile keeps at each end.")
+        float, valued("--percentile", "P", "What --calibration percentile keeps at each end.")
     ] = 99.99,
     rounding: Annotated[
         str | None,
-        _option("--rounding", "METHOD", "nearest, or gptq: the default for int4 and per tensor."),
+        valued("--rounding", "METHOD", "nearest, or gptq: the default for int4 and per tensor."),
     ] = None,
     equalize: Annotated[
         bool | None,
@@ -83,31 +83,31 @@ def quantize(
     ] = False,
     keep_float: Annotated[
         list[str] | None,
-        _option("--keep-float", "NAME,...", "Leave out these nodes or operators; * is a wildcard."),
+        valued("--keep-float", "NAME,...", "Leave out these nodes or operators; * is a wildcard."),
     ] = None,
     analyze: Annotated[
         bool, typer.Option("--analyze", help="Rank the layers by what each one costs.")
     ] = False,
     min_sqnr: Annotated[
-        float | None, _option("--min-sqnr", "DB", "Raise layers until each output has this SQNR.")
+        float | None, valued("--min-sqnr", "DB", "Raise layers until each output has this SQNR.")
     ] = None,
     max_drop: Annotated[
-        float | None, _option("--max-drop", "POINTS", "Raise layers until top-1 loses no more.")
+        float | None, valued("--max-drop", "POINTS", "Raise layers until top-1 loses no more.")
     ] = None,
     raise_to: Annotated[
-        str, _option("--raise-to", "TYPE", "The most that a layer may get: int8, int16 or float.")
+        str, valued("--raise-to", "TYPE", "The most that a layer may get: int8, int16 or float.")
     ] = "float",
     encodings: Annotated[
-        Path | None, _option("--encodings", "FILE", "Apply AIMET's encodings; do not calibrate.")
+        Path | None, valued("--encodings", "FILE", "Apply AIMET's encodings; do not calibrate.")
     ] = None,
     write_encodings: Annotated[
-        Path | None, _option("--write-encodings", "FILE", "Also write AIMET's encodings.")
+        Path | None, valued("--write-encodings", "FILE", "Also write AIMET's encodings.")
     ] = None,
     encodings_version: Annotated[
-        str, _option("--encodings-version", "V", "The version to write: 0.6.1, 1.0.0 or 2.0.0.")
+        str, valued("--encodings-version", "V", "The version to write: 0.6.1, 1.0.0 or 2.0.0.")
     ] = "2.0.0",
     write_float: Annotated[
-        Path | None, _option("--write-float", "FILE.onnx", "Also write the model they describe.")
+        Path | None, valued("--write-float", "FILE.onnx", "Also write the model they describe.")
     ] = None,
     dims: Dims = None,
     shapes: Shapes = None,
@@ -180,7 +180,7 @@ def _print_report(report: "Report", analyze: bool, held_out: bool) -> None:
         for x in report.layers
         if x.weights
     )
-    facts = [(f"{count} layer{'s' * (count > 1)}", kind) for kind, count in kinds.most_common()]
+    facts = [(terminal.counted(count, "layer"), kind) for kind, count in kinds.most_common()]
     facts += [("weights", f"{report.weight_bytes_before:,} -> {report.weight_bytes_after:,} bytes")]
     if report.calibration:
         facts += [("ranges", f"by {report.calibration}, on {report.calibration_samples:,} samples")]

@@ -1,14 +1,12 @@
 """The commands `optimize` and `patterns`."""
 
-import json
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tensorkiln.cli import terminal
 from tensorkiln.cli.options import AsJson, Plugins, listed, patterns_with
-from tensorkiln.cli.terminal import one_line
 
 if TYPE_CHECKING:
     from tensorkiln.rewrite import Report
@@ -56,9 +54,9 @@ def optimize(
     )
     if report.unsettled:
         names = ", ".join(report.unsettled)
-        print(f"note: stopped {names}, which kept rewriting the results", file=sys.stderr)
+        terminal.say("note", f"stopped {names}, which kept rewriting the results")
     if as_json:
-        print(json.dumps(report.as_json(), indent=2))
+        terminal.print_json(report.as_json())
         return
     _print_counts(report)
     if explain:
@@ -78,7 +76,7 @@ def patterns(
 
     entries = catalogue.entries(patterns_with(plugin), name)
     if as_json:
-        print(json.dumps({"format_version": 1, "patterns": entries}, indent=2))
+        terminal.print_json({"patterns": entries})
     elif markdown:
         print(catalogue.markdown(), end="")
     elif name:
@@ -108,6 +106,6 @@ def _print_near_matches(report: "Report", name: str) -> None:
     print(f"\n{name} fired {report.counts[name]} times; near matches left: {len(near_matches)}")
     for near in near_matches[:_MOST_NEAR_MATCHES]:
         print(f"  {near.matched} nodes matched, ending in {near.end}")
-        print(one_line(f"    at {near.node}: {near.reason}"))
+        print(terminal.one_line(f"    at {near.node}: {near.reason}"))
     if len(near_matches) > _MOST_NEAR_MATCHES:
         print("  --json lists the rest")

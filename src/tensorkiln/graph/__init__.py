@@ -1,11 +1,12 @@
 """Checking and tidying an `onnx_ir` graph, inferring its shapes and folding its constants."""
 
 from tensorkiln.graph.boundary import boundary_quantization
-from tensorkiln.graph.check import check_structure, describe
+from tensorkiln.graph.check import check_structure
 from tensorkiln.graph.facts import Facts
 from tensorkiln.graph.folding import fold
 from tensorkiln.graph.inference import Inference, infer
-from tensorkiln.graph.normalize import constant_array, normalize
+from tensorkiln.graph.naming import describe
+from tensorkiln.graph.normalize import constant_array, is_used, normalize
 
 __all__ = [
     "Facts",
@@ -16,5 +17,6 @@ __all__ = [
     "describe",
     "fold",
     "infer",
+    "is_used",
     "normalize",
 ]

@@ -7,15 +7,20 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from tensorkiln.graph.families import RESHAPES
 from tensorkiln.graph.normalize import constant_array
 
-_VIEWS = ("Flatten", "Identity", "MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
+# Their first result holds codes of their first input.
+_PASSING = RESHAPES | {"MaxPool", "Slice", "Transpose"}
 # Which input is the scale of the result. The zero point follows it.
 _RESULT_SCALE = {
+    "QLinearConcat": 0,
     "QuantizeLinear": 1,
+    **{f"QLinear{op}": 3 for op in ("AveragePool", "GlobalAveragePool")},
     **{f"QLinear{op}": 3 for op in ("LeakyRelu", "Sigmoid", "Softmax")},
     **{f"QLinear{op}": 6 for op in ("Add", "Conv", "MatMul", "Mul")},
     "QGemm": 7,
+    "QLinearWhere": 7,
 }
 
 
@@ -35,20 +40,21 @@ def boundary_quantization(graph: ir.Graph) -> dict[str, Quantization]:
 
 
 def _as_read(value: ir.Value) -> Iterator[Quantization | None]:
-    for node, position in value.uses():
-        if node.op_type in _VIEWS and position == 0:
-            yield from _as_read(node.outputs[0])
-        elif node.op_type.startswith(("DequantizeLinear", "QLinear", "QGemm")):
-            yield _stated(node, position + 1)
+    pending = [value]
+    while pending:
+        for node, position in pending.pop().uses():
+            if node.op_type in _PASSING and position == 0:
+                pending += node.outputs[:1]
+            elif node.op_type.startswith(("DequantizeLinear", "QLinear", "QGemm")):
+                yield _stated(node, position + 1)
 
 
-def _as_written(value: ir.Value) -> Quantization | None:
-    node = value.producer()
-    if node is None or value is not node.outputs[0]:
-        return None
-    if node.op_type in _VIEWS and node.inputs[0] is not None:
-        return _as_written(node.inputs[0])
-    return _stated(node, _RESULT_SCALE[node.op_type]) if node.op_type in _RESULT_SCALE else None
+def _as_written(value: ir.Value | None) -> Quantization | None:
+    while value is not None and (node := value.producer()) and value is node.outputs[0]:
+        if node.op_type in _RESULT_SCALE:
+            return _stated(node, _RESULT_SCALE[node.op_type])
+        value = node.inputs[0] if node.op_type in _PASSING and node.inputs else None
+    return None
 
 
 def _stated(node: ir.Node, position: int) -> Quantization | None:

@@ -8,15 +8,9 @@ import onnx_ir as ir
 
 from tensorkiln import limits
 from tensorkiln.errors import ModelError
+from tensorkiln.graph.families import LOOPS
+from tensorkiln.graph.naming import describe
 from tensorkiln.graph.signatures import subgraphs
-
-_LOOPS = ("Loop", "Scan", "SequenceMap")
-
-
-def describe(node: ir.Node) -> str:
-    """Name a node for a message: by its own name, or else by its first output's."""
-    name = node.name or next((output.name for output in node.outputs if output.name), "")
-    return f"{node.op_type if node.op_type.isprintable() else repr(node.op_type)} node {name!r}"
 
 
 def check_structure(model: ir.Model) -> None:
@@ -81,6 +75,6 @@ class _Inlining:
                 inner = self.extent(body, depth + 1)
                 total.nodes += inner.nodes
                 total.levels = max(total.levels, inner.levels + 1)
-                total.loops = max(total.loops, inner.loops + (node.op_type in _LOOPS))
+                total.loops = max(total.loops, inner.loops + (node.op_type in LOOPS))
         self._known[graph] = total
         return total

@@ -10,23 +10,19 @@ import numpy as np
 import onnx_ir as ir
 
 from tensorkiln.graph.facts import fixed
+from tensorkiln.graph.families import RANDOM, VIEWS
 from tensorkiln.graph.inference import Inference, constant_of
 from tensorkiln.graph.normalize import constant_array
-from tensorkiln.graph.signatures import signature_of, subgraphs, version_of
+from tensorkiln.graph.signatures import opset_of, signature_of, subgraphs
 from tensorkiln.reference import evaluate_node
 
 # A tensor with more elements than this is a weight: folding must not grow or duplicate it.
 LARGE = 1 << 14
 
-_RANDOM = frozenset(
-    {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
-    | {"Bernoulli", "Multinomial", "Dropout"}
-)
 # Folding these would turn a quantized model into a float one.
 _QUANTIZING = frozenset({"QuantizeLinear", "DequantizeLinear", "DequantizePacked"})
-_VIEWS = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Split", "Transpose"})
 # Once their shapes have been inferred these cannot fail, so they can wait.
-_DEFERRABLE = _VIEWS | {"Add", "Sub", "Mul", "Div", "Neg", "Cast", "Concat"}
+_DEFERRABLE = VIEWS | {"Add", "Sub", "Mul", "Div", "Neg", "Cast", "Concat"}
 # The sizes of their results depend on the data, but the inputs bound them.
 _SELECTING = frozenset({"NonZero", "Unique", "Compress"})
 
@@ -34,7 +30,7 @@ _SELECTING = frozenset({"NonZero", "Unique", "Compress"})
 def is_pure(node: ir.Node, inference: Inference) -> bool:
     """Whether a node is known to give the same outputs whenever it gets the same inputs."""
     known = signature_of(node, inference.opsets) is not None
-    return known and node.op_type not in _RANDOM and not subgraphs(node)
+    return known and node.op_type not in RANDOM and not subgraphs(node)
 
 
 def fold(
@@ -75,7 +71,7 @@ def fold(
     if size > LARGE and (needed > stored or any(len(x.consumers()) > 1 for x in weights)):
         return None
     # In a file the result replaces its sources, but the compiler comes to hold both.
-    made = 0 if node.op_type in _VIEWS else needed if defer else needed - stored
+    made = 0 if node.op_type in VIEWS else needed if defer else needed - stored
     if not inference.allowance.spend(made):
         return None
 
@@ -114,7 +110,7 @@ def _computation(
         node.attributes.values(),
         outputs=[ir.Value(name=f"output{i}") for i in range(len(node.outputs))],
     )
-    opsets = {**inference.opsets, node.domain: version_of(node, inference.opsets)}
+    opsets = {**inference.opsets, node.domain: opset_of(node, inference.opsets)}
 
     def compute() -> list[ir.TensorProtocol]:
         arrays = [None if tensor is None else constant_array(tensor) for tensor in tensors]

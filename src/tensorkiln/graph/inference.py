@@ -18,9 +18,10 @@ import onnx_ir as ir
 from tensorkiln import limits
 from tensorkiln.graph import symbolic
 from tensorkiln.graph.facts import SIZE_TYPES, Content, Facts
+from tensorkiln.graph.families import BROADCASTING
 from tensorkiln.graph.shape_rules import CONTENTS, SHAPES, Site
 from tensorkiln.graph.signatures import (
-    BROADCASTING,
+    TINY,
     Signature,
     as_input,
     attribute_key,
@@ -209,7 +210,7 @@ def _with_content(facts: Facts, content: Content | None) -> Facts:
     shape = facts.fixed_shape
     if content is None or shape is None or facts.dtype not in SIZE_TYPES:
         return facts
-    if len(content) != math.prod(shape) or len(content) > 64:
+    if len(content) != math.prod(shape) or len(content) > TINY:
         return facts
     limit = 2**63 if facts.dtype == ir.DataType.INT64 else 2**31
     wrapped = [isinstance(size, int) and not -limit <= size < limit for size in content]

@@ -19,7 +19,7 @@ def normalize(model: ir.Model) -> None:
         raise ModelError(f"the model's local functions cannot be inlined: {error}") from error
     for graph in model.graphs():
         for node in reversed(graph):
-            if not any(output.uses() or output.is_graph_output() for output in node.outputs):
+            if not any(map(is_used, node.outputs)):
                 graph.remove(node, safe=True)
 
 
@@ -29,3 +29,7 @@ def constant_array(tensor: ir.TensorProtocol) -> Array:
         return tensor.numpy()
     except (ValueError, TypeError, OSError) as error:
         raise ModelError(f"the data of the tensor {tensor.name!r} is damaged: {error}") from error
+
+
+def is_used(value: ir.Value) -> bool:
+    return value.is_graph_output() or bool(value.uses())

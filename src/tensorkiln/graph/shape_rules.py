@@ -12,7 +12,8 @@ import onnx_ir as ir
 
 from tensorkiln.graph import symbolic
 from tensorkiln.graph.facts import Content, Facts, fixed
-from tensorkiln.graph.signatures import BROADCASTING
+from tensorkiln.graph.families import BROADCASTING, RESHAPES
+from tensorkiln.graph.signatures import TINY
 from tensorkiln.graph.symbolic import Dim, is_non_negative
 
 # Exporters write "to the end" as the largest 32-bit or 64-bit integer.
@@ -198,7 +199,7 @@ def _elements(vector: Facts) -> Content | None:
     if vector.content is not None:
         return vector.content
     match vector.shape:
-        case (int(length),) if length <= 64:
+        case (int(length),) if length <= TINY:
             return (None,) * length
     return None
 
@@ -215,7 +216,7 @@ def _size(site: Site) -> Content | None:
     return None if shape is None else (symbolic.product(shape),)
 
 
-@_rule(CONTENTS, "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+@_rule(CONTENTS, *RESHAPES)
 def _same_content(site: Site) -> Content | None:
     return site[0].content
 

@@ -17,14 +17,10 @@ import onnx_ir as ir
 from tensorkiln.dtypes import Array
 
 NEWEST_OPSET: int = onnx.defs.onnx_opset_version()
+# The most elements of a tensor whose contents inference follows.
+TINY = 64
 
 _INPUT_FOR_ATTRIBUTE = {("Pad", "value"): "constant_value", ("TopK", "k"): "K"}
-
-BROADCASTING = frozenset(
-    {"Add", "Sub", "Mul", "Div", "Pow", "Mod", "Max", "Min", "Sum", "Mean", "Where", "BitShift"}
-    | {"And", "Or", "Xor", "BitwiseAnd", "BitwiseOr", "BitwiseXor"}
-    | {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
-)
 
 
 @dataclass(frozen=True)
@@ -76,12 +72,12 @@ def imported_opsets(model: ir.Model) -> dict[str, int]:
     return {"" if domain == "ai.onnx" else domain: version for domain, version in imports}
 
 
-def version_of(node: ir.Node, opsets: Mapping[str, int]) -> int:
+def opset_of(node: ir.Node, opsets: Mapping[str, int]) -> int:
     return node.version or opsets.get(node.domain, 1)
 
 
 def signature_of(node: ir.Node, opsets: Mapping[str, int]) -> Signature | None:
-    return signature(node.domain, node.op_type, version_of(node, opsets))
+    return signature(node.domain, node.op_type, opset_of(node, opsets))
 
 
 def plain(value: Any) -> Any:
@@ -130,7 +126,7 @@ def attribute_key(node: ir.Node) -> Hashable:
 
 def is_tiny(tensor: ir.TensorProtocol) -> bool:
     """Whether a tensor is small enough to be a shape, an axis or a scalar, and cheap to read."""
-    return tensor.size <= 64 and tensor.dtype != ir.DataType.STRING
+    return tensor.size <= TINY and tensor.dtype != ir.DataType.STRING
 
 
 def tensor_key(tensor: ir.TensorProtocol) -> Hashable:

@@ -15,7 +15,7 @@ from tensorkiln.errors import Error, ModelError, UnsupportedError
 from tensorkiln.flow import Optional, Region, Value
 from tensorkiln.flow.values import content_of
 from tensorkiln.graph import constant_array, describe
-from tensorkiln.graph.signatures import NEWEST_OPSET
+from tensorkiln.graph.signatures import NEWEST_OPSET, opset_of, subgraphs
 from tensorkiln.lower import functions, narrow, nodes
 from tensorkiln.lower.integers import Integers
 from tensorkiln.lower.missing import NotComputedError, refusal
@@ -82,7 +82,7 @@ class Lowering:
         self._settled.update(graph.all_nodes())
 
     def _is_missing(self, node: ir.Node) -> bool:
-        key = node.domain, node.op_type, nodes.opset_of(node, self.opsets)
+        key = node.domain, node.op_type, opset_of(node, self.opsets)
         return node not in self._settled and not functions.is_supported(*key)
 
     @contextmanager
@@ -101,7 +101,7 @@ class Lowering:
             self.region.label = outer
 
     def _node(self, node: ir.Node, inputs: Sequence[Any]) -> list[Any]:
-        opset = nodes.opset_of(node, self.opsets)
+        opset = opset_of(node, self.opsets)
         schema = nodes.schema_of(node.domain, node.op_type, opset)
         if any(isinstance(x, Optional) for x in inputs) and not nodes.takes_optionals(schema):
             # A loop that starts from an optional value may end with a plain one.
@@ -163,9 +163,9 @@ class Lowering:
         given = [tensor for tensor in inputs if tensor is not None]
         if not given or not all(isinstance(tensor, Constant) for tensor in given):
             return False
-        if any(attribute.type is ir.AttributeType.GRAPH for attribute in node.attributes.values()):
+        if subgraphs(node):
             return False
-        opsets = {**self.opsets, node.domain: nodes.opset_of(node, self.opsets)}
+        opsets = {**self.opsets, node.domain: opset_of(node, self.opsets)}
         return reference.is_deterministic(node) and reference.supports(node, opsets)
 
     def _worth_folding(self, node: ir.Node, inputs: Sequence[Any], results: Sequence[Any]) -> bool:

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from tensorkiln.errors import Error, UnsupportedError
 from tensorkiln.graph import describe
+from tensorkiln.graph.naming import operator_name
 
 
 class NotComputedError(Exception):
@@ -24,14 +25,17 @@ class RefusedNodesError(UnsupportedError):
         return UnsupportedError, self.args
 
 
-def refusal(reasons: Mapping[ir.Node, Error | None]) -> UnsupportedError:
+def grouped(reasons: Mapping[ir.Node, Error | None]) -> dict[tuple[str, str | None], list[ir.Node]]:
+    """The nodes, by their operator and the text of their reason."""
     alike: dict[tuple[str, str | None], list[ir.Node]] = defaultdict(list)
     for node, reason in reasons.items():
-        alike[
-            f"{node.domain}.{node.op_type}".lstrip("."), None if reason is None else str(reason)
-        ].append(node)
+        alike[operator_name(node), None if reason is None else str(reason)].append(node)
+    return alike
+
+
+def refusal(reasons: Mapping[ir.Node, Error | None]) -> UnsupportedError:
     lines, missing = [], []
-    for (operator, text), nodes in alike.items():
+    for (operator, text), nodes in grouped(reasons).items():
         named = describe(nodes[0]) + f" and {len(nodes) - 1} more" * (len(nodes) > 1)
         if text is None:
             missing.append(f"  {operator}: {named}")

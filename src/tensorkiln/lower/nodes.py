@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,10 +16,6 @@ from tensorkiln.graph import constant_array
 from tensorkiln.te import Tensor
 
 _OPTIONAL = onnx.defs.OpSchema.FormalParameterOption.Optional
-
-
-def opset_of(node: ir.Node, opsets: Mapping[str, int]) -> int:
-    return node.version or opsets.get(node.domain, 1)
 
 
 @functools.cache

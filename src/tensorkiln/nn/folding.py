@@ -29,11 +29,8 @@ def fold_batch_norms(traced: fx.GraphModule, ranks: Mapping[fx.Node, int]) -> No
         if not isinstance(norm, _NORMS) or norm.running_mean is None or source not in calls:
             continue
         layer: Any = calls[source]
-        if (
-            not is_layer(layer)
-            or isinstance(layer, nn.Embedding)
-            or parametrize.is_parametrized(layer)
-        ):
+        multiplies = is_layer(layer) and not isinstance(layer, nn.Embedding)
+        if not multiplies or parametrize.is_parametrized(layer):
             continue
         alone = len(source.users) == uses[layer] == 1 and source.target not in read
         # Only then are the layer's channels the norm's.

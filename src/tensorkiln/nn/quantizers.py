@@ -37,9 +37,8 @@ class FakeQuantizer(Module):
     def extra_repr(self) -> str:
         if self.axis is None:
             return f"{self.dtype}, scale={self.scale:.6g}, zero_point={self.zero_point}"
-        return f"{self.dtype}, axis={self.axis}" + f", block_size={self.block_size}" * bool(
-            self.block_size
-        )
+        blocks = f", block_size={self.block_size}" if self.block_size else ""
+        return f"{self.dtype}, axis={self.axis}{blocks}"
 
 
 def _same(x: Tensor, *_: Any) -> Tensor:

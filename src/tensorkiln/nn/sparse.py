@@ -127,15 +127,8 @@ class CustomSparseConv3DLayer(Module):
         given = (None, x) if isinstance(x, Tensor) else (x.indices, x.features)
         grid = _grid_of(x) if isinstance(x, Tensor) else x.grid
         window = self.stride, self.padding, self.dilation
-        arguments: list[Any] = [
-            *given,
-            self.weight,
-            self.bias,
-            grid,
-            *window,
-            self.groups,
-            self.subm,
-        ]
+        weights = self.weight, self.bias
+        arguments: list[Any] = [*given, *weights, grid, *window, self.groups, self.subm]
         if not self.keep_sparse:
             return functions.sparse_convolution_to_dense(*arguments)
         arguments.append(self.max_sites)

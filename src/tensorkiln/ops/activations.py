@@ -11,7 +11,7 @@ from typing import Any
 from tensorkiln import te
 from tensorkiln.dtypes import FLOAT32
 from tensorkiln.errors import UnsupportedError
-from tensorkiln.ops.axes import require_shape
+from tensorkiln.ops.axes import require_choice, require_shape
 from tensorkiln.ops.broadcasting import elementwise, require_broadcast
 from tensorkiln.ops.registry import Function, operator
 from tensorkiln.te import Expr, Tensor
@@ -75,7 +75,7 @@ def hard_swish(x: Expr) -> Expr:
 
 @activation("Gelu")
 def gelu(x: Expr, *, approximate: str = "none") -> Expr:
-    te.require(approximate in ("none", "tanh"), f"approximate={approximate!r} is not known")
+    require_choice(approximate, ("none", "tanh"), "approximate")
     if approximate == "tanh":
         # (1 + tanh(u)) / 2 = sigmoid(2 u)
         scale = 2 * math.sqrt(2 / math.pi)
@@ -158,7 +158,9 @@ FORMULAS["ParametricSoftplus"] = lambda x, alpha=1.0, beta=1.0: softplus(x * bet
 FORMULAS["Clip"] = lambda x, alpha=-math.inf, beta=math.inf: te.clamp(x, alpha, beta)
 
 
-def named(name: str, alphas: Iterator[float], betas: Iterator[float]) -> Callable[[Expr], Expr]:
+def named(
+    name: str, alphas: Iterator[float | None], betas: Iterator[float | None]
+) -> Callable[[Expr], Expr]:
     """The activation of this name. It draws only the parameters that it has."""
     formula = {key.lower(): each for key, each in FORMULAS.items()}.get(name.lower())
     if formula is None:

@@ -10,16 +10,18 @@ from tensorkiln import te
 from tensorkiln.dtypes import BOOL, FLOAT64, DType
 from tensorkiln.ops.axes import put, require_rank, require_shape
 from tensorkiln.ops.broadcasting import elementwise, read, require_broadcast
+from tensorkiln.ops.casting import converted
 from tensorkiln.ops.heads import merge_axes, merge_heads, split_axis, split_heads
-from tensorkiln.ops.indexing import positions_in
+from tensorkiln.ops.indexing import gather
 from tensorkiln.ops.movement import concat, sliced
-from tensorkiln.ops.normalization import masked_softmax, softmax
-from tensorkiln.ops.reductions import converted
 from tensorkiln.ops.registry import operator
+from tensorkiln.ops.softmax import masked_softmax, softmax
 from tensorkiln.te import Dim, Expr, Tensor
 
 # Whether, in sample `b`, query `i` may attend to key `j`.
 Visibility = Callable[[Expr, Expr, Expr], Expr]
+# More than any sequence has, and little enough for index arithmetic in 32 bits.
+_LONGEST = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -147,7 +149,7 @@ def attention(
     te.require(past_key is None or lengths is None, "nonpad_kv_seqlen excludes past_key")
     merged = q.rank == 3
     if merged:
-        te.require(q_num_heads > 0 < kv_num_heads, "rank 3 needs q_num_heads and kv_num_heads")
+        te.require(min(q_num_heads, kv_num_heads) > 0, "rank 3 needs q_num_heads and kv_num_heads")
         q = split_heads(q, q_num_heads, "the query")
         k, v = split_heads(k, kv_num_heads, "the key"), split_heads(v, kv_num_heads, "the value")
     require_rank(q, 4, "the query")
@@ -160,11 +162,13 @@ def attention(
         conditions = []
         position = i + (0 if past_key is None else past_key.shape[2])
         if lengths is not None:
-            used = bounded(lengths[b], 1 << 30)
+            used = bounded(lengths[b], _LONGEST)
             position = i + used - q.shape[2]
             conditions.append(j < used)
-        conditions += [j >= position - min(left, 1 << 30)] if left >= 0 else []
-        conditions += [j <= position + min(right, 1 << 30)] if right >= 0 else []
+        if left >= 0:
+            conditions.append(j >= position - min(left, _LONGEST))
+        if right >= 0:
+            conditions.append(j <= position + min(right, _LONGEST))
         return te.all_of(conditions)
 
     def normalize(scores: Tensor) -> Tensor:
@@ -211,8 +215,7 @@ def rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
 
 def rows_at(cache: Tensor, positions: Tensor) -> Tensor:
     require_rank(cache, 2, "a cache that positions index")
-    rows = positions_in(positions, cache.shape[0])
-    return te.compute((*rows.shape, cache.shape[1]), lambda *i: cache[rows[i[:-1]], i[-1]])
+    return gather(cache, positions)
 
 
 @operator("RotaryEmbedding")

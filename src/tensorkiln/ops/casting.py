@@ -2,16 +2,33 @@
 
 from __future__ import annotations
 
-import ml_dtypes
-
 from tensorkiln import dtypes, te
-from tensorkiln.dtypes import BOOL, FLOAT8E8M0, FLOAT32, FLOAT64, UINT8, UINT32, DType
+from tensorkiln.dtypes import (
+    BOOL,
+    FLOAT8E8M0,
+    FLOAT32,
+    FLOAT64,
+    UINT8,
+    UINT32,
+    DType,
+    dtype_of,
+    type_info,
+)
+from tensorkiln.ops.axes import require_choice
 from tensorkiln.ops.broadcasting import elementwise
 from tensorkiln.ops.registry import operator
-from tensorkiln.te import Expr, Status, Tensor, strings
+from tensorkiln.te import Expr, Operand, Status, Tensor, strings
 
 # The longest text of a float, and of an integer.
 _FLOAT_BYTES, _INTEGER_BYTES = len("-1.2345678e-308"), len(str(-(1 << 63)))
+
+
+def real(value: Operand) -> Expr:
+    return te.cast(value, FLOAT32)
+
+
+def converted(x: Tensor, dtype: DType | str) -> Tensor:
+    return x if x.dtype is dtype_of(dtype) else elementwise(lambda v: te.cast(v, dtype), x)
 
 
 def convert(x: Expr, dtype: DType, saturate: bool = True, round_mode: str = "up") -> Expr:
@@ -19,7 +36,7 @@ def convert(x: Expr, dtype: DType, saturate: bool = True, round_mode: str = "up"
     if dtype is FLOAT8E8M0:
         return _power_of_two(te.cast(x, FLOAT32), saturate, round_mode)
     if dtype.is_float and dtype.bits == 8 and saturate:
-        largest = float(ml_dtypes.finfo(dtype.numpy).max)  # type: ignore[no-untyped-call]
+        largest = float(type_info(dtype.numpy).max)
         x = te.clamp(x if x.dtype is FLOAT64 else te.cast(x, FLOAT32), -largest, largest)
     elif dtype.is_integer and dtype.is_narrow and x.dtype.is_float:
         # The specification leaves this open, but its own cases want 0 for what does not fit.
@@ -31,7 +48,7 @@ def convert(x: Expr, dtype: DType, saturate: bool = True, round_mode: str = "up"
 def _power_of_two(x: Expr, saturate: bool, round_mode: str) -> Expr:
     """The exponent field, after adding what carries into it when the mantissa rounds up."""
     carries = {"down": 0, "nearest": 1 << 22, "up": (1 << 23) - 1}
-    te.require(round_mode in carries, f"round_mode={round_mode!r} is not known")
+    require_choice(round_mode, carries, "round_mode")
     bits = te.bitcast(abs(x), UINT32)
     # A subnormal's leading bit is one place lower; the smallest power, 2 ** -127, is among them.
     bits = te.where(bits < 1 << 23, 2 * te.maximum(bits, 1 << 22) - (1 << 23), bits)

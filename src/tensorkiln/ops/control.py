@@ -11,7 +11,7 @@ from tensorkiln.dtypes import BOOL, INT32, INT64
 from tensorkiln.flow import Step, Value
 from tensorkiln.flow.forms import RankError
 from tensorkiln.ops.axes import put, require_rank, require_shape, resolve, scalar
-from tensorkiln.ops.movement import transpose
+from tensorkiln.ops.movement import item, transpose
 from tensorkiln.ops.registry import operator
 from tensorkiln.te import Dim, Expr, Status, Tensor
 from tensorkiln.te.expr import Const
@@ -88,7 +88,7 @@ def scan(
         te.require_equal(x.shape[0], scanned[0].shape[0], "the lengths of the scanned inputs")
 
     def step(iteration: Expr, carried: list[Value]) -> Step:
-        results = _tensors(body(*carried, *(_row(x, iteration) for x in scanned)))
+        results = _tensors(body(*carried, *(item(x, iteration) for x in scanned)))
         return Step(results[: len(carried)], results[len(carried) :])
 
     finals, stacks = flow.repeat(scanned[0].shape[0], initial, step)
@@ -116,15 +116,15 @@ def batched_scan(
     if lengths is not None:
         require_shape(lengths, [batch], "the lengths")
 
-    def one_of_batch(item: Expr, _: list[Value]) -> Step:
+    def one_of_batch(sample: Expr, _: list[Value]) -> Step:
         length = longest
         if lengths is not None:
-            fits = (lengths[item] >= 0) & (lengths[item] <= longest)
+            fits = (lengths[sample] >= 0) & (lengths[sample] <= longest)
             te.require(fits, "each length must lie within the inputs", Status.INDEX)
-            length = te.size(lengths[item], te.upper(longest))
+            length = te.size(lengths[sample], te.upper(longest))
         results = scan(
-            *(_row(x, item) for x in states),
-            *(_with_length(_row(x, item), length) for x in scanned),
+            *(item(x, sample) for x in states),
+            *(_with_length(item(x, sample), length) for x in scanned),
             body=body,
             num_scan_inputs=num_scan_inputs,
             scan_input_directions=directions,
@@ -159,10 +159,6 @@ def _tensors(values: Sequence[Value]) -> list[Tensor]:
     tensors = [value for value in values if isinstance(value, Tensor)]
     te.require(len(tensors) == len(values), "only tensors can be scanned and stacked")
     return tensors
-
-
-def _row(x: Tensor, position: Expr) -> Tensor:
-    return te.compute(x.shape[1:], lambda *i: x[position, *i])
 
 
 def _reversed(x: Tensor, axis: int) -> Tensor:

@@ -9,7 +9,7 @@ from tensorkiln import te
 from tensorkiln.loops import Procedure
 from tensorkiln.ops.axes import number, require_choice, require_rank, require_shape
 from tensorkiln.ops.indexing import require_between
-from tensorkiln.ops.interpolation import FARTHEST, whole
+from tensorkiln.ops.interpolation import FARTHEST, require_images, whole
 from tensorkiln.ops.registry import operator
 from tensorkiln.ops.selection import counted
 from tensorkiln.ops.sorting import Queue, by_value
@@ -104,7 +104,7 @@ def roi_align(
     spatial_scale: float = 1.0,
     opset: int,
 ) -> Tensor:
-    _require_images(x)
+    require_images(x, 4)
     require_rank(batch_indices, 1, "the batch indices")
     require_shape(rois, (*batch_indices.shape, 4), "the regions")
     require_between(batch_indices, 0, x.shape[0] - 1, "every batch index")
@@ -164,16 +164,11 @@ def roi_align(
     return te.compute((rois.shape[0], channels, *bins), lambda r, c, *cell: y[r, *cell, c])
 
 
-def _require_images(x: Tensor) -> None:
-    require_rank(x, 4, "the input")
-    te.require(te.as_index(te.product(x.shape[2:])) > 0, "the images must not be empty")
-
-
 @operator("MaxRoiPool")
 def max_roi_pool(
     x: Tensor, rois: Tensor, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0
 ) -> Tensor:
-    _require_images(x)
+    require_images(x, 4)
     require_rank(rois, 2, "the regions")
     require_shape(rois, (rois.shape[0], 5), "the regions")
     bins = per_axis(pooled_shape, 2, 1, "pooled_shape")

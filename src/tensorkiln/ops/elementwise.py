@@ -10,7 +10,7 @@ from collections.abc import Callable
 from tensorkiln import te
 from tensorkiln.dtypes import FLOAT64
 from tensorkiln.loops import Procedure
-from tensorkiln.ops.axes import scalar
+from tensorkiln.ops.axes import require_choice, scalar
 from tensorkiln.ops.broadcasting import broadcast_shapes, elementwise, read
 from tensorkiln.ops.registry import operator
 from tensorkiln.te import Expr, Tensor
@@ -154,7 +154,7 @@ def mod(a: Tensor, b: Tensor, *, fmod: bool = False) -> Tensor:
 
 @operator("BitShift")
 def bit_shift(x: Tensor, y: Tensor, *, direction: str) -> Tensor:
-    te.require(direction in ("LEFT", "RIGHT"), f"direction={direction!r} is not LEFT or RIGHT")
+    require_choice(direction, ("LEFT", "RIGHT"), "direction")
     return elementwise(python.lshift if direction == "LEFT" else python.rshift, x, y)
 
 

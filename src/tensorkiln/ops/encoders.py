@@ -11,13 +11,15 @@ import numpy as np
 from tensorkiln import te
 from tensorkiln.dtypes import FLOAT32, FLOAT64, INT64, Array, dtype_of, utf8
 from tensorkiln.loops import Procedure
-from tensorkiln.ops.axes import require_below, require_rank
+from tensorkiln.ops.axes import require_below, require_choice, require_rank
 from tensorkiln.ops.broadcasting import elementwise, require_broadcast
+from tensorkiln.ops.casting import converted
 from tensorkiln.ops.heads import resized
+from tensorkiln.ops.indexing import taken
 from tensorkiln.ops.movement import concat
-from tensorkiln.ops.predictions import ML, one_of
-from tensorkiln.ops.reductions import converted, length, reduced, sum_of
-from tensorkiln.ops.registry import operator
+from tensorkiln.ops.predictions import one_of
+from tensorkiln.ops.reductions import length, reduced, sum_of
+from tensorkiln.ops.registry import ML, operator
 from tensorkiln.ops.searching import find
 from tensorkiln.ops.shapes import flatten, reshaped, unsqueezed
 from tensorkiln.te import Expr, Tensor
@@ -38,7 +40,7 @@ def scaler(x: Tensor, *, offset: Sequence[float] = (0,), scale: Sequence[float] 
 
 @operator(ML, "Normalizer")
 def normalizer(x: Tensor, *, norm: str = "MAX") -> Tensor:
-    te.require(norm in ("MAX", "L1", "L2"), "norm must be MAX, L1 or L2")
+    require_choice(norm, ("MAX", "L1", "L2"), "norm")
     require_rank(x, 1, "the input", or_more=True)
     x, axes = converted(x, FLOAT32), [x.rank - 1]
     sizes = {"MAX": reduced(te.max, x, axes), "L1": sum_of(abs, x, axes), "L2": length(x, axes)}
@@ -75,7 +77,7 @@ def array_feature_extractor(x: Tensor, indices: Tensor) -> Tensor:
     require_rank(x, 1, "the input", or_more=True)
     rows, chosen = x if x.rank > 1 else unsqueezed(x, [0]), reshaped(indices, [indices.size])
     require_below(chosen, x.shape[-1], "index")
-    return te.compute((*rows.shape[:-1], chosen.size), lambda *i: rows[*i[:-1], chosen[i[-1]]])
+    return taken(rows, chosen, rows.rank - 1)
 
 
 @operator(ML, "FeatureVectorizer")

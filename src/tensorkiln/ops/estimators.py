@@ -11,11 +11,12 @@ import numpy as np
 from tensorkiln import te
 from tensorkiln.dtypes import FLOAT32, FLOAT64, Array
 from tensorkiln.loops import Procedure
+from tensorkiln.ops.axes import require_choice
 from tensorkiln.ops.broadcasting import elementwise, plus
-from tensorkiln.ops.predictions import ML, best_labels, both_classes, one_of, samples, transformed
+from tensorkiln.ops.casting import converted
+from tensorkiln.ops.predictions import best_labels, both_classes, one_of, samples, transformed
 from tensorkiln.ops.products import gemm
-from tensorkiln.ops.reductions import converted
-from tensorkiln.ops.registry import operator
+from tensorkiln.ops.registry import ML, operator
 from tensorkiln.te import Expr, Tensor
 
 _KERNELS = ("LINEAR", "POLY", "RBF", "SIGMOID")
@@ -66,7 +67,7 @@ def linear_classifier(
 
 def _similarities(x: Tensor, vectors: Array, kind: str, parameters: Sequence[float]) -> Tensor:
     """[sample, support vector]"""
-    te.require(kind in _KERNELS, f"kernel_type must be one of {', '.join(_KERNELS)}")
+    require_choice(kind, _KERNELS, "kernel_type")
     gamma, shift, degree = (*parameters, 0, 0, 0)[:3]
     if kind == "RBF":
         # Differences, since the expanded square would cancel for features that are not centred.

@@ -15,6 +15,7 @@ from tensorkiln import te
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import ModelError
 from tensorkiln.loops import Procedure
+from tensorkiln.ops.axes import require_choice
 from tensorkiln.ops.broadcasting import elementwise
 from tensorkiln.te import Expr, Tensor
 
@@ -143,7 +144,7 @@ def _weights(
 
 def scores_of(forest: Forest, x: Tensor, targets: int, aggregate: str) -> Tensor:
     """[sample, target]: the weights at the leaves that a sample reaches, combined tree by tree."""
-    te.require(aggregate in AGGREGATES, f"the aggregate must be one of {', '.join(AGGREGATES)}")
+    require_choice(aggregate, AGGREGATES, "the aggregate")
     forest.check(x.shape[1], targets)
     combine, blank = AGGREGATES[aggregate]
     tables = _Tables(forest, x.dtype)

@@ -13,8 +13,9 @@ import numpy as np
 from tensorkiln import dtypes, te
 from tensorkiln.dtypes import FLOAT4E2M1, FLOAT8E4M3FN, FLOAT8E8M0, FLOAT16, FLOAT32, INT8, UINT32
 from tensorkiln.ops.axes import require_rank
-from tensorkiln.ops.quantization import real
+from tensorkiln.ops.casting import real
 from tensorkiln.ops.registry import operator
+from tensorkiln.ops.shapes import reshaped
 from tensorkiln.te import Dim, Expr, Tensor
 
 _NONLINEAR_STEPS = te.constant(
@@ -241,4 +242,4 @@ def dequantize_packed(
     blocks = te.compute(
         (count, elements), lambda n, j: te.cast(formula(Block(x, n * size), j), dtype)
     )
-    return te.compute(shape, lambda *i: blocks[te.unravel(te.ravel(i, shape), blocks.shape)])
+    return reshaped(blocks, shape)

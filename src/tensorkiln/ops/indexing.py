@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from tensorkiln import te
-from tensorkiln.ops.axes import put, require_rank, require_shape, resolve
+from tensorkiln.ops.axes import put, require_below, require_rank, require_shape, resolve
 from tensorkiln.ops.registry import operator
 from tensorkiln.te import Dim, Expr, Tensor
 from tensorkiln.te.known import NotConstantError, symbolic_values
@@ -74,6 +74,13 @@ def taken(x: Tensor, positions: Tensor, axis: int) -> Tensor:
     end = axis + positions.rank
     shape = put(x.shape, axis, *positions.shape)
     return te.compute(shape, lambda *i: x[*i[:axis], positions[i[axis:end]], *i[end:]])
+
+
+def looked_up(table: Tensor, rows: Tensor, what: str) -> Tensor:
+    """The rows of a table, by numbers that cannot count from the end."""
+    require_rank(table, 2, f"the table of each {what}")
+    require_below(rows, table.shape[0], what)
+    return taken(table, rows, 0)
 
 
 @operator("GatherElements")

@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 from tensorkiln import te
-from tensorkiln.te import Expr
+from tensorkiln.ops.axes import require_rank
+from tensorkiln.te import Expr, Tensor
 
 # Farther out than any axis reaches, and near enough for index arithmetic in 32 bits.
 FARTHEST = 1 << 29
 # How many neighbours a filter reads on each side.
 REACH = {"linear": 1, "cubic": 2}
+
+
+def require_images(x: Tensor, rank: int, *, or_more: bool = False) -> None:
+    require_rank(x, rank, "the input", or_more=or_more)
+    te.require(te.as_index(te.product(x.shape[2:])) > 0, "the images must not be empty")
 
 
 def whole(place: Expr) -> Expr:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from tensorkiln import te
-from tensorkiln.ops.axes import require_rank, require_shape
+from tensorkiln.ops.axes import require_choice, require_rank, require_shape
 from tensorkiln.ops.broadcasting import elementwise, read, require_broadcast
+from tensorkiln.ops.casting import converted
 from tensorkiln.ops.heads import merge_axes, split_axis
 from tensorkiln.ops.movement import transpose
 from tensorkiln.ops.recurrence import State, recur
-from tensorkiln.ops.reductions import converted
 from tensorkiln.ops.registry import operator
 from tensorkiln.te import Dim, Expr, Tensor
 
@@ -32,7 +32,7 @@ def linear_attention(
     chunk_size: int = 64,
     outputs: int = 2,
 ) -> list[Tensor]:
-    te.require(update_rule in _RULES, f"update_rule must be one of {', '.join(_RULES)}")
+    require_choice(update_rule, _RULES, "update_rule")
     te.require(("gated" in update_rule) == (decay is not None), "decay goes with the gated rules")
     te.require(("delta" in update_rule) == (beta is not None), "beta goes with the delta rules")
     heads = v_num_heads or kv_num_heads

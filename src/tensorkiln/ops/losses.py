@@ -5,10 +5,10 @@ from __future__ import annotations
 import operator as python
 
 from tensorkiln import te
-from tensorkiln.ops.axes import put, require_rank, require_shape
+from tensorkiln.ops.axes import put, require_choice, require_rank, require_shape
 from tensorkiln.ops.broadcasting import elementwise
-from tensorkiln.ops.normalization import log_softmax
 from tensorkiln.ops.registry import operator
+from tensorkiln.ops.softmax import log_softmax
 from tensorkiln.te import Expr, Tensor
 
 
@@ -26,7 +26,7 @@ def negative_log_likelihood(
     ignore_index: int | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    te.require(reduction in ("none", "sum", "mean"), "reduction must be none, sum or mean")
+    require_choice(reduction, ("none", "sum", "mean"), "reduction")
     require_rank(x, 2, "the input", or_more=True)
     require_shape(target, put(x.shape, 1), "the target")
     classes = x.shape[1]

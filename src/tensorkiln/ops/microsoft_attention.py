@@ -13,13 +13,12 @@ from tensorkiln.ops.attention import Attended, appended, attend, bounded, rotate
 from tensorkiln.ops.axes import put, require_rank, require_shape, scalar
 from tensorkiln.ops.broadcasting import elementwise, plus
 from tensorkiln.ops.heads import merge_heads, split_axis, split_heads
-from tensorkiln.ops.microsoft_fused import MICROSOFT, known_to, looked_up
-from tensorkiln.ops.movement import concat, sliced, transpose
-from tensorkiln.ops.normalization import masked_softmax
+from tensorkiln.ops.indexing import looked_up
+from tensorkiln.ops.movement import concat, item, sliced, transpose
 from tensorkiln.ops.products import matmul
-from tensorkiln.ops.recurrence import item
-from tensorkiln.ops.registry import operator
+from tensorkiln.ops.registry import MICROSOFT, known_to, operator
 from tensorkiln.ops.shapes import reshaped, unsqueezed
+from tensorkiln.ops.softmax import masked_softmax
 from tensorkiln.te import Dim, Expr, Tensor
 
 

@@ -7,26 +7,25 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorkiln import te
-from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.errors import ModelError
 from tensorkiln.ops import activations
-from tensorkiln.ops.axes import require_below, require_rank, require_shape
+from tensorkiln.ops.axes import require_rank, require_shape
 from tensorkiln.ops.broadcasting import elementwise, plus
+from tensorkiln.ops.casting import converted
 from tensorkiln.ops.convolution import conv
+from tensorkiln.ops.indexing import looked_up
 from tensorkiln.ops.movement import transpose
 from tensorkiln.ops.normalization import layer_normalization, rms_normalization
 from tensorkiln.ops.products import gemm, matmul
-from tensorkiln.ops.reductions import converted, mean_over
-from tensorkiln.ops.registry import operator
+from tensorkiln.ops.reductions import mean_over
+from tensorkiln.ops.registry import MICROSOFT, known_to, operator
 from tensorkiln.te import Tensor
-
-MICROSOFT = "com.microsoft"
 
 
 def _activated(x: Tensor, name: str, parameters: Sequence[float | None]) -> Tensor:
     if not name:
         return x
-    alphas, betas = ((p for p in parameters[n : n + 1] if p is not None) for n in range(2))
-    return elementwise(activations.named(name, alphas, betas), x)
+    return elementwise(activations.named(name, iter(parameters[:1]), iter(parameters[1:2])), x)
 
 
 @operator(MICROSOFT, "Gelu")
@@ -66,12 +65,6 @@ def skip_rms_normalization(
     total = plus(x, bias, skip)
     y, inverse = rms_normalization(total, gamma, epsilon=epsilon)
     return y, converted(mean_over(total, [x.rank - 1]), "float32"), inverse, total
-
-
-def looked_up(table: Tensor, rows: Tensor, what: str) -> Tensor:
-    require_rank(table, 2, f"the table of each {what}")
-    require_below(rows, table.shape[0], what)
-    return te.compute((*rows.shape, table.shape[1]), lambda *i: table[rows[i[:-1]], i[-1]])
 
 
 @operator(MICROSOFT, "EmbedLayerNormalization")
@@ -140,13 +133,6 @@ def fused_gemm(
     return _activated(y, activation, [activation_alpha, second])
 
 
-def known_to(function: Any, attributes: dict[str, Any]) -> dict[str, Any]:
-    """No schema has checked the attributes of this domain."""
-    for name in attributes.keys() - function.__kwdefaults__.keys():
-        raise UnsupportedError(f"its attribute {name!r} is not supported")
-    return attributes
-
-
 @operator(MICROSOFT, "FusedMatMul")
 @operator(MICROSOFT, "TransposeMatMul")
 def fused_matmul(
@@ -163,7 +149,9 @@ def fused_matmul(
         order = list(range(x.rank))
         if rows_lead and x.rank > 2:
             order.insert(-1, order.pop(0))
-        return transpose(x, perm=order[:-2] + order[:-3:-1] if transposed else order)
+        if transposed:
+            order[-2:] = reversed(order[-2:])
+        return transpose(x, perm=order)
 
     y = matmul(arranged(a, transBatchA, transA), arranged(b, transBatchB, transB))
     return elementwise(lambda total: total * alpha, y)

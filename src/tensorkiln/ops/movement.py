@@ -51,6 +51,10 @@ def sliced(x: Tensor, axis: int, start: Dim, count: Dim, step: Dim = 1) -> Tenso
     return te.compute(put(x.shape, axis, count), element)
 
 
+def item(x: Tensor, number: Dim) -> Tensor:
+    return te.compute(x.shape[1:], lambda *i: x[number, *i])
+
+
 @operator("Slice")
 def slice_(
     x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None = None, steps: Tensor | None = None

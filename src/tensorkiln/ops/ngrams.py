@@ -8,6 +8,7 @@ from typing import Any
 from tensorkiln import te
 from tensorkiln.dtypes import FLOAT32, INT32, INT64, from_utf8
 from tensorkiln.loops import Procedure
+from tensorkiln.ops.axes import require_choice
 from tensorkiln.ops.registry import operator
 from tensorkiln.ops.searching import find
 from tensorkiln.ops.text import vocabulary
@@ -80,7 +81,7 @@ def tf_idf_vectorizer(
     pool_strings: Sequence[str] = (),
     weights: Sequence[float] = (),
 ) -> Tensor:
-    te.require(mode in ("TF", "IDF", "TFIDF"), f"mode={mode!r} is not known")
+    require_choice(mode, ("TF", "IDF", "TFIDF"), "mode")
     te.require(x.rank in (1, 2), "the input must be [C] or [N, C]")
     te.require(max_skip_count >= 0, "max_skip_count cannot be negative")
     pool: Sequence[Any] = list(map(from_utf8, pool_strings)) if x.dtype.is_string else pool_int64s

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from tensorkiln import te
 from tensorkiln.dtypes import FLOAT64
-from tensorkiln.ops.axes import scalar
+from tensorkiln.ops.axes import require_choice, scalar
 from tensorkiln.ops.broadcasting import elementwise
 from tensorkiln.ops.registry import operator
 from tensorkiln.te import Expr, Tensor
@@ -86,7 +86,7 @@ def momentum(
     mode: str,
     norm_coefficient: float,
 ) -> list[Tensor]:
-    te.require(mode in ("standard", "nesterov"), "mode must be standard or nesterov")
+    require_choice(mode, ("standard", "nesterov"), "mode")
 
     def update(rate: Expr, x: Expr, g: Expr, v: Expr) -> Sequence[Expr]:
         g += x * norm_coefficient

@@ -11,13 +11,13 @@ import numpy as np
 from tensorkiln import te
 from tensorkiln.dtypes import FLOAT32, FLOAT64, Array, DType
 from tensorkiln.errors import ModelError
+from tensorkiln.ops.axes import require_choice
 from tensorkiln.ops.broadcasting import elementwise
-from tensorkiln.ops.normalization import masked_softmax, softmax
-from tensorkiln.ops.reductions import converted, reduced
+from tensorkiln.ops.casting import converted
+from tensorkiln.ops.reductions import reduced
 from tensorkiln.ops.shapes import unsqueezed
+from tensorkiln.ops.softmax import masked_softmax, softmax
 from tensorkiln.te import Expr, Tensor
-
-ML = "ai.onnx.ml"
 
 
 def samples(x: Tensor, dtype: DType) -> Tensor:
@@ -83,5 +83,5 @@ TRANSFORMS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def transformed(scores: Tensor, name: str, dtype: DType = FLOAT32) -> Tensor:
-    te.require(name in TRANSFORMS, f"post_transform must be one of {', '.join(TRANSFORMS)}")
+    require_choice(name, TRANSFORMS, "post_transform")
     return converted(TRANSFORMS[name](scores), dtype)

@@ -14,8 +14,9 @@ from tensorkiln.te import Expr, Tensor
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     require_rank(a, 1, "A", or_more=True)
     require_rank(b, 1, "B", or_more=True)
-    rows, columns = a.shape[-2:-1], b.shape[1:][-1:]
-    te.require_equal(a.shape[-1], b.shape[-2:][0], "the inner sizes")
+    # A vector has no rows on the left, and no columns on the right.
+    rows, (depth, *columns) = a.shape[-2:-1], b.shape[-2:]
+    te.require_equal(a.shape[-1], depth, "the inner sizes")
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
     k = te.reduce_axis(a.shape[-1])
 

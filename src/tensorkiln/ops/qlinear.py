@@ -7,8 +7,8 @@ from typing import Any
 
 from tensorkiln import te
 from tensorkiln.errors import ModelError
-from tensorkiln.ops.quantization import MICROSOFT, dequantize, quantize
-from tensorkiln.ops.registry import Definition, lookup, operator
+from tensorkiln.ops.quantization import dequantize, quantize
+from tensorkiln.ops.registry import MICROSOFT, Definition, lookup, operator
 from tensorkiln.te import Tensor
 
 # The version whose attributes these operators have.

@@ -10,16 +10,10 @@ from tensorkiln import dtypes, te
 from tensorkiln.dtypes import FLOAT8E8M0, FLOAT32, INT32, INT64, UINT8, DType
 from tensorkiln.ops.axes import put, require_rank, resolve
 from tensorkiln.ops.broadcasting import elementwise
-from tensorkiln.ops.casting import convert
-from tensorkiln.ops.registry import operator
+from tensorkiln.ops.casting import convert, real
+from tensorkiln.ops.registry import MICROSOFT, operator
 from tensorkiln.te import Expr, Operand, Tensor, fixed
 from tensorkiln.te.tensor import Constant
-
-MICROSOFT = "com.microsoft"
-
-
-def real(value: Operand) -> Expr:
-    return te.cast(value, FLOAT32)
 
 
 def decoded(code: Expr, zero: Operand = 0) -> Expr:

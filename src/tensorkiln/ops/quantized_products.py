@@ -8,13 +8,15 @@ from tensorkiln import te
 from tensorkiln.dtypes import FLOAT32, INT32, UINT8, DType
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.ops.axes import require_rank, scalar
-from tensorkiln.ops.broadcasting import elementwise, require_broadcast
+from tensorkiln.ops.broadcasting import elementwise, plus, require_broadcast
+from tensorkiln.ops.casting import real
 from tensorkiln.ops.convolution import conv, with_bias
 from tensorkiln.ops.movement import transpose
 from tensorkiln.ops.packing import unpack_bits
 from tensorkiln.ops.products import matmul
-from tensorkiln.ops.quantization import MICROSOFT, decoded, dynamic_quantize, real, rounded
-from tensorkiln.ops.registry import operator
+from tensorkiln.ops.quantization import decoded, dynamic_quantize, rounded
+from tensorkiln.ops.registry import MICROSOFT, operator
+from tensorkiln.ops.shapes import reshaped
 from tensorkiln.te import Expr, Tensor
 
 _NO_OFFSET = te.constant(0, INT32)
@@ -47,13 +49,6 @@ def _requantized(total: Tensor, factor: Tensor, zero: Tensor, dtype: DType) -> T
 
 def _ratio(a: Expr, b: Expr, y: Expr) -> Expr:
     return real(a) * real(b) / real(y)
-
-
-def _plus(y: Tensor, bias: Tensor | None) -> Tensor:
-    if bias is None:
-        return y
-    require_broadcast(bias, y.shape, "the bias")
-    return elementwise(lambda total, term: total + term, y, bias)
 
 
 @operator("MatMulInteger")
@@ -136,7 +131,7 @@ def qgemm(
     require_rank(a, 2, "A")
     require_rank(b, 2, "B")
     left, right = transpose(a) if transA else a, transpose(b) if transB else b
-    total = _plus(matmul_integer(left, right, a_zero, b_zero), c)
+    total = plus(matmul_integer(left, right, a_zero, b_zero), c)
     step = alpha * scalar(a_scale, "the scale of A")
     factor = elementwise(lambda column: step * column, _along(b_scale, -1, total))
     if y_scale is None:
@@ -157,7 +152,7 @@ def matmul_integer_to_float(
 ) -> Tensor:
     total = matmul_integer(a, b, a_zero, b_zero)
     scales = _along(a_scale, -1, total), _along(b_scale, -1, total)
-    return _plus(elementwise(lambda t, p, q: decoded(t) * (p * q), total, *scales), bias)
+    return plus(elementwise(lambda t, p, q: decoded(t) * (p * q), total, *scales), bias)
 
 
 @operator(MICROSOFT, "DynamicQuantizeMatMul")
@@ -170,7 +165,7 @@ def dynamic_quantize_matmul(
 
 def _rows(x: Tensor, rows: int, columns: int, what: str) -> Tensor:
     te.require_equal(x.size, rows * columns, f"the elements that {what} has and needs")
-    return te.compute((rows, columns), lambda i, j: x[te.unravel(i * columns + j, x.shape)])
+    return reshaped(x, (rows, columns))
 
 
 @operator(MICROSOFT, "MatMulNBits")
@@ -216,4 +211,4 @@ def matmul_n_bits(
         code = te.cast(codes[n, k], f"uint{bits}")
         return (decoded(code) - real(offsets[n, block])) * steps[n, block]
 
-    return _plus(matmul(a, te.compute((K, N), weight)), bias)
+    return plus(matmul(a, te.compute((K, N), weight)), bias)

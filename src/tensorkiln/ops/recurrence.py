@@ -5,17 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from tensorkiln import te
 from tensorkiln.loops import Procedure
-from tensorkiln.ops.movement import sliced
+from tensorkiln.ops.movement import item, sliced
 from tensorkiln.ops.shapes import unsqueezed
 from tensorkiln.te import Dim, Tensor
 
 State: TypeAlias = Sequence[Tensor]
-
-
-def item(x: Tensor, number: Dim) -> Tensor:
-    return te.compute(x.shape[1:], lambda *i: x[number, *i])
 
 
 def recur(

@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 
 from tensorkiln import te
 from tensorkiln.ops.activations import named
-from tensorkiln.ops.axes import require_rank, require_shape
-from tensorkiln.ops.movement import concat, sliced, transpose
-from tensorkiln.ops.recurrence import State, item, recur
+from tensorkiln.ops.axes import require_choice, require_rank, require_shape
+from tensorkiln.ops.movement import concat, item, sliced, transpose
+from tensorkiln.ops.recurrence import State, recur
 from tensorkiln.ops.registry import operator
 from tensorkiln.ops.shapes import unsqueezed
 from tensorkiln.te import Dim, Expr, Tensor
@@ -76,7 +76,7 @@ def _layer(
         return transpose(tensor, perm=(1, 0, 2)) if layout else tensor
 
     backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
-    te.require(direction in backwards, f"direction must be one of {', '.join(backwards)}")
+    require_choice(direction, backwards, "direction")
     require_rank(r, 3, "R")
     x = time_first(x, "X")
     (steps, batch, features), count = x.shape, len(backwards[direction])

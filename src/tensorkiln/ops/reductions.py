@@ -6,13 +6,13 @@ import math
 from collections.abc import Callable, Sequence
 
 from tensorkiln import te
-from tensorkiln.dtypes import DType, dtype_of
 from tensorkiln.loops import Procedure
 from tensorkiln.ops.activations import log_one_plus
 from tensorkiln.ops.axes import put, put_all, resolve, resolve_all
 from tensorkiln.ops.broadcasting import elementwise
+from tensorkiln.ops.casting import converted
 from tensorkiln.ops.registry import operator
-from tensorkiln.ops.shapes import squeeze
+from tensorkiln.ops.shapes import squeezed
 from tensorkiln.te import Axis, Expr, Tensor
 
 Reducer = Callable[[Expr, Sequence[Axis]], Expr]
@@ -50,10 +50,6 @@ def _log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
     return elementwise(lambda each, by: te.log(each) + by, total, shift)
 
 
-def converted(x: Tensor, dtype: DType | str) -> Tensor:
-    return x if x.dtype is dtype_of(dtype) else elementwise(lambda v: te.cast(v, dtype), x)
-
-
 def _in_floats(over: Over) -> Over:
     def apply(x: Tensor, axes: Sequence[int]) -> Tensor:
         return converted(over(x if x.dtype.is_float else converted(x, "float64"), axes), x.dtype)
@@ -76,7 +72,7 @@ def reduction(name: str, over: Over) -> None:
         if not chosen and not noop_with_empty_axes:
             chosen = list(range(x.rank))
         y = over(x, chosen)
-        return y if keepdims else squeeze(y, te.constant(chosen, "int64"))
+        return y if keepdims else squeezed(y, chosen)
 
 
 reduction("ReduceSum", lambda x, axes: reduced(te.sum, x, axes))

@@ -16,6 +16,7 @@ from tensorkiln.errors import ModelError, UnsupportedError
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 OLDEST_OPSET = 7
+MICROSOFT, ML = "com.microsoft", "ai.onnx.ml"
 
 
 @dataclass(frozen=True)
@@ -100,3 +101,11 @@ def lookup(domain: str, name: str, opset: int) -> Definition | None:
 def definitions() -> Iterator[Definition]:
     for key in sorted(_table):
         yield from (_table[key][since] for since in sorted(_table[key]))
+
+
+def known_to(function: Any, attributes: dict[str, Any]) -> dict[str, Any]:
+    """The attributes to hand on to a function, for a domain that has no schema to check them."""
+    for name in attributes:
+        if name not in function.__kwdefaults__:
+            raise UnsupportedError(f"its attribute {name!r} is not supported")
+    return attributes

@@ -13,6 +13,7 @@ from tensorkiln.dtypes import FLOAT32, FLOAT64
 from tensorkiln.loops import Procedure
 from tensorkiln.ops.axes import put, put_all, require_choice, require_shape, resolve_all
 from tensorkiln.ops.broadcasting import elementwise
+from tensorkiln.ops.casting import real
 from tensorkiln.ops.interpolation import REACH, filter_weight, whole
 from tensorkiln.ops.registry import operator
 from tensorkiln.ops.shapes import sizes_in
@@ -35,11 +36,6 @@ _CROP = "tf_crop_and_resize"
 _UNROLLED_TAPS = 4
 
 
-def _real(value: Dim) -> Expr:
-    """Coordinates are float32, as in the runtimes: the rounding decides which is nearest."""
-    return te.cast(value, FLOAT32)
-
-
 @dataclass(frozen=True)
 class _Stretch:
     """One axis, which goes from `length` elements to `size`."""
@@ -55,13 +51,13 @@ class _Stretch:
     def factor(self) -> int | None:
         """The scale, if it is always the same whole number."""
         ratio = index.exact_quotient(self.size, self.length)
-        if isinstance(ratio, int) and self.scale is _real(ratio) and self.region is None:
+        if isinstance(ratio, int) and self.scale is real(ratio) and self.region is None:
             return ratio
         return None
 
     def source(self, position: Expr) -> Expr:
-        """Where an output lies in the input."""
-        at, last, steps = _real(position), _real(self.length - 1), _real(self.size - 1)
+        """Where an output lies in the input: in float32, as the runtimes round it."""
+        at, last, steps = real(position), real(self.length - 1), real(self.size - 1)
         if self.region is not None:
             start, end = self.region
             spread = start * last + at * (end - start) * last / te.maximum(steps, 1)
@@ -146,9 +142,9 @@ def _regions(roi: Tensor | None, count: int) -> list[tuple[Expr, Expr] | None]:
     if roi is None or roi.size == 0:
         return [None] * count
     require_shape(roi, [2 * count], "the region")
-    edges = [_real(edge) for edge in te.values(roi, "the region")]
+    edges = [real(edge) for edge in te.values(roi, "the region")]
     pairs = zip(edges[:count], edges[count:], strict=True)
-    return [None if pair == (_real(0), _real(1)) else pair for pair in pairs]
+    return [None if pair == (real(0), real(1)) else pair for pair in pairs]
 
 
 def _from_scales(lengths: Sequence[Dim], scales: Tensor | None) -> list[tuple[Dim, Expr]]:
@@ -156,7 +152,7 @@ def _from_scales(lengths: Sequence[Dim], scales: Tensor | None) -> list[tuple[Di
     te.require(len(factors) == len(lengths), f"it needs {len(lengths)} scales or sizes")
     te.require(te.all_of([each > 0 for each in factors]), "scales must be positive", Status.VALUE)
     return [
-        (te.size(te.cast(te.floor(_real(length) * scale), "int64")), scale)
+        (te.size(te.cast(te.floor(real(length) * scale), "int64")), scale)
         for length, scale in zip(lengths, factors, strict=True)
     ]
 
@@ -168,15 +164,13 @@ def _from_sizes(lengths: Sequence[Dim], sizes: Tensor, policy: str) -> list[tupl
 
     def ratio(size: Dim, length: Dim) -> Expr:
         exact = index.exact_quotient(size, length)
-        return (
-            _real(exact) if isinstance(exact, int) else _real(size) / _real(te.maximum(length, 1))
-        )
+        return real(exact) if isinstance(exact, int) else real(size) / real(te.maximum(length, 1))
 
     ratios = list(map(ratio, wanted, lengths))
     if policy == "stretch":
         return list(zip(wanted, ratios, strict=True))
     scale = functools.reduce(te.minimum if policy == "not_larger" else te.maximum, ratios)
-    rounded = (te.cast(te.floor(_real(length) * scale + 0.5), "int64") for length in lengths)
+    rounded = (te.cast(te.floor(real(length) * scale + 0.5), "int64") for length in lengths)
     return [(te.size(size), scale) for size in rounded]
 
 
@@ -216,9 +210,8 @@ def _nearest(x: Tensor, stretches: Sequence[_Stretch], rounding: str | None) -> 
     axes, readers = [each.axis for each in stretches], list(map(reader, stretches))
 
     def element(*i: Expr) -> Expr:
-        return x[
-            put_all(i, axes, (read(i[axis]) for axis, read in zip(axes, readers, strict=True)))
-        ]
+        sources = (read(i[axis]) for axis, read in zip(axes, readers, strict=True))
+        return x[put_all(i, axes, sources)]
 
     return te.compute(put_all(x.shape, axes, (each.size for each in stretches)), element)
 
@@ -232,7 +225,7 @@ class _Filter:
 
     def tables(self, stretch: _Stretch) -> tuple[Tensor, Tensor]:
         """The elements that each output reads and their weights, both as [tap, output]."""
-        narrowing = te.minimum(stretch.scale, 1) if self.antialias else _real(1)
+        narrowing = te.minimum(stretch.scale, 1) if self.antialias else real(1)
         # Any scale that leaves an output is above 1 / (2 * length).
         widest = 2 * REACH[self.mode] * te.upper(stretch.length)
         needed = te.cast(te.ceil(REACH[self.mode] / narrowing), "int64")
@@ -244,7 +237,7 @@ class _Filter:
 
         def weight(tap: Expr, i: Expr) -> Expr:
             at = position(tap, i)
-            offset = (_real(at) - stretch.source(i)) * narrowing
+            offset = (real(at) - stretch.source(i)) * narrowing
             counts = te.is_inside([at], [stretch.length]) if self.exclude_outside else True
             return te.where(counts, filter_weight(self.mode, offset, self.cubic_coefficient), 0)
 
@@ -302,7 +295,7 @@ def _extrapolated(y: Tensor, stretches: Sequence[_Stretch], value: float) -> Ten
         return y
 
     def element(*i: Expr) -> Expr:
-        places = ((each.source(i[each.axis]), _real(each.length - 1)) for each in cropped)
+        places = ((each.source(i[each.axis]), real(each.length - 1)) for each in cropped)
         inside = te.all_of([(place >= 0) & (place <= last) for place, last in places])
         return te.where(inside, y[i], te.const(value, y.dtype))
 

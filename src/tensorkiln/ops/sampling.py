@@ -8,7 +8,7 @@ from tensorkiln import te
 from tensorkiln.dtypes import FLOAT64
 from tensorkiln.ops.axes import require_choice, require_rank, require_shape
 from tensorkiln.ops.convolution import kernel_of, with_bias
-from tensorkiln.ops.interpolation import FARTHEST, REACH, filter_weight, whole
+from tensorkiln.ops.interpolation import FARTHEST, REACH, filter_weight, require_images, whole
 from tensorkiln.ops.padding import mirrored, padded
 from tensorkiln.ops.registry import operator
 from tensorkiln.ops.shapes import sizes_in
@@ -70,11 +70,6 @@ def _sample(
     return sum(others, first)
 
 
-def _require_pixels(x: Tensor) -> None:
-    require_rank(x, 3, "the input", or_more=True)
-    te.require(te.as_index(te.product(x.shape[2:])) > 0, "the images must not be empty")
-
-
 @operator("GridSample")
 def grid_sample(
     x: Tensor,
@@ -84,7 +79,7 @@ def grid_sample(
     mode: str = "linear",
     padding_mode: str = "zeros",
 ) -> Tensor:
-    _require_pixels(x)
+    require_images(x, 3, or_more=True)
     require_rank(grid, x.rank, "the grid")
     require_shape(grid, (x.shape[0], *grid.shape[1:-1], x.rank - 2), "the grid")
     mode = mode.removeprefix("bi")
@@ -151,7 +146,7 @@ def deform_conv(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Tensor:
-    _require_pixels(x)
+    require_images(x, 3, or_more=True)
     kernel = kernel_of(w, kernel_shape, group)
     window = Window(x, kernel, strides=strides, dilations=dilations, pads=pads)
     (batch, channels), (filters, depth) = x.shape[:2], w.shape[:2]

@@ -142,6 +142,10 @@ def squeeze(x: Tensor, axes: Tensor | None = None) -> Tensor:
         dropped = resolve_all(axes, x.rank)
     for axis in dropped:
         te.require(te.equal(x.shape[axis], 1), f"axis {axis} of {list(x.shape)} must have size 1")
+    return squeezed(x, dropped)
+
+
+def squeezed(x: Tensor, dropped: Sequence[int]) -> Tensor:
     kept = [axis for axis in range(x.rank) if axis not in dropped]
 
     def element(*i: Expr) -> Expr:

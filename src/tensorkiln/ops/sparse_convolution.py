@@ -49,10 +49,11 @@ def sparse_convolution(
         raise UnsupportedError("transposed and inverse sparse convolutions are not supported")
     require_choice(activation, _ACTIVATIONS, "activation")
     indices = inputs[0] if inputs and inputs[0] and inputs[0].dtype.is_integer else None
-    operands = inputs[indices is not None :]
+    operands = inputs if indices is None else inputs[1:]
     complete = len(operands) in (2, 3) and all(each is not None for each in operands)
     te.require(complete, "its inputs must be (dense, W, B) or (indices, features, W, B)")
-    x, w, bias = operands[0], operands[1], next(iter(operands[2:]), None)
+    x, w = operands[:2]
+    bias = operands[2] if len(operands) == 3 else None
     require_rank(w, 3, "the weights", or_more=True)
     filters = te.compute(
         (w.shape[0], w.shape[-1], *w.shape[1:-1]), lambda m, c, *tap: w[m, *tap, c]

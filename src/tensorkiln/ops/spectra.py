@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tensorkiln import te
 from tensorkiln.dtypes import FLOAT64, from_onnx
-from tensorkiln.ops.axes import require_rank, resolve, scalar
+from tensorkiln.ops.axes import number, require_rank, resolve, scalar
 from tensorkiln.ops.broadcasting import elementwise
 from tensorkiln.ops.fft import fft
 from tensorkiln.ops.heads import resized
@@ -12,11 +12,6 @@ from tensorkiln.ops.movement import sliced, transpose
 from tensorkiln.ops.registry import operator
 from tensorkiln.te import Dim, Expr, Tensor
 from tensorkiln.te.known import symbolic_values
-
-
-def _number(tensor: Tensor, what: str) -> Expr:
-    scalar(tensor, what)
-    return te.values(tensor, what)[0]
 
 
 def _require_parts(x: Tensor) -> None:
@@ -58,7 +53,7 @@ def dft(
     signal = transpose(x, perm=order)
     n = x.shape[along]
     if dft_length is not None:
-        n = te.size(_number(dft_length, "dft_length"))
+        n = te.size(number(dft_length, "dft_length"))
     elif inverse and onesided:
         n = te.size(2 * n - 2)
     te.require(n > 0, "the length of the transform must be positive")
@@ -94,9 +89,9 @@ def stft(
         given = symbolic_values(frame_length) or te.constants(frame_length, "frame_length")
         n = te.size(given[0])
     elif frame_length is not None:
-        fits = te.equal(_number(frame_length, "frame_length"), n)
+        fits = te.equal(number(frame_length, "frame_length"), n)
         te.require(fits, f"frame_length must be {n}, the length of the window")
-    step = _number(frame_step, "frame_step")
+    step = number(frame_step, "frame_step")
     te.require(step > 0, "frame_step must be positive")
     te.require(n > 0, "a frame must not be empty")
     te.require(n <= samples, f"the signal, of {samples} samples, must fill a frame of {n}")
@@ -121,8 +116,8 @@ def mel_weight_matrix(
     *,
     output_datatype: int = 1,
 ) -> Tensor:
-    bands = te.size(_number(num_mel_bins, "num_mel_bins"))
-    n = te.size(_number(dft_length, "dft_length"))
+    bands = te.size(number(num_mel_bins, "num_mel_bins"))
+    n = te.size(number(dft_length, "dft_length"))
     rate, lowest, highest = (
         te.cast(scalar(each, "a frequency"), FLOAT64)
         for each in (sample_rate, lower_edge_hertz, upper_edge_hertz)
@@ -130,10 +125,10 @@ def mel_weight_matrix(
     message = "the edges must rise from 0 or more, and the sample rate must be positive"
     te.require((lowest >= 0) & (lowest <= highest) & (rate > 0), message, te.Status.VALUE)
 
-    def corner(number: Expr) -> Expr:
+    def corner(point: Expr) -> Expr:
         """The bin of one of the points that lie evenly on the mel scale."""
         low, high = te.log1p(lowest / 700), te.log1p(highest / 700)
-        hertz = 700 * te.expm1(low + (high - low) / te.cast(bands + 2, FLOAT64) * number)
+        hertz = 700 * te.expm1(low + (high - low) / te.cast(bands + 2, FLOAT64) * point)
         return te.floor(hertz * te.cast(n + 1, FLOAT64) / rate)
 
     corners = te.compute([bands + 2], corner)

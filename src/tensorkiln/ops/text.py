@@ -9,14 +9,13 @@ from contextlib import contextmanager
 from tensorkiln import te
 from tensorkiln.dtypes import BOOL, INT32, INT64, DType, from_utf8, utf8
 from tensorkiln.loops import Builder, Procedure
+from tensorkiln.ops.axes import require_choice
 from tensorkiln.ops.broadcasting import broadcast_shapes, elementwise, read
 from tensorkiln.ops.regex import compile_pattern
+from tensorkiln.ops.regex.characters import CASED_CODE_POINTS
 from tensorkiln.ops.registry import operator
 from tensorkiln.ops.searching import count_up_to, find
 from tensorkiln.te import Expr, Status, Tensor, strings
-
-# No later plane of Unicode has letters with a case.
-_CASED_CODE_POINTS = 0x20000
 
 
 def vocabulary(words: Iterable[str], dtype: DType) -> list[str]:
@@ -110,7 +109,7 @@ def string_split(x: Tensor, *, delimiter: str = "", maxsplit: int = -1) -> tuple
 @functools.cache
 def _case_table(change: Callable[[str], str]) -> dict[int, int]:
     """Characters that change into one other; "ß" has none in upper case."""
-    changed = {point: change(chr(point)) for point in range(_CASED_CODE_POINTS)}
+    changed = {point: change(chr(point)) for point in range(CASED_CODE_POINTS)}
     return {old: ord(new) for old, new in changed.items() if len(new) == 1 and ord(new) != old}
 
 
@@ -142,7 +141,7 @@ def string_normalizer(
 ) -> Tensor:
     """Case follows Unicode's own table, whatever the locale."""
     changes = {"NONE": None, "LOWER": str.lower, "UPPER": str.upper}
-    te.require(case_change_action in changes, f"{case_change_action!r} is no case_change_action")
+    require_choice(case_change_action, changes, "case_change_action")
     te.require(x.rank in (1, 2) and x.shape[:-1] in ((), (1,)), "the input must be [C] or [1, C]")
     row, change = (0,) * (x.rank - 1), changes[case_change_action]
     words = x if change is None else _recased(x, change)

@@ -15,7 +15,6 @@ from tensorkiln.errors import ModelError
 from tensorkiln.ops.broadcasting import plus
 from tensorkiln.ops.forest import AGGREGATES, COMPARISONS, Branch, Forest, scores_of
 from tensorkiln.ops.predictions import (
-    ML,
     TRANSFORMS,
     best_labels,
     both_classes,
@@ -23,7 +22,7 @@ from tensorkiln.ops.predictions import (
     samples,
     transformed,
 )
-from tensorkiln.ops.registry import operator
+from tensorkiln.ops.registry import ML, operator
 from tensorkiln.te import Tensor
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from tensorkiln.dtypes import Array
+from tensorkiln.dtypes import Array, from_utf8
 from tensorkiln.errors import InputError, ModelError
 
 
@@ -20,12 +20,8 @@ def as_value(value: Any) -> Any:
         return [as_value(item) for item in value]
     array = np.asarray(value)
     if array.dtype.kind in "SU" or (array.dtype == object and array.size):
-        return np.array([_text(item) for item in array.flat], object).reshape(array.shape)
+        return np.array([from_utf8(item) for item in array.flat], object).reshape(array.shape)
     return array
-
-
-def _text(item: Any) -> str:
-    return item.decode(errors="surrogateescape") if isinstance(item, bytes) else str(item)
 
 
 def stored_array(tensor: ir.TensorProtocol) -> Array:
@@ -44,9 +40,9 @@ def attribute_value(attribute: ir.Attr) -> Any:
         case ir.AttributeType.TENSORS:
             return [stored_array(tensor) for tensor in attribute.value]
         case ir.AttributeType.STRING:
-            return _text(attribute.value)
+            return from_utf8(attribute.value)
         case ir.AttributeType.STRINGS:
-            return [_text(item) for item in attribute.value]
+            return [from_utf8(item) for item in attribute.value]
         case ir.AttributeType.INTS | ir.AttributeType.FLOATS:
             return list(attribute.value)
     return attribute.value

@@ -71,7 +71,8 @@ class Inspection:
     quantization: list[LayerNoise] = field(default_factory=list)
 
     def note(self, message: str) -> None:
-        self.notes += [message] * (message not in self.notes)
+        if message not in self.notes:
+            self.notes.append(message)
 
     @property
     def has_other_fault(self) -> bool:

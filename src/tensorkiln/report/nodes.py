@@ -9,8 +9,9 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from tensorkiln import graph
+from tensorkiln.graph.naming import node_name, operator_name
 from tensorkiln.graph.signatures import subgraphs
-from tensorkiln.report.source import Argument, node_name, operator_name, type_name
+from tensorkiln.report.source import Argument, type_name
 
 _LONGEST_ATTRIBUTE = 120
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import difflib
 import keyword
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -12,10 +11,10 @@ import onnx_ir as ir
 
 from tensorkiln.analysis.support import supported_operators
 from tensorkiln.errors import Error
+from tensorkiln.graph.naming import node_name, operator_name
+from tensorkiln.graph.signatures import opset_of
 from tensorkiln.lower import is_supported
-from tensorkiln.lower.missing import RefusedNodesError
-from tensorkiln.lower.nodes import opset_of
-from tensorkiln.report.source import node_name, operator_name
+from tensorkiln.lower.missing import RefusedNodesError, grouped
 
 _EXPORT_AGAIN = "The exporter left a PyTorch operator in the graph. Try `tensorkiln export`."
 _OUTSIDE = "Do this step in the caller, and cut it from the model with onnx.utils.extract_model."
@@ -58,12 +57,9 @@ def refused_nodes(model: ir.Model, error: Error) -> Mapping[ir.Node, Error | Non
 def explain(
     reasons: Mapping[ir.Node, Error | None], opsets: Mapping[str, int]
 ) -> list[Unsupported]:
-    alike: dict[tuple[str, str | None], list[ir.Node]] = defaultdict(list)
-    for node, error in reasons.items():
-        alike[operator_name(node), None if error is None else str(error)].append(node)
     since = {(each.domain, each.name): each.since for each in supported_operators()}
     entries = []
-    for (operator, reason), nodes in alike.items():
+    for (operator, reason), nodes in grouped(reasons).items():
         if reason is None:
             cause, remedy = _about_undefined(nodes[0], opset_of(nodes[0], opsets), since)
         else:

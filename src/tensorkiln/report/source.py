@@ -10,6 +10,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from tensorkiln.graph.inference import constant_of
+from tensorkiln.graph.naming import operator_name
 from tensorkiln.lower.containers import unwrapped
 
 
@@ -67,14 +68,6 @@ class Argument:
     def type(self) -> str:
         shape = "" if self.shape is None else f"[{', '.join(map(str, self.shape))}]"
         return f"{self.container} {self.dtype}{shape}".lstrip()
-
-
-def operator_name(node: ir.Node) -> str:
-    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
-
-
-def node_name(node: ir.Node) -> str:
-    return node.name or next((output.name for output in node.outputs if output.name), "")
 
 
 def type_name(dtype: ir.DataType | None) -> str:

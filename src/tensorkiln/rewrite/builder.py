@@ -131,10 +131,8 @@ class Builder(Operators):
 
     def constant(self, data: Any, dtype: Any = None) -> Operand:
         if dtype is None and not isinstance(data, np.ndarray | np.generic):
-            is_float = np.size(data) and np.asarray(data).dtype.kind == "f"
-            dtype = (
-                np.float32 if is_float else np.asarray(data).dtype if np.size(data) else np.int64
-            )
+            natural = np.asarray(data).dtype if np.size(data) else np.dtype(np.int64)
+            dtype = np.float32 if natural.kind == "f" else natural
         with np.errstate(over="ignore"):
             return Operand(loose_constant(np.asarray(data).astype(dtype or data.dtype)), self)
 

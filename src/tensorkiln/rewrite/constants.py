@@ -4,20 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from tensorkiln.dtypes import Array
+from tensorkiln.dtypes import Array, type_info
 from tensorkiln.graph import constant_array
 from tensorkiln.graph.folding import LARGE
 
 FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE)
-
-
-def float_limits(dtype: np.dtype[Any] | None) -> Any:
-    """`np.finfo`, for bfloat16 too."""
-    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
 
 
 def loose_constant(array: Array) -> ir.Value:
@@ -48,7 +42,7 @@ def is_close(stored: float, wanted: float, dtype: ir.DataType) -> bool:
     # Python's own floats are rounded already, unless they are as short as 0.5 or 3.
     if rounded == wanted and float(np.float32(wanted)) == wanted:
         return False
-    step = float(float_limits(dtype.numpy()).eps) * abs(wanted)
+    step = float(type_info(dtype.numpy()).eps) * abs(wanted)
     return abs(stored - wanted) <= step or (stored == rounded and 0 < abs(rounded) < np.inf)
 
 

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
-from tensorkiln.graph import Inference, constant_array
-from tensorkiln.graph.signatures import subgraphs
+from tensorkiln.graph import Inference, constant_array, is_used
+from tensorkiln.graph.signatures import is_tiny, subgraphs
 from tensorkiln.rewrite.builder import detach
 
 
@@ -143,10 +143,6 @@ class Editor:
                 value.name = self._fresh(value.name)
 
 
-def is_used(value: ir.Value) -> bool:
-    return value.is_graph_output() or bool(value.uses())
-
-
 def can_become_output(value: ir.Value, graph: ir.Graph | None) -> bool:
     """An output needs a name of its own, and a node of its own graph to compute it."""
     producer = value.producer()
@@ -164,6 +160,6 @@ def _renameable(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     """Naming a tensor would write through to the caller's `ModelProto`."""
     if not isinstance(tensor, ir.TensorProtoTensor):
         return tensor
-    if tensor.size <= 64 and tensor.dtype != ir.DataType.STRING:
+    if is_tiny(tensor):
         return ir.Tensor(constant_array(tensor), tensor.dtype)
     return ir.TensorProtoTensor(copy.copy(tensor.raw))

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tensorkiln.graph import Inference, describe
-from tensorkiln.graph.signatures import BROADCASTING
+from tensorkiln.graph.families import BROADCASTING
 from tensorkiln.graph.symbolic import Dim, broadcast_shapes, symbols
 from tensorkiln.rewrite.editor import Editor, can_become_output
 from tensorkiln.rewrite.matcher import Match

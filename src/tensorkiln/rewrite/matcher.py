@@ -14,17 +14,11 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
+from tensorkiln.dtypes import type_info
 from tensorkiln.graph import Inference, constant_array
 from tensorkiln.graph.folding import LARGE
 from tensorkiln.graph.signatures import as_input, is_tiny, plain, signature_of, tensor_key
-from tensorkiln.rewrite.constants import (
-    FLOATS,
-    float_limits,
-    holds,
-    is_close,
-    loose_constant,
-    uniform,
-)
+from tensorkiln.rewrite.constants import FLOATS, holds, is_close, loose_constant, uniform
 from tensorkiln.rewrite.terms import (
     COMMUTATIVE,
     POWERS,
@@ -201,10 +195,10 @@ class Matcher:
                     if tensor is None or not is_tiny(tensor):
                         return self._miss(match, node, f"{name} is not a constant")
                     setting = plain(constant_array(tensor))
+            elif name in attributes:
+                setting = plain(attributes.pop(name).value)
             else:
-                setting = (
-                    plain(attributes.pop(name).value) if name in attributes else defaults.get(name)
-                )
+                setting = defaults.get(name)
             if isinstance(wanted, Variable):
                 extended = next(self._bind(wanted, setting, match), None)
                 if extended is None:
@@ -320,7 +314,7 @@ class Matcher:
             return
         with np.errstate(all="ignore"):
             inverse = np.asarray(np.reciprocal(constant_array(tensor)))
-        limits = float_limits(inverse.dtype)
+        limits = type_info(inverse.dtype)
         if ((limits.smallest_normal <= abs(inverse)) & (abs(inverse) <= limits.max)).all():
             yield from self._value(term, loose_constant(inverse), match)
 

@@ -136,10 +136,8 @@ class TermBuilder(Operators):
 
     def call(self, op_type: str, /, *inputs: Any, **keywords: Any) -> Any:
         domain, count = keywords.pop("domain", ""), keywords.pop("outputs", None)
-        other_attributes, all_inputs = (
-            keywords.pop("attributes", None),
-            keywords.pop("inputs", None),
-        )
+        other_attributes = keywords.pop("attributes", None)
+        all_inputs = keywords.pop("inputs", None)
         terms = tuple(None if operand is None else _term(operand) for operand in inputs)
         call = Call(domain, op_type, terms, keywords, other_attributes, all_inputs)
         return call if count is None else tuple(Output(call, i, count) for i in range(count))

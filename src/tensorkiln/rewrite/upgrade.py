@@ -57,12 +57,9 @@ def raise_opset(editor: Editor, target: int) -> None:
     model.opset_imports[""] = facts.opsets[""] = target
     for node in list(model.graph.all_nodes()):
         old, new = signature("", node.op_type, source), signature("", node.op_type, target)
-        if (
-            node.domain
-            or not old
-            or not new
-            or old.schema.since_version == new.schema.since_version
-        ):
+        if node.domain or not old or not new:
+            continue
+        if old.schema.since_version == new.schema.since_version:
             continue
         try:
             _upgrade(editor, node, source, old, new)

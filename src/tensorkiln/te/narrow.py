@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
 from tensorkiln import te
-from tensorkiln.dtypes import FLOAT8E8M0, FLOAT32, INT32, UINT32, DType
+from tensorkiln.dtypes import FLOAT8E8M0, FLOAT32, INT32, UINT32, DType, type_info
 from tensorkiln.te import Expr
 from tensorkiln.te.expr import is_op
 from tensorkiln.te.traverse import rewrite
@@ -28,7 +27,7 @@ class FloatFormat:
 
     @classmethod
     def of(cls, dtype: DType) -> FloatFormat:
-        info = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
+        info = type_info(dtype.numpy)
         patterns = [bit_pattern(float(value), dtype) for value in (info.max, np.inf, np.nan)]
         return cls(int(info.nmant), 1 - int(info.minexp), 1 << (dtype.bits - 1), *patterns)
 

@@ -8,10 +8,7 @@ tensors that nothing reads any more are dropped by the planner.
 from __future__ import annotations
 
 import dataclasses
-import re
 from collections.abc import Iterable
-
-import onnx_ir as ir
 
 from tensorkiln.dtypes import FLOAT32, INT32
 from tensorkiln.lower.integers import sums, tables
@@ -20,17 +17,11 @@ from tensorkiln.lower.integers.curves import Curves, table_or
 from tensorkiln.lower.integers.forms import Forms
 from tensorkiln.lower.integers.hoisting import quantized_earlier
 from tensorkiln.lower.integers.requantize import requantized
-from tensorkiln.ops.normalization import Softmax
+from tensorkiln.ops.softmax import Softmax
 from tensorkiln.te import Expr, Tensor
 from tensorkiln.te.expr import Const, Load, Reduce, is_op
 from tensorkiln.te.tensor import Assembly, Compute
 from tensorkiln.te.traverse import find, loads, replace, rewrite, unguarded, walk
-
-_QUANTIZED = re.compile("Q[A-Z]|.*([Qq]uantize|Integer|NBits)")
-
-
-def is_quantized(graph: ir.Graph) -> bool:
-    return any(_QUANTIZED.match(node.op_type) for node in graph.all_nodes())
 
 
 class Integers:

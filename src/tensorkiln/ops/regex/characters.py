@@ -12,7 +12,8 @@ from typing import TypeAlias
 Characters: TypeAlias = tuple[tuple[int, int], ...]
 
 LAST = 0x10FFFF
-_CASED_CODE_POINTS = 0x20000
+# No later plane of Unicode has letters with a case.
+CASED_CODE_POINTS = 0x20000
 
 
 def union(*sets: Iterable[tuple[int, int]]) -> Characters:
@@ -68,7 +69,7 @@ def categories() -> dict[str, Characters]:
 @functools.cache
 def _case_families() -> list[list[int]]:
     families: dict[str, list[int]] = defaultdict(list)
-    for point in range(_CASED_CODE_POINTS):
+    for point in range(CASED_CODE_POINTS):
         folded = chr(point).casefold()
         families[folded if len(folded) == 1 else chr(point).lower()].append(point)
     return [family for family in families.values() if len(family) > 1]

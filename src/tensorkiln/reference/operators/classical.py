@@ -71,21 +71,14 @@ def _leaves(x: Array, attributes: dict[str, Any], rows: dict[tuple[int, int], in
     """The row of the node at which each sample ends in each tree. All descend together."""
     trees, modes = attributes["nodes_treeids"], np.array(attributes["nodes_modes"])
     is_leaf = modes == "LEAF"
-    if_true, if_false = (
-        np.array(
-            [
-                0 if leaf else rows[key]
-                for leaf, key in zip(
-                    is_leaf, zip(trees, attributes[name], strict=True), strict=True
-                )
-            ]
-        )
-        for name in ("nodes_truenodeids", "nodes_falsenodeids")
-    )
-    features, thresholds = (
-        np.array(attributes["nodes_featureids"]),
-        _numbers(attributes, "nodes_values"),
-    )
+
+    def children(name: str) -> Array:
+        nodes = zip(is_leaf, trees, attributes[name], strict=True)
+        return np.array([0 if leaf else rows[tree, child] for leaf, tree, child in nodes])
+
+    if_true, if_false = children("nodes_truenodeids"), children("nodes_falsenodeids")
+    features = np.array(attributes["nodes_featureids"])
+    thresholds = _numbers(attributes, "nodes_values")
     missing_is_true = np.array(
         attributes.get("nodes_missing_value_tracks_true") or [0] * len(trees), bool
     )
@@ -113,9 +106,8 @@ def _forest(x: Array, attributes: dict[str, Any], prefix: str, width: int) -> Ar
 
     rows = {key: row for row, key in enumerate(keys("nodes"))}
     aggregate = attributes.get("aggregate_function", "SUM")
-    combine, blank = {"MIN": (np.fmin, np.nan), "MAX": (np.fmax, np.nan)}.get(
-        aggregate, (np.add, 0)
-    )
+    extremes = {"MIN": (np.fmin, np.nan), "MAX": (np.fmax, np.nan)}
+    combine, blank = extremes.get(aggregate, (np.add, 0))
     weights = np.full((len(rows), width), blank, np.float64)
     places: Any = [rows[key] for key in keys(prefix)], attributes[f"{prefix}_ids"]
     combine.at(weights, places, _numbers(attributes, f"{prefix}_weights"))
@@ -211,9 +203,8 @@ def svm_classifier(
     first, second = np.triu_indices(len(labels), 1)
     owner = np.repeat(np.arange(len(labels)), vectors_per_class)
     duals = np.reshape(coefficients, (-1, len(vectors)))
-    weights = duals[second - 1] * (owner == first[:, None]) + duals[first] * (
-        owner == second[:, None]
-    )
+    of_first, of_second = owner == first[:, None], owner == second[:, None]
+    weights = duals[second - 1] * of_first + duals[first] * of_second
     scores = kernel @ weights.T + rho
     votes = np.eye(len(labels))[np.where(scores > 0, first, second)].sum(1)
     if prob_a:
@@ -280,9 +271,8 @@ def _positions(x: Array, keys: Array) -> Array:
 
 
 def _mapped(x: Array, keys: Array, values: Array, attributes: dict[str, Any]) -> Any:
-    name, usual = {"O": ("string", "_Unused"), "f": ("float", -0.0)}.get(
-        values.dtype.kind, ("int64", -1)
-    )
+    by_kind = {"O": ("string", "_Unused"), "f": ("float", -0.0)}
+    name, usual = by_kind.get(values.dtype.kind, ("int64", -1))
     default = attributes.get("default_tensor", attributes.get(f"default_{name}", usual))
     return np.append(values, np.array(default, values.dtype))[_positions(x, keys)]
 

@@ -42,7 +42,6 @@ def non_max_suppression(
             selected.append((item, label, best))
             sides = np.minimum(high[best], high[queue]) - np.maximum(low[best], low[queue])
             shared = sides.clip(0).prod(1)
-            queue = queue[
-                ~(shared / (area[best] + area[queue] - shared) > scalar(iou_threshold, 0))
-            ]
+            overlap = shared / (area[best] + area[queue] - shared)
+            queue = queue[~(overlap > scalar(iou_threshold, 0))]
     return np.array(selected, np.int64).reshape(-1, 3)

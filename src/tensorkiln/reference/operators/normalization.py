@@ -9,14 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.dtypes import Array
-from tensorkiln.reference.arithmetic import (
-    along,
-    as_matrix,
-    axis_of,
-    is_half,
-    numpy_type,
-    softmax,
-)
+from tensorkiln.reference.arithmetic import along, as_matrix, axis_of, is_half, numpy_type, softmax
 from tensorkiln.reference.registry import MICROSOFT, operator
 
 
@@ -90,9 +83,8 @@ def batch_normalization(
         )
         statistics = (*running, *seen)
         mean, variance = seen
-    return (x - spread(mean)) * spread(scale / np.sqrt(variance + epsilon)) + spread(
-        bias
-    ), *statistics
+    y = (x - spread(mean)) * spread(scale / np.sqrt(variance + epsilon)) + spread(bias)
+    return y, *statistics
 
 
 @operator("LayerNormalization", widens=False)  # ONNX Runtime writes it before opset 17, too

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from tensorkiln.dtypes import type_info
 from tensorkiln.graph import symbolic
 from tensorkiln.rewrite.builder import Builder, Operand
-from tensorkiln.rewrite.constants import float_limits
 from tensorkiln.rewrite.patterns.common import (
     FUSE,
     constant_of,
@@ -161,10 +161,12 @@ def _fitted(op: Builder, mask: Operand, q: Operand, v: Operand) -> Operand:
     """A mask that Attention reads as the scores' broadcasting did."""
     shape, rank = shape_of(mask), len(shape_of(q))
     require(len(shape) <= rank, "the mask has more axes than the scores")
-    lowest = float(float_limits(mask.dtype).min)
+    assert q.dtype is not None
+    info = type_info(q.dtype)
+    lowest = float(info.min)
     if op.portable and _may_hold(mask, lowest):
         # ONNX Runtime takes the lowest number for minus infinity, and zeroes a row of them.
-        above = lowest * (1 - float(float_limits(mask.dtype).eps))
+        above = lowest * (1 - float(info.eps))
         mask = op.Where(op.Equal(mask, lowest), above, mask)
     if len(shape) == rank == 3:
         mask = op.Unsqueeze(mask, axes=[1])

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from tensorkiln.dtypes import type_info
 from tensorkiln.rewrite.builder import Builder, Operand
-from tensorkiln.rewrite.constants import FLOATS, float_limits
+from tensorkiln.rewrite.constants import FLOATS
 from tensorkiln.rewrite.patterns.common import TIDY, reshaped, shape_of, slice_bounds, sliced
 from tensorkiln.rewrite.rule import Example, pattern, require
 
@@ -216,8 +217,8 @@ def _is_lossless(source: ir.DataType, target: ir.DataType) -> bool:
     if source == _TYPES.BOOL:
         return True
     if source in FLOATS and target in FLOATS:
-        narrow, wide = (float_limits(dtype.numpy()) for dtype in (source, target))
+        narrow, wide = (type_info(dtype.numpy()) for dtype in (source, target))
         return bool(narrow.nmant <= wide.nmant and narrow.maxexp <= wide.maxexp)
     if source.is_integer() and target in FLOATS:
-        return bool(source.bitwidth <= float_limits(target.numpy()).nmant + 1)
+        return bool(source.bitwidth <= type_info(target.numpy()).nmant + 1)
     return bool(source.is_integer() and target.min <= source.min and source.max <= target.max)
