@@ -34,7 +34,8 @@ class Function:
     def declaration(self) -> str:
         context = [f"{self.model}_context *context"] * bool(self.forwarded)
         listed = f",\n{INDENT}".join(context + self.parameters or ["void"])
-        return f"KERNEL {'int' if self.can_fail else 'void'} {self.name}(\n{INDENT}{listed})"
+        kind = "KERNEL PHASED" if self.uses[0].schedule.startswith("winograd") else "KERNEL"
+        return f"{kind} {'int' if self.can_fail else 'void'} {self.name}(\n{INDENT}{listed})"
 
     @property
     def definition(self) -> str:

@@ -16,7 +16,8 @@ signed sizeof static static_assert static_cast struct switch template this threa
 try typedef typeid typename typeof union unsigned using virtual void volatile while xor xor_eq
 """
 _MACROS = """
-BUFSIZ EOF I INFINITY INLINE KERNEL MAXFLOAT NAN NULL complex errno i386 linux math_errhandling
+BUFSIZ EOF I INFINITY INLINE KERNEL MAXFLOAT NAN NULL PHASED
+complex errno i386 linux math_errhandling
 stderr stdin stdout unix
 """
 _STANDARD_FAMILIES = r"\w+_t|[A-Z0-9_]+_(MAX|MIN)|(M|FP|MATH|HUGE|EXIT|SEEK)_[A-Z0-9_]+"

@@ -21,3 +21,10 @@
 #pragma GCC optimize("ira-region=one")
 #endif
 #endif
+
+/* In a kernel of several phases, it would hold the constants of each through all the others. */
+#if defined(__aarch64__) && !defined(__clang__)
+#define PHASED __attribute__((optimize("no-move-loop-invariants")))
+#else
+#define PHASED
+#endif
