@@ -8,7 +8,7 @@ from pathlib import Path
 _LABEL = re.compile(r"([.\w$]+):")
 _BRANCH = re.compile(r"\s+(?:b\.?\w{0,2}|cbn?z|tbn?z|le|letp|j\w+)\s+(?:.*,\s*)?(\.L\w+)$")
 _MULTIPLY_ADD = re.compile(r"\s+(?:fmla|[su]dot|[su]ml[as]l|[su]adalp|smla|v?fma|vmla|vpdp)")
-_STACK = re.compile(r"\[(?:sp|x29)\b|\(%rsp\)")
+_STACK = re.compile(r"\b(?:sp|x29)\b|\(%rsp\)")
 
 
 @dataclass(frozen=True)

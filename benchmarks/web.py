@@ -18,8 +18,7 @@ import tensorkiln as tk
 import zoo
 
 PEER = "onnxruntime-web@1.31.1"
-MODELS = ["vww_float", "ultraface_rfb_320", "kws_float", "resnet8_float", "ad_float"]
-MODELS += ["vww_int8", "kws_int8", "resnet8_int8", "ad_int8"]
+MODELS = ["vww_float", "ultraface_rfb_320", "vww_int8", "kws_int8"]
 
 
 def install_peer() -> Path:

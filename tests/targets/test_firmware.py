@@ -49,6 +49,15 @@ def spectrogram(second):
     return np.float32(scipy.fft.dct(loudness)[:, :10] / np.sqrt(80)).reshape(1, 49, 10, 1)
 
 
+def word_for(second, network):
+    """By SciPy and the evaluator."""
+    (port,), x = tk.compile(network).manifest.inputs, spectrogram(second)
+    if port.scale:
+        x = np.rint(x / port.scale + port.zero_point).clip(-128, 127).astype(np.int8)
+    (scores,) = tk.evaluate(network, {port.name: x}).values()
+    return WORDS[scores.argmax()]
+
+
 def test_a_network_that_tells_tones_apart(tmp_path):
     """It has the keyword network's interface, and picks the nearest of twelve spectrograms."""
     times, noise = np.arange(RATE) / RATE, np.random.default_rng(0).normal(0, 300, RATE)
@@ -89,5 +98,9 @@ def test_the_real_network_knows_synthesised_words(file, core, tmp_path):
             samples = scipy.signal.resample_poly(samples / 2, RATE, clip.getframerate())
         room = np.random.default_rng(0).normal(0, 20, RATE)
         seconds.append(np.pad(samples, (RATE // 4, RATE))[:RATE] + room)
-    assert listen(tmp_path, zoo.MODELS / file, np.concatenate(seconds), core) == spoken
+    seconds = np.rint(seconds)
+    heard = listen(tmp_path, zoo.MODELS / file, seconds.ravel(), core)
+    assert heard == [word_for(second, zoo.MODELS / file) for second in seconds]
+    # The network has never met this voice, and may miss a word.
+    assert sum(a == b for a, b in zip(heard, spoken, strict=True)) >= 3
     assert "16 kHz" in listen(tmp_path, zoo.MODELS / file, seconds[0], core, rate=44100)

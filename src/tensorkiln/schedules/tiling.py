@@ -55,8 +55,8 @@ def _registers(rows: int, vectors: int, target: Target) -> int:
         # Over several steps at once, gcc needs a few to spare.
         return rows * vectors + rows + vectors + 4
     if target.is_microcontroller and target.lanes > 1:
-        # Helium takes the broadcast factors from core registers, so they are held, one to a row.
-        return rows * vectors + 1 if rows <= _MOST_HELIUM_ROWS else target.registers + 1
+        # Helium takes the broadcast factors from core registers, one to a row.
+        return rows * vectors + max(panel, 1) if rows <= _MOST_HELIUM_ROWS else target.registers + 1
     return rows * vectors + panel + (1 if target.fused_multiply_add else 2)
 
 
