@@ -1,7 +1,7 @@
 import pytest
 
 from tensorkiln import UnsupportedError
-from tensorkiln.quantization import running
+from tensorkiln.quantization import running, search
 
 
 @pytest.fixture
@@ -12,3 +12,9 @@ def no_compiler(monkeypatch):
         raise UnsupportedError("no compiler in this test")
 
     monkeypatch.setattr(running.builds, "generate", refuse)
+
+
+@pytest.fixture
+def no_trials(monkeypatch):
+    """Ranges are by least squares, without the runs that compare it with other methods."""
+    monkeypatch.setattr(search, "choose_calibration", lambda *arguments: None)

@@ -7,7 +7,7 @@ import tensorkiln as tk
 from harness import floats, model_of, node, onnx_runtime
 from quantization.networks import IMAGES, Qdq, convnet, dense, weights
 
-pytestmark = pytest.mark.usefixtures("no_compiler")
+pytestmark = pytest.mark.usefixtures("no_compiler", "no_trials")
 
 X, W = floats(5, 4), weights(4, 2)
 MODEL = model_of(

@@ -101,7 +101,7 @@ def test_samples_of_different_sizes_are_compiled_for_once():
 
 @pytest.mark.usefixtures("no_compiler")
 @pytest.mark.parametrize("calibration", ["minmax", "percentile", "entropy", "mse"])
-@pytest.mark.parametrize("symmetric", [False, True])
+@pytest.mark.parametrize("symmetric", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("activations", ["int8", "uint8", "int16"])
 def test_every_kind_of_activation(calibration, symmetric, activations):
     options = {"calibration": calibration, "symmetric_activations": symmetric}

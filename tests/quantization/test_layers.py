@@ -9,7 +9,7 @@ from tensorkiln.quantization.equalization import equalize
 from tensorkiln.quantization.layers import layers_of
 from tensorkiln.rewrite import to_proto
 
-pytestmark = pytest.mark.usefixtures("no_compiler")
+pytestmark = pytest.mark.usefixtures("no_compiler", "no_trials")
 
 # The operator, its input's shape, its weights' shape and its attributes.
 LAYERS = {
@@ -52,7 +52,12 @@ def test_a_layer_is_its_matrices_times_its_patches(name):
 @pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.parametrize(
     "options",
-    [{}, {"granularity": "tensor"}, {"block_size": 4}, {"symmetric_weights": False}],
+    [
+        {},
+        {"block_size": 4},
+        pytest.param({"granularity": "tensor"}, marks=pytest.mark.slow),
+        pytest.param({"symmetric_weights": False}, marks=pytest.mark.slow),
+    ],
     ids=str,
 )
 def test_rounding_by_data_beats_the_nearest_on_other_samples(name, options):

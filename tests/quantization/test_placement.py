@@ -7,7 +7,7 @@ from harness import floats, ints, model_of, node, onnx_runtime
 from quantization.networks import IMAGES, Qdq, batched, convnet, fidelity, sqnr, weights
 from tensorkiln.graph.folding import LARGE
 
-pytestmark = pytest.mark.usefixtures("no_compiler")
+pytestmark = pytest.mark.usefixtures("no_compiler", "no_trials")
 DQ, Q = "DequantizeLinear", "QuantizeLinear"
 
 

@@ -56,9 +56,11 @@ class RangeObserver:
         if dtype.bits > 8:
             # Steps this fine cost less than any clipping, and the histogram cannot resolve them.
             return self.low, self.high
-        cost = self._squared_error if self.method == "mse" else self._divergence
+        cost = _squared_error if self.method == "mse" else _divergence
+        histogram = self._histogram()
         return self._search(
-            lambda low, high: cost(Encoding.of_range(low, high, dtype, symmetric)), symmetric
+            lambda low, high: cost(Encoding.of_range(low, high, dtype, symmetric), *histogram),
+            symmetric,
         )
 
     def encoding(self, dtype: DType, symmetric: bool = False) -> Encoding:
@@ -98,28 +100,28 @@ class RangeObserver:
             high = min([high, *self.high * _FRACTIONS], key=lambda end: cost(low, end))
         return float(low), float(high)
 
-    def _squared_error(self, encoding: Encoding) -> float:
-        centres, counts = self._histogram()
-        clipping = (centres - np.clip(centres, *encoding.limits)) ** 2
-        # Rounding errors are uniform within a step, but none is larger than the value itself.
-        rounding = np.minimum(float(encoding.scale) ** 2 / 12, centres**2)
-        return float(counts @ (clipping + rounding))
 
-    def _divergence(self, encoding: Encoding) -> float:
-        """Kullback-Leibler, from the clipped histogram to what the codes can tell of it."""
-        centres, counts = self._histogram()
-        low, high = encoding.limits
-        inside = np.flatnonzero((centres >= low) & (centres <= high) & (counts > 0))
-        if not inside.size:
-            return math.inf
-        kept = _without_spikes(counts)[inside]
-        clipped = kept.copy()
-        clipped[0] += counts[: inside[0]].sum()
-        clipped[-1] += counts[inside[-1] + 1 :].sum()
-        codes = np.rint((centres[inside] - low) / encoding.scale).astype(np.intp)
-        coarse = np.bincount(codes, kept)[codes] / np.bincount(codes)[codes]
-        # Both are shares of all the values, so that what is clipped counts as lost.
-        return float(clipped @ np.log(clipped / coarse) / clipped.sum())
+def _squared_error(encoding: Encoding, centres: Array, counts: Array) -> float:
+    clipping = (centres - np.clip(centres, *encoding.limits)) ** 2
+    # Rounding errors are uniform within a step, but none is larger than the value itself.
+    rounding = np.minimum(float(encoding.scale) ** 2 / 12, centres**2)
+    return float(counts @ (clipping + rounding))
+
+
+def _divergence(encoding: Encoding, centres: Array, counts: Array) -> float:
+    """Kullback-Leibler, from the clipped histogram to what the codes can tell of it."""
+    low, high = encoding.limits
+    inside = np.flatnonzero((centres >= low) & (centres <= high) & (counts > 0))
+    if not inside.size:
+        return math.inf
+    kept = _without_spikes(counts)[inside]
+    clipped = kept.copy()
+    clipped[0] += counts[: inside[0]].sum()
+    clipped[-1] += counts[inside[-1] + 1 :].sum()
+    codes = np.rint((centres[inside] - low) / encoding.scale).astype(np.intp)
+    coarse = np.bincount(codes, kept)[codes] / np.bincount(codes)[codes]
+    # Both are shares of all the values, so that what is clipped counts as lost.
+    return float(clipped @ np.log(clipped / coarse) / clipped.sum())
 
 
 def _without_spikes(counts: Array) -> Array:
