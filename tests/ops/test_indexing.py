@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
-from calls import Call, Fixed, check_calls, check_each, check_statuses, fixed
 from harness import floats, ints
+from ops.calls import Call, Fixed, check_calls, check_each, check_statuses, fixed
 
 
 def integers(low, high, *shape):

@@ -4,8 +4,17 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
-from calls import Call, Fixed, check_calls, check_each, check_statuses, compiled, fixed, inputs_of
 from harness import floats, ints, run_testbench
+from ops.calls import (
+    Call,
+    Fixed,
+    check_calls,
+    check_each,
+    check_statuses,
+    compiled,
+    fixed,
+    inputs_of,
+)
 
 END = np.iinfo(np.int64).max
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
-from calls import Call, check_calls, check_each, check_statuses, fixed
 from harness import floats, ints
+from ops.calls import Call, check_calls, check_each, check_statuses, fixed
 
 TRANSFORMATIONS = ("half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners")
 

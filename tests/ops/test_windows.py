@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
-from calls import Call, Fixed, check_calls, check_each, check_statuses, compiled, fixed
 from harness import floats, ints, schedules_of
+from ops.calls import Call, Fixed, check_calls, check_each, check_statuses, compiled, fixed
 
 
 def transposed(x, *shape, bias=True, **attributes):

@@ -6,9 +6,10 @@ import dataclasses
 from dataclasses import dataclass
 
 from tensorkiln import builds, targets
-from tensorkiln.analysis.costs import Costs, argument_bytes
+from tensorkiln.analysis.costs import Costs
 from tensorkiln.compiler import Observer, Options
 from tensorkiln.emit import Manifest
+from tensorkiln.emit.containers import port_bytes
 from tensorkiln.errors import BudgetError, ToolchainError
 from tensorkiln.frontends import ModelSource
 from tensorkiln.runtime import Model
@@ -70,8 +71,10 @@ def _ram_excess(manifest: Manifest, stack: int, budget: int | None) -> str | Non
     if budget is None or needed <= budget:
         return None
     parts = [(each.bytes, each.name) for each in manifest.peak]
-    parts += [(argument_bytes(port), f"{port.name} (argument)") for port in manifest.ports]
-    parts = sorted([*parts, *[(stack, "the stack")] * bool(stack)], key=lambda part: -part[0])
+    parts += [(port_bytes(port), f"{port.name} (argument)") for port in manifest.ports]
+    if stack:
+        parts.append((stack, "the stack"))
+    parts.sort(key=lambda part: -part[0])
     if rest := parts[_MOST_NAMES:]:
         parts[_MOST_NAMES:] = [(sum(size for size, _ in rest), f"{len(rest)} more")]
     heading = (
@@ -85,7 +88,7 @@ def _ram_excess(manifest: Manifest, stack: int, budget: int | None) -> str | Non
 def _flash_excess(manifest: Manifest, code: int, budget: int | None) -> str | None:
     if budget is None or manifest.weight_bytes + code <= budget:
         return None
-    beside = f" and the code {code:,}" * bool(code)
+    beside = f" and the code {code:,}" if code else ""
     return (
         f"the weights take {manifest.weight_bytes:,} bytes{beside}, and --max-flash is {budget:,}. "
         "`tensorkiln quantize` makes weights smaller."

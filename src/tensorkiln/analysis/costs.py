@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tensorkiln.emit import Manifest
-from tensorkiln.emit.manifest import PortInfo
+from tensorkiln.emit.containers import port_bytes
 
 
 @dataclass(frozen=True)
@@ -18,14 +18,10 @@ class Costs:
 
     @classmethod
     def of(cls, manifest: Manifest) -> Costs:
-        ram = manifest.arena_bytes + sum(map(argument_bytes, manifest.ports))
+        ram = manifest.arena_bytes + sum(map(port_bytes, manifest.ports))
         return cls(ram, manifest.arena_bytes, manifest.weight_bytes, manifest.operations)
 
     @property
     def ram_text(self) -> str:
         arguments = self.ram_bytes - self.arena_bytes
         return f"{self.ram_bytes:,} bytes (arena {self.arena_bytes:,}, arguments {arguments:,})"
-
-
-def argument_bytes(port: PortInfo) -> int:
-    return -(-port.capacity * port.element_type.bits // 8)

@@ -56,7 +56,7 @@ def _fold(nest: Nest, exact: bool) -> Nest:
         if uses[total] != 1 or not isinstance(user, Apply) or len(user.args) != 2:
             break
         first = user.args[0] is total
-        other = user.args[first]
+        other = user.args[1] if first else user.args[0]
         if not (isinstance(other, Const) or is_worth_a_table(other, nest.axes)):
             break
         folded = None

@@ -50,6 +50,9 @@ class Attempt:
     def argument_bytes(self) -> int:
         return sum(port.tensor.capacity * port.tensor.dtype.size for port in self.laid_out.ports)
 
+    def meets(self, goal: Goal) -> bool:
+        return not self.lacks_ram(goal) and not self.lacks_flash(goal)
+
     def lacks_ram(self, goal: Goal) -> bool:
         return goal.max_ram is not None and self.arena.size + self.argument_bytes > goal.max_ram
 
@@ -65,9 +68,7 @@ def pursue(fused: Program, machine: Machine, goal: Goal) -> Attempt:
     """The fastest plan that meets the goal, or else the nearest."""
     tried = []
     for attempt in _attempts(fused, machine, goal):
-        if goal.optimize_for == "speed" and not (
-            attempt.lacks_ram(goal) or attempt.lacks_flash(goal)
-        ):
+        if goal.optimize_for == "speed" and attempt.meets(goal):
             return attempt
         tried.append(attempt)
     # The estimates know nothing of scratch memory, nor of what fused kernels never store.
@@ -82,7 +83,8 @@ def _attempts(fused: Program, machine: Machine, goal: Goal) -> Iterator[Attempt]
         yield Attempt(lay_out(fused, machine), machine)
     machine = dataclasses.replace(machine, frugal=True)
     laid_out = lay_out(fused, machine)
-    yield (in_place := Attempt(save_ram(laid_out, IN_PLACE), machine))
+    in_place = Attempt(save_ram(laid_out, IN_PLACE), machine)
+    yield in_place
     if goal.optimize_for == "speed" and not in_place.lacks_ram(goal):
         return
     if goal.optimize_for == "speed" and goal.max_ram is not None:

@@ -29,7 +29,7 @@ from tensorkiln.schedules import Machine
 from tensorkiln.schedules.access import activations, step
 from tensorkiln.schedules.products import as_contraction, best_contraction
 from tensorkiln.te import Axis, Expr, Shape, Tensor, index, upper
-from tensorkiln.te.expr import Load
+from tensorkiln.te.expr import Load, Size
 from tensorkiln.te.tensor import Assembly, Compute, Constant, Mutable
 from tensorkiln.te.traverse import loads, replace_loads
 
@@ -112,7 +112,8 @@ class _Layout:
         for statement in block:
             if isinstance(statement, Nest):
                 nest = self._nest(statement)
-                result += [nest] if nest.value is not nest.target else []
+                if nest.value is not nest.target:
+                    result.append(nest)
             elif isinstance(statement, Kernel):
                 result += _without_idle_stores(map_expressions([statement], self._flatten))
             else:
@@ -136,7 +137,7 @@ class _Layout:
                 sizes = [*corner, *(size for size in whole.shape if isinstance(size, Expr))]
                 used = {variable for size in sizes for variable in size.free}
                 own = {v for size in part.shape if isinstance(size, Expr) for v in size.free}
-                early = all(v in own or getattr(v, "definition", v) is None for v in used)
+                early = all(isinstance(v, Size) and v.definition is None for v in used - own)
                 # It is written before the check that its sizes are those of the whole.
                 ends = zip(corner, part.shape, whole.shape, strict=True)
                 if early and all(index.at_most(start + size, end) for start, size, end in ends):

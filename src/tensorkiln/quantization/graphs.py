@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tensorkiln.dtypes import Array
-from tensorkiln.graph import constant_array
+from tensorkiln.graph import constant_array, is_used
 
 
 def name_of(value: ir.Value) -> str:
@@ -49,7 +49,7 @@ def only_reader(value: ir.Value) -> ir.Node | None:
 
 def drop_unused(graph: ir.Graph) -> None:
     for name, value in list(graph.initializers.items()):
-        if not value.uses() and not value.is_graph_output():
+        if not is_used(value):
             del graph.initializers[name]
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tensorkiln.dtypes import INT32, Array
-from tensorkiln.graph import infer
+from tensorkiln.graph import infer, is_used
 from tensorkiln.quantization.encoding import Encoding
 from tensorkiln.quantization.graphs import (
     Names,
@@ -96,7 +96,7 @@ class _Writer:
             node.replace_input_with(position, real)
         if value.is_graph_output() and value.producer() and (readers is None or "" in readers):
             self._export(value, codes if self._integer_outputs else real, encoding)
-        if not real.uses() and not real.is_graph_output():
+        if not is_used(real):
             self._graph.remove(real.producer() or (), safe=True)
 
     def _export(self, value: ir.Value, result: ir.Value, encoding: Encoding) -> None:
