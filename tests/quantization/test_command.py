@@ -29,7 +29,7 @@ def test_the_command_reports_what_the_compiled_model_does(tensorkiln, files):
     assert report["measured_with"] == "compiled C"
     assert report["quality"]["outputs"][0]["sqnr_db"] == pytest.approx(sqnr(want, got), abs=0.01)
     assert report["quality"]["accuracy_before"] == 100
-    printed = tensorkiln(command, "--analyze").out
+    printed = tensorkiln(command.replace("labels y", "labels data.npz"), "--analyze").out
     assert f"{sqnr(want, got):.1f} dB" in printed and "100.00 % ->" in printed
     assert "SQNR alone" in printed and "layer1" in printed
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.analysis.archives import read_array
+from tensorkiln.analysis.archives import read_array, read_inputs
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
 from tensorkiln.quantization.reading import opened
@@ -186,11 +186,20 @@ def labels_beside(data: Path | None, name: str) -> Array | Path:
     return Path(name)
 
 
+def _stored_labels(path: Path) -> Array:
+    """In a file that holds the samples too, they are the only list of whole numbers."""
+    arrays = read_inputs(path, {})
+    lists = [x for x in arrays.values() if np.ndim(x) == 1 and np.asarray(x).dtype.kind in "iu"]
+    if len(arrays) > 1 and len(lists) != 1:
+        raise InputError(f"{path} holds {', '.join(arrays)}. Give --labels the name of one of them.")
+    return np.asarray(lists[0]) if lists else read_array(path)
+
+
 def read_labels(source: Any, note: Callable[[str], None]) -> Array:
     """The class of each sample, from numbers or from one-hot rows."""
     try:
         is_file = isinstance(source, str | os.PathLike)
-        labels = read_array(Path(source)) if is_file else np.asarray(source)
+        labels = _stored_labels(Path(source)) if is_file else np.asarray(source)
     except (TypeError, ValueError):
         labels = np.array(None)
     if labels.dtype.kind not in "biuf" or not np.array_equal(labels, np.rint(labels).clip(0)):
