@@ -78,7 +78,7 @@ class Layers:
         return self.graph.op("Transpose", self.graph.op("Pad", joined, ints(0, 1, 2, 0)))
 
     def function(self):
-        kind = self.pick(["Softmax", "Softmax", "Sigmoid", "HardSwish", "Neg"])
+        kind = self.pick(["Softmax", "LogSoftmax", "Sigmoid", "HardSwish", "Neg"])
         return self.graph.op(kind, self.input(self.size(), self.size()))
 
     def layer(self):

@@ -80,6 +80,7 @@ def arithmetic(g):
     yield g.quantized(g.op("Relu", g.op("Add", a, b)), 0.07, -20)
     yield g.quantized(g.op("Sub", a, g.weights((7,))), 0.06)
     yield g.quantized(g.op("Mul", a, b), 0.1)
+    yield g.quantized(g.op("PRelu", a, g.weights((11, 1))), 0.06)
     yield g.quantized(g.op("Concat", a, g.input((2, 5, 7), 0.03), axis=1), 0.05, 3)
 
 
@@ -100,6 +101,8 @@ def tables(g):
     x = g.input((4, 100), 0.04)
     yield g.quantized(g.op("Softmax", x), 1 / 1024, -128)
     yield g.quantized(g.op("Softmax", x, axis=0), 1 / 65536, 0, np.uint16)
+    yield g.quantized(g.op("LogSoftmax", x), 0.06, 127)
+    yield g.quantized(g.op("LogSoftmax", x, axis=0), 0.0002, 32767, np.int16)
     yield g.quantized(g.op("Mul", x, g.op("Sigmoid", x)), 0.03)
     y = g.requantized(g.op("MatMul", x, g.weights((100, 19), axis=1)), 0.3)
     yield g.quantized(g.op("LeakyRelu", y), 0.3)

@@ -36,10 +36,12 @@ def _largest(x: Tensor, axes: Sequence[int]) -> Tensor:
 class Softmax(Compute):
     """A tensor that remembers what it is the softmax of, for quantized scores to take a table."""
 
-    def __init__(self, shares: Tensor, scores: Tensor, along: Sequence[int]) -> None:
+    def __init__(
+        self, shares: Tensor, scores: Tensor, along: Sequence[int], log: bool = False
+    ) -> None:
         assert isinstance(shares, Compute)
         super().__init__(shares.axes, shares.body, shares.name)
-        self.scores, self.along = scores, along
+        self.scores, self.along, self.is_logarithmic = scores, along, log
 
 
 @operator("Softmax")
@@ -82,7 +84,7 @@ def log_softmax(x: Tensor, *, axis: int | None = None, opset: int = 13) -> Tenso
     peaks = sum_of(lambda v: te.where(te.equal(v, 0), te.const(1, x.dtype), 0), shifted, axes)
     rest = sum_of(lambda v: te.where(te.equal(v, 0), 0, te.exp(v)), shifted, axes)
     total = elementwise(lambda ones, small: log_one_plus(ones - 1 + small), peaks, rest)
-    return elementwise(python.sub, shifted, total)
+    return Softmax(elementwise(python.sub, shifted, total), x, axes, log=True)
 
 
 @operator("Hardmax")

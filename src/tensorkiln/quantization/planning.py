@@ -119,7 +119,7 @@ class Planner:
     def _is_result(self, root: ir.Value) -> bool:
         is_output = any(self.placement.roots.get(x) is root for x in self.model.graph.outputs)
         readers = self.placement.readers[root]
-        return is_output or any(reader.kind == "Softmax" for reader in readers)
+        return is_output or any(reader.kind.endswith("Softmax") for reader in readers)
 
     def _types(self, precisions: Precisions) -> dict[ir.Value, DType]:
         """Each root that is read as integers, with the widest type that a reader asks for."""

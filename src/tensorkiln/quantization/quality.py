@@ -191,7 +191,9 @@ def _stored_labels(path: Path) -> Array:
     arrays = read_inputs(path, {})
     lists = [x for x in arrays.values() if np.ndim(x) == 1 and np.asarray(x).dtype.kind in "iu"]
     if len(arrays) > 1 and len(lists) != 1:
-        raise InputError(f"{path} holds {', '.join(arrays)}. Give --labels the name of one of them.")
+        raise InputError(
+            f"{path} holds {', '.join(arrays)}. Give --labels the name of one of them."
+        )
     return np.asarray(lists[0]) if lists else read_array(path)
 
 

@@ -19,8 +19,8 @@ CLAMPS = _names("Relu Clip")
 
 # These become tables from code to code, so they have a quantizer on each side.
 FUNCTIONS = _names(
-    "Abs Celu Elu Erf Exp Gelu HardSigmoid HardSwish LeakyRelu Mish Neg Selu Sigmoid Softmax "
-    "Softplus Softsign Swish Tanh"
+    "Abs Celu Elu Erf Exp Gelu HardSigmoid HardSwish LeakyRelu LogSoftmax Mish Neg Selu Sigmoid "
+    "Softmax Softplus Softsign Swish Tanh"
 )
 
 # These only move or select the elements of their first input, and pass on its encoding. Pad

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from tensorkiln import te
 from tensorkiln.dtypes import FLOAT32, INT32
 from tensorkiln.lower.integers.affine import ONE, Affine, Term
-from tensorkiln.lower.integers.softmax import softmax
+from tensorkiln.lower.integers.softmax import Scores
 from tensorkiln.ops.softmax import Softmax
 from tensorkiln.te import Expr, Tensor
 from tensorkiln.te.expr import Apply, Const, Load, is_op
@@ -44,6 +44,8 @@ class Forms:
             return None
         if is_known(expr) and not any(is_op(node, "decode") for node in walk(expr)):
             return Affine(offset=expr)
+        if is_op(expr, "where"):
+            return self._of_leak(*expr.args)
         return self._of_arithmetic(expr) if len(expr.args) == 2 else None
 
     def term(self, expr: Expr) -> Term | None:
@@ -80,8 +82,9 @@ class Forms:
             return
         if isinstance(term.scale, Const) and 0 < term.scale.value < math.inf:
             codes = _tensor_of(term.code, tensor.axes, tensor.scores.name)
-            share = softmax(codes, term.scale.value, tensor.along, tensor.axes)
-            self._forms[tensor] = Affine((share,))
+            scores = Scores(codes, term.scale.value, tensor.along)
+            form = scores.log_probability if tensor.is_logarithmic else scores.probability
+            self._forms[tensor] = form(tensor.axes)
 
     def _of_load(self, load: Load) -> Affine | None:
         tensor = load.tensor
@@ -92,6 +95,17 @@ class Forms:
             position = dict(zip(tensor.axes, load.args, strict=True))
             return self._forms[tensor].map(lambda part: substitute(part, position))
         return Affine(offset=load) if load.dtype is FLOAT32 and is_known(load) else None
+
+    def _of_leak(self, condition: Expr, leak: Expr, x: Expr) -> Affine | None:
+        """where(x < 0, x * slope, x) = max(x, 0) + slope * min(x, 0)"""
+        if condition is not (x < 0) or not is_op(leak, "mul") or leak.args[0] is not x:
+            return None
+        term, slope = self.term(x), self.of(leak.args[1])
+        if not (term and slope and isinstance(term.scale, Const) and term.scale.value > 0):
+            return None
+        above = Term(term.scale, te.maximum(term.steps, 0), bound=term.bound)
+        below = Term(term.scale * slope.value, te.minimum(term.steps, 0), bound=term.bound)
+        return Affine((above, below))
 
     def _of_arithmetic(self, expr: Expr) -> Affine | None:
         x, y = expr.args
