@@ -13,7 +13,7 @@ from tensorkiln import te
 from tensorkiln.te import Expr
 
 # Adding this rounds to a whole number, which is then in the low bits.
-_ROUNDER = 1.5 * 2**23
+ROUNDER = 1.5 * 2**23
 # The first part has so few bits that its product with an exponent is exact.
 _LN2_HIGH = 0.693359375
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -39,8 +39,8 @@ def _horner(x: Expr, coefficients: Sequence[float]) -> Expr:
 def exp(x: Expr) -> Expr:
     """exp(x) = 2 exp(r) * 2^(n - 1), which lets n reach 128. Results under 2e-38 become 0."""
     x = te.clamp(x, -87.5, 89.0)
-    biased = x * math.log2(math.e) + (_ROUNDER + 126)
-    n = biased - (_ROUNDER + 126)
+    biased = x * math.log2(math.e) + (ROUNDER + 126)
+    n = biased - (ROUNDER + 126)
     r = x - n * _LN2_HIGH - n * _LN2_LOW
     scale = te.bitcast(te.bitcast(biased, "uint32") << 23, "float32")
     return _horner(r, [2 * coefficient for coefficient in _EXP]) * scale

@@ -7,6 +7,7 @@ import operator
 
 from tensorkiln import te
 from tensorkiln.dtypes import INT32, INT64, UINT8, DType
+from tensorkiln.emit.approximations import ROUNDER
 from tensorkiln.emit.c_types import short_name
 from tensorkiln.emit.expansions import Expansion, raw
 from tensorkiln.loops.promotion import SMALL_INTEGERS
@@ -14,9 +15,6 @@ from tensorkiln.loops.vectorize import lane, pack
 from tensorkiln.te import Expr
 from tensorkiln.te.expr import Apply, is_op
 from tensorkiln.te.semantics import MOST_STEPS
-
-# Adding this leaves a small float's nearest integer in the low bits.
-_ROUNDER = 1.5 * 2**23
 
 
 def selected(node: Apply) -> tuple[str, Expansion] | None:
@@ -82,5 +80,5 @@ def _rescale(x: Expr, multiplier: Expr, addend: Expr) -> Expr:
 
 def _encode(steps: Expr, zero: Expr) -> Expr:
     bounded = te.clamp(te.where(te.equal(steps, steps), steps, 0), -MOST_STEPS, MOST_STEPS)
-    rounder = te.const(_ROUNDER, steps.dtype)
+    rounder = te.const(ROUNDER, steps.dtype)
     return te.bitcast(bounded + rounder, INT32) + (zero - te.bitcast(rounder, INT32))

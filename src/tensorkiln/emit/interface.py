@@ -106,7 +106,7 @@ class Interface:
 
 
 def _describe(port: Port, c_name: str, quantization: tuple[float, int] | None) -> PortInfo:
-    shape = [size.name if isinstance(size, Size) else int(str(size)) for size in port.shape]
+    shape = [size.name if isinstance(size, Size) else te.upper(size) for size in port.shape]
     capacity = math.prod(map(te.upper, port.shape)) if port.packed else port.tensor.capacity
     container = None
     if held := port.container:

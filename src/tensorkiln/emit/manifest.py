@@ -11,10 +11,11 @@ from typing import Any
 
 from tensorkiln import dtypes
 from tensorkiln.errors import ModelError
+from tensorkiln.graph.families import RESHAPES
 
 FORMAT_VERSION = 1
 
-_VIEWS = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+_VIEWS = RESHAPES | {"Transpose"}
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from tensorkiln.graph import families
+
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -25,10 +27,7 @@ FUNCTIONS = _names(
 
 # These only move or select the elements of their first input, and pass on its encoding. Pad
 # counts if it adds zeros or copies, and Resize if it takes the nearest element.
-MOVEMENTS = _names(
-    "DepthToSpace Expand Flatten Gather GlobalMaxPool Identity MaxPool Pad ReduceMax ReduceMin "
-    "Reshape Resize Slice SpaceToDepth Split Squeeze Tile Transpose Unsqueeze"
-)
+MOVEMENTS = families.MOVEMENTS | _names("GlobalMaxPool ReduceMax ReduceMin Resize")
 
 # The inputs and the result of a Concat share one range, unless that makes one this much wider.
 MOST_WIDENING = 4.0

@@ -19,6 +19,13 @@ class Instruction:
     header: str = ""
 
 
+Rows = dict[str, Instruction]
+
+
+def intrinsics(condition: str, header: str, **calls: str) -> Rows:
+    return {name: Instruction(call, condition, header) for name, call in calls.items()}
+
+
 @dataclass(frozen=True)
 class Dot:
     """An instruction that adds, to each of `lanes` sums, `depth` products with int8 weights."""

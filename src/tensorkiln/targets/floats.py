@@ -6,9 +6,8 @@
 
 from __future__ import annotations
 
-from tensorkiln.targets.description import Instruction
+from tensorkiln.targets.description import Instruction, Rows, intrinsics
 
-Rows = dict[str, Instruction]
 _ROUNDING_MODES = {"rint": 8, "floor": 9, "ceil": 10}
 
 
@@ -18,10 +17,6 @@ def _builtins(macro: str, **calls: str) -> Rows:
         op: Instruction(call, f"defined({macro}) && HAS_BUILTIN({call.partition('(')[0]})")
         for op, call in calls.items()
     }
-
-
-def _intrinsics(condition: str, header: str, **calls: str) -> Rows:
-    return {op: Instruction(call, condition, header) for op, call in calls.items()}
 
 
 SSE2 = _builtins(
@@ -39,7 +34,7 @@ AVX = _builtins(
     **{op: f"__builtin_ia32_roundps256({{0}}, {mode})" for op, mode in _ROUNDING_MODES.items()},
 )
 
-AVX512 = _intrinsics(
+AVX512 = intrinsics(
     "defined(__AVX512F__)",
     "immintrin.h",
     larger="_mm512_max_ps({0}, {1})",
@@ -49,7 +44,7 @@ AVX512 = _intrinsics(
 )
 
 # `larger` is used only where a NaN in its first operand spoils the result anyway, as in a softmax.
-NEON = _intrinsics(
+NEON = intrinsics(
     "defined(__aarch64__)",
     "arm_neon.h",
     larger="vmaxq_f32({0}, {1})",
@@ -75,7 +70,7 @@ WASM = _builtins(
 # gcc 12 compares only the first lanes of two float vectors, and fuses no multiply-add.
 # Helium's own "less" is true of NaN, so each comparison is a "greater".
 _MASK = "(i32x4)vpselq_s32(vdupq_n_s32(-1), vdupq_n_s32(0), {})"
-HELIUM = _intrinsics(
+HELIUM = intrinsics(
     "defined(__ARM_FEATURE_MVE) && __ARM_FEATURE_MVE & 2",
     "arm_mve.h",
     lt=_MASK.format("vcmpgtq_f32({1}, {0})"),

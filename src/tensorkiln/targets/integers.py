@@ -8,13 +8,7 @@
 from __future__ import annotations
 
 from tensorkiln.dtypes import INT8, INT16, UINT8, DType
-from tensorkiln.targets.description import Dot, Instruction
-
-Rows = dict[str, Instruction]
-
-
-def _rows(condition: str, header: str, **calls: str) -> Rows:
-    return {name: Instruction(call, condition, header) for name, call in calls.items()}
+from tensorkiln.targets.description import Dot, intrinsics
 
 
 def _x86(bits: int) -> dict[str, str]:
@@ -43,7 +37,7 @@ def _x86(bits: int) -> dict[str, str]:
 
 
 _SSE2_WEIGHTS = "_mm_unpacklo_epi8(_mm_setzero_si128(), _mm_set1_epi64x((long long){1}))"
-SSE2 = _rows(
+SSE2 = intrinsics(
     "defined(__SSE2__)",
     "emmintrin.h",
     dot_i16x2_i32x4="(i32x4)_mm_add_epi32((__m128i){2}, "
@@ -53,7 +47,7 @@ SSE2_DOTS = (Dot(INT16, depth=2, lanes=4, tiles=((5, 2), (3, 3), (1, 8)), cost=2
 
 _HALVES = "_mm256_castsi256_si128((__m256i){1}), _mm256_extracti128_si256((__m256i){1}, 1)"
 _SHORTS = f"_mm_packs_epi32({_HALVES})"
-AVX2 = _rows(
+AVX2 = intrinsics(
     "defined(__AVX2__)",
     "immintrin.h",
     **_x86(256),
@@ -73,7 +67,7 @@ AVX2_DOTS = (
 )
 
 _POSITIVE = "_mm512_max_epi32((__m512i){1}, _mm512_setzero_si512())"
-AVX512 = _rows(
+AVX512 = intrinsics(
     "defined(__AVX512BW__) && defined(__AVX512VNNI__)",
     "immintrin.h",
     **_x86(512),
@@ -90,7 +84,7 @@ AVX512_DOTS = (Dot(UINT8, 4, 16, _LARGE_TILES), Dot(INT16, 2, 16, _LARGE_TILES))
 _A, _B, _C = (f"(int32x4_t){{{number}}}" for number in range(3))
 _WORD = "vdup_n_s32((int32_t)*(const i8x4 *){0})"
 _HALF = f"vqmovn_s32({_B})"
-NEON = _rows(
+NEON = intrinsics(
     "defined(__aarch64__)",
     "arm_neon.h",
     rescale_i32x4=f"(i32x4)vaddq_s32(vqrdmulhq_s32({_A}, vshrq_n_s32({_B}, 1)), {_C})",
@@ -114,7 +108,7 @@ NEON = _rows(
 _NEON_TILES = ((8, 2), (4, 4), (1, 8))
 NEON_DOTS = (Dot(INT8, depth=2, lanes=4, tiles=_NEON_TILES, cost=2, unroll=4),)
 
-DOTPROD = NEON | _rows(
+DOTPROD = NEON | intrinsics(
     "defined(__ARM_FEATURE_DOTPROD)",
     "arm_neon.h",
     dot_i8x4_i32x4=f"(i32x4)vdotq_s32({_C}, (int8x16_t){{1}}, "
@@ -132,7 +126,7 @@ _PRODUCTS = [
     for half in ("low", "high")
 ]
 _WASM_SHORTS = "wasm_i16x8_narrow_i32x4({1}, {1})"
-WASM = _rows(
+WASM = intrinsics(
     "defined(__wasm_simd128__)",
     "wasm_simd128.h",
     rescale_i32x4=f"wasm_i32x4_add(wasm_i32x4_shuffle({', '.join(_PRODUCTS)}, 1, 3, 5, 7), {{2}})",
@@ -157,7 +151,7 @@ def _assembly(text: str, *operands: str) -> str:
 
 _EVEN = [f"__sxtb16((int32_t){{{number}}})" for number in range(2)]
 _ODD = [_assembly("sxtb16 %0, %1, ror #8", f"(int32_t){{{number}}}") for number in range(2)]
-DSP = _rows(
+DSP = intrinsics(
     "defined(__ARM_FEATURE_DSP)",
     "arm_acle.h",
     dot_i8x4_i32=f"__smlad({', '.join(_ODD)}, __smlad({', '.join(_EVEN)}, {{2}}))",
@@ -184,7 +178,7 @@ def _clamped(dtype: DType) -> str:
     return f"vminq_s32(vmaxq_s32({_B}, vdupq_n_s32({dtype.lowest})), vdupq_n_s32({dtype.highest}))"
 
 
-HELIUM = DSP | _rows(
+HELIUM = DSP | intrinsics(
     "defined(__ARM_FEATURE_MVE)",
     "arm_mve.h",
     dot_i8x16_i32="vmladavaq_s8({2}, (int8x16_t){0}, (int8x16_t){1})",
