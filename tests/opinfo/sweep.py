@@ -19,8 +19,8 @@ from torch.utils import _pytree as pytree
 
 import tensorkiln as tk
 from exports import Function, arrays, assert_same, in_c, in_onnxruntime, inputs_of, operators
+from opinfo.catalogue import CLASSIC
 
-CLASSIC = Path(__file__).with_name("classic.txt").read_text().partition("\n")[2].split()
 # Functions whose operators have other names.
 _OTHER_NAMES = {
     *("interpolate", "upsample_bilinear", "upsample_nearest", "logsigmoid", "unique"),
@@ -48,6 +48,10 @@ def samples_of(info, limit=None, dtype=torch.float32):
     return [((sample.input, *sample.args), sample.kwargs) for sample in samples]
 
 
+def _real(x):
+    return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+
+
 def _as_module(info, samples):
     """A module that makes every call, with all their tensors as its inputs."""
     leaves, structure = pytree.tree_flatten(samples, is_leaf=lambda x: isinstance(x, torch.Size))
@@ -55,7 +59,8 @@ def _as_module(info, samples):
     def calls(*tensors):
         given = iter(tensors)
         filled = [next(given) if torch.is_tensor(leaf) else leaf for leaf in leaves]
-        return [info.op(*args, **kwargs) for args, kwargs in structure.unflatten(filled)]
+        results = [info.op(*args, **kwargs) for args, kwargs in structure.unflatten(filled)]
+        return pytree.tree_map_only(torch.Tensor, _real, results)
 
     return Function(calls), tuple(filter(torch.is_tensor, leaves))
 
@@ -90,7 +95,7 @@ def _trial(info, samples, opset=21, as_c=False, dynamic=False):
 
 def outcomes(info, samples, **options):
     """For each sample a verdict and a reason. "unspecified" is random or uninitialised."""
-    if len(samples) <= _GROUP:
+    if 0 < len(samples) <= _GROUP:
         try:
             with warnings.catch_warnings(action="ignore"):
                 verdict, reason = _trial(info, samples, **options)
@@ -126,7 +131,7 @@ def main():
     for name in options.names or [name for name in table if name not in done]:
         samples = samples_of(table[name], options.limit, dtype)
         how = {"opset": options.opset, "as_c": options.c, "dynamic": options.dynamic}
-        results = outcomes(table[name], samples, **how) if samples else []
+        results = outcomes(table[name], samples, **how)
         record[name] = Counter(verdict for verdict, _ in results)
         for verdict, reason in {verdict: x for verdict, x in results if x}.items():
             print(name, record[name][verdict], verdict, " ".join(reason.split()), flush=True)

@@ -186,6 +186,13 @@ def test_sizes_may_depend_on_data():
     check(function, torch.randn(2, 3), torch.tensor(4), others=others, as_c=True)
 
 
+def test_sequences_are_packed():
+    def function(x, lengths):
+        return nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True)[:2]
+
+    check(function, torch.randn(3, 5, 2), torch.tensor([4, 2, 2]))
+
+
 @torch.library.custom_op("tensorkiln_tests::halves", mutates_args=())
 def halves(x: torch.Tensor, gain: float = 2.0) -> tuple[torch.Tensor, torch.Tensor]:
     return x.relu() * gain, x > 0
@@ -217,12 +224,12 @@ def test_all_that_cannot_be_exported_is_listed_with_its_line():
     def function(x):
         y = halves(x)[0]
         z = torch.linalg.eigvalsh(y + 1)
-        return torch.fft.fft(z).real.exp()
+        return torch.lgamma(z).exp()
 
     with pytest.raises(tk.UnsupportedError) as raised:
         tk.export(Function(function), (torch.randn(3, 3),))
     message, first = str(raised.value), function.__code__.co_firstlineno
-    for offset, text in enumerate(["y = halves(x)[0]", "z = torch.linalg", "return torch.fft"], 1):
+    for offset, text in enumerate(["y = halves(x)[0]", "z = torch.linalg", "return torch.lg"], 1):
         assert f"{__file__}:{first + offset}: {text}" in message
 
 

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from torch import fx
 
-from tensorkiln.frontends.pytorch import tensors
+from tensorkiln.frontends.pytorch.tensors import as_value
 from tensorkiln.frontends.pytorch.values import (
     BOOL,
     INT64,
@@ -30,10 +30,6 @@ def translate(name: str, run: Run, args: Sequence[Any]) -> list[Any]:
     return _OPERATORS[name](run, *args)
 
 
-def _value(given: Any) -> Value:
-    return given if isinstance(given, Value) else tensor(given, tensors.type_of(given))
-
-
 def _flag(given: Any) -> Value:
     return reshape(tensor(given, BOOL), [])
 
@@ -49,7 +45,7 @@ def _cond(
         return run(then if flag else otherwise, operands)
 
     def branch(module: fx.GraphModule) -> Any:
-        return building.get().subgraph([], lambda: [_value(x) for x in run(module, operands)])
+        return building.get().subgraph([], lambda: [as_value(x) for x in run(module, operands)])
 
     first, second = branch(then), branch(otherwise)
     return op.several("If", len(first.outputs), _flag(flag), then_branch=first, else_branch=second)
@@ -67,10 +63,10 @@ def _while_loop(
     run: Run, test: fx.GraphModule, body: fx.GraphModule, carried: Any, others: Sequence[Any]
 ) -> list[Value]:
     def step(_trip: Value, _going: Value, *state: Value) -> list[Value]:
-        following = [_value(x) for x in run(body, [*state, *others])]
+        following = [as_value(x) for x in run(body, [*state, *others])]
         return [_flag(run(test, [*following, *others])[0]), *following]
 
-    initial = [_value(x) for x in carried]
+    initial = [as_value(x) for x in carried]
     return _loop(None, run(test, [*initial, *others])[0], initial, step)
 
 

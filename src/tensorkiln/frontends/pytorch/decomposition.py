@@ -18,6 +18,7 @@ from torch.utils import _pytree as pytree
 
 from tensorkiln.frontends.pytorch import tensors
 from tensorkiln.frontends.pytorch.failures import quietly
+from tensorkiln.frontends.pytorch.tracing import any_size
 from tensorkiln.frontends.pytorch.values import refuse
 
 
@@ -38,6 +39,8 @@ def decompose(target: OpOverload, args: Any, kwargs: Any) -> fx.GraphModule | No
         args, kwargs = pytree.tree_unflatten(
             [replaced.get(index, leaf) for index, leaf in enumerate(leaves)], structure
         )
+        # FX's own lists cannot be changed, which some decompositions do.
+        args = [list(x) if isinstance(x, list) else x for x in args]
         return pytree.tree_leaves(function(*args, **kwargs))
 
     mode = detect_fake_mode(leaves) or torch._subclasses.FakeTensorMode()
@@ -45,7 +48,7 @@ def decompose(target: OpOverload, args: Any, kwargs: Any) -> fx.GraphModule | No
     assumptions = len(sizes.guards) if sizes else 0
     unbacked = sizes.ignore_fresh_unbacked_symbols() if sizes else contextlib.nullcontext()
     try:
-        with quietly(), torch.no_grad(), mode, unbacked, enable_python_dispatcher():
+        with quietly(), any_size(), torch.no_grad(), mode, unbacked, enable_python_dispatcher():
             # One tensor may be two of the arguments, which tracing would take for one input.
             inputs = pytree.tree_map_only(torch.Tensor, torch.detach, [leaves[i] for i in traced])
             graph = make_fx(dispatch_functionalize(parts, FunctionalTensorMode()))(*inputs)

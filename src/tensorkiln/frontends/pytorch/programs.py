@@ -19,7 +19,7 @@ from tensorkiln.frontends import ranges
 from tensorkiln.frontends.pytorch import mutation, tensors
 from tensorkiln.frontends.pytorch.builder import Builder
 from tensorkiln.frontends.pytorch.tracing import tracing
-from tensorkiln.frontends.pytorch.values import Value, building, tensor
+from tensorkiln.frontends.pytorch.values import Complex, Value, building
 from tensorkiln.frontends.pytorch.walking import Walker
 
 
@@ -62,7 +62,7 @@ class _Translation:
     def __init__(self, program: ExportedProgram, builder: Builder) -> None:
         self._program, self._builder = program, builder
         self._signature = program.graph_signature
-        self._weights: dict[Any, Value] = {}
+        self._weights: dict[Any, Value | Complex] = {}
         self._stored = {**program.state_dict, **program.constants}
         self._inputs: dict[str, Value] = {}
         self._buffers: dict[str, Value] = {}
@@ -114,8 +114,7 @@ class _Translation:
             raise UnsupportedError(f"the input {name!r} cannot be exported: {error}") from None
 
     def _output(self, result: Any, name: str) -> Value:
-        value = result if isinstance(result, Value) else tensor(result, tensors.type_of(result))
-        return self._builder.output(value, name)
+        return self._builder.output(tensors.as_value(result), name)
 
     def _argument(self, spec: InputSpec) -> Any:
         if spec.kind == InputKind.USER_INPUT:
@@ -126,14 +125,14 @@ class _Translation:
         if any(spec.target == output.target for output in self._signature.output_specs):
             self._buffers[spec.target] = self._input(spec.target, stored)
             return self._buffers[spec.target]
+        # Tied weights are stored once.
         try:
-            array = tensors.to_array(stored)
+            tensors.type_of(tensors.real_example(stored))
+            key = (stored.data_ptr(), stored.dtype, stored.shape, stored.stride())
+            if key not in self._weights:
+                self._weights[key] = tensors.constant(stored, spec.target)
         except UnsupportedError as error:
             raise UnsupportedError(f"{spec.target} cannot be exported: {error}") from None
-        # Tied weights are stored once.
-        key = (stored.data_ptr(), stored.dtype, stored.shape, stored.stride())
-        if key not in self._weights:
-            self._weights[key] = self._builder.constant(array, spec.target)
         return self._weights[key]
 
     def _returned(self) -> dict[int, str]:

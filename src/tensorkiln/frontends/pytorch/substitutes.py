@@ -296,3 +296,10 @@ def wrap(x: Value, pads: Value, *value: Value, mode: str = "constant") -> Value 
         tail = [op.Slice(x, [0], [last], [axis])] if last else []
         x = concat([*head, x, *tail], axis)
     return x
+
+
+@before(20, "DFT")
+def fourier_transform(x: Value, _length: None, axis: Value, *, inverse: bool) -> Value | None:
+    if op.opset < 17 or axis.constant is None:
+        return None
+    return _exactly("DFT", x, axis=int(axis.constant), inverse=inverse)

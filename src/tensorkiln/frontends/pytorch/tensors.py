@@ -10,7 +10,18 @@ import torch
 from onnx_ir import tensor_adapters
 
 from tensorkiln.dtypes import Array
-from tensorkiln.frontends.pytorch.values import BOOL, DOUBLE, INT64, Dims, Type, refuse
+from tensorkiln.frontends.pytorch.values import (
+    BOOL,
+    DOUBLE,
+    INT64,
+    Complex,
+    Dims,
+    Type,
+    Value,
+    building,
+    refuse,
+    tensor,
+)
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _BITS = {1: torch.uint8, 2: torch.int16}
@@ -29,7 +40,7 @@ def type_of(example: Any) -> Type:
 
 def onnx_type(dtype: torch.dtype) -> Type:
     if dtype.is_complex:
-        refuse("ONNX has no arithmetic on complex numbers")
+        refuse("ONNX has no complex tensors. Use torch.view_as_real")
     try:
         return tensor_adapters.from_torch_dtype(dtype)
     except TypeError:
@@ -57,8 +68,31 @@ def to_array(given: torch.Tensor) -> Array:
     return given.view(_BITS[dtype.itemsize]).numpy().view(dtype)
 
 
+def constant(given: torch.Tensor, name: str | None = None) -> Value | Complex:
+    if not given.is_complex():
+        return building.get().constant(to_array(given), name)
+    real, imag = (to_array(part) for part in (given.real, given.imag))
+    return Complex(building.get().constant(real, name), building.get().constant(imag, name))
+
+
+def is_complex(example: Any) -> bool:
+    return isinstance(example, complex) or (torch.is_tensor(example) and example.is_complex())
+
+
+def real_example(example: Any) -> Any:
+    """A stand-in for either part of a complex tensor."""
+    return example.real if is_complex(example) else example
+
+
 def from_array(array: Array) -> torch.Tensor:
     if array.dtype.isbuiltin == 1:
         return torch.from_numpy(array)
     dtype = tensor_adapters.to_torch_dtype(ir.DataType.from_numpy(array.dtype))
     return torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype)
+
+
+def as_value(result: Any) -> Value:
+    """What a graph returns, which may be a Python number, as a tensor."""
+    if isinstance(result, Complex):
+        refuse("ONNX has no complex tensors, so a graph cannot return one. Use torch.view_as_real")
+    return result if isinstance(result, Value) else tensor(result, type_of(result))

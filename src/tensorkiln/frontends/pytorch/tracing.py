@@ -6,7 +6,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, cast
 from unittest import mock
 
 import torch
@@ -22,9 +22,7 @@ _TRACING = threading.RLock()
 
 @contextmanager
 def tracing() -> Iterator[None]:
-    with _TRACING, quietly(), torch.no_grad(), ExitStack() as stack:
-        # Sizes 0 and 1 are then like any other, as an empty cache or a batch of one needs.
-        stack.enter_context(symbolic_config.patch(backed_size_oblivious=True))  # type: ignore[attr-defined]
+    with _TRACING, quietly(), any_size(), torch.no_grad(), ExitStack() as stack:
         stack.enter_context(mock.patch.object(TracerBase, "_filter_traceback_frames", _users_frame))
         stack.callback(
             torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
@@ -34,6 +32,11 @@ def tracing() -> Iterator[None]:
             stack.enter_context(_kernel(getattr(torch.ops.aten, name).input, _recurrent_shapes))
         stack.enter_context(_kernel(torch.ops.aten.dropout.default, _dropout))
         yield
+
+
+def any_size() -> Any:
+    """Sizes 0 and 1 are like any other, as an empty cache or a batch of one needs."""
+    return cast(Any, symbolic_config).patch(backed_size_oblivious=True)
 
 
 @contextmanager

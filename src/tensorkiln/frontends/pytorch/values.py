@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import numpy as np
@@ -106,6 +107,12 @@ class Value:
 
     def __index__(self) -> int:
         refuse("it needs a size that is fixed at export")
+
+
+@dataclass(frozen=True)
+class Complex:
+    real: Value
+    imag: Value
 
 
 Size: TypeAlias = int | Value

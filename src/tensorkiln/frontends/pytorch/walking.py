@@ -7,25 +7,24 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import fx
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils import _pytree as pytree
 
 from tensorkiln.errors import UnsupportedError
-from tensorkiln.frontends.pytorch import aten, calls, control, mutation, registry, sizes, tensors
+from tensorkiln.frontends.pytorch import calls, control, mutation, registry, sizes, tensors
 from tensorkiln.frontends.pytorch.builder import Builder
+from tensorkiln.frontends.pytorch.complex_calls import call_on_complex
 from tensorkiln.frontends.pytorch.decomposition import decompose
 from tensorkiln.frontends.pytorch.failures import Failures
-from tensorkiln.frontends.pytorch.values import Value, is_fixed, refuse, tensor
-
-__all__ = ["Walker", "aten"]
+from tensorkiln.frontends.pytorch.folding import known_results
+from tensorkiln.frontends.pytorch.values import Complex, Value, refuse, tensor
 
 _CHECKS = re.compile(r"aten::(_assert|_functional_assert|sym_constrain|_linalg_check)|profiler::")
 _DEEPEST_DECOMPOSITION = 12
-# A constant may be computed at export if it is no larger than this, or than what it is made of.
-_FOLDED_BYTES = 1 << 18
+# Stands for the result of a failed node, where no value can.
+_UNKNOWN = object()
 
 
 class Walker:
@@ -42,8 +41,7 @@ class Walker:
             args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
             if node.op == "get_attr":
                 held = operator.attrgetter(node.target)(module)
-                is_tensor = isinstance(held, torch.Tensor)
-                values[node] = tensor(tensors.to_array(held)) if is_tensor else held
+                values[node] = tensors.constant(held) if torch.is_tensor(held) else held
             elif node.op == "call_function":
                 values[node] = self._attempt(node, args, kwargs)
         return list(pytree.tree_leaves(args))
@@ -65,6 +63,8 @@ class Walker:
         """What takes a failed node's place, so that those after it are tried too."""
         if isinstance(expected, list | tuple):
             return [self._stand_in(each) for each in expected]
+        if tensors.is_complex(expected):
+            return _UNKNOWN
         try:
             return self.builder.input(
                 "failed", tensors.type_of(expected), tensors.dims_of(expected)
@@ -92,12 +92,12 @@ class Walker:
         return self._conformed(made, expected)
 
     def _operator(self, target: OpOverload, given: Any, examples: Any, expected: Any) -> Any:
-        for leaf in pytree.tree_leaves(expected):
-            tensors.type_of(leaf)
         entry = registry.lookup(target._schema.name, target._schema.overload_name)
-        if (entry is None or entry.folds) and (
-            known := _known(target, given, expected)
-        ) is not None:
+        leaves = pytree.tree_leaves((examples, expected))
+        if any(map(tensors.is_complex, leaves)) and not (entry and entry.is_users):
+            return call_on_complex(target, given, examples, expected)
+        may_fold = entry is None or entry.folds
+        if may_fold and (known := known_results(target, given, expected)) is not None:
             return known
         reason = None
         if entry is not None:
@@ -136,54 +136,12 @@ class Walker:
             if not isinstance(made, list | tuple) or len(made) != len(expected):
                 refuse(f"its translation must give {len(expected)} values")
             return [self._conformed(*pair) for pair in zip(made, expected, strict=True)]
+        if isinstance(made, Complex):
+            part = tensors.real_example(expected)
+            return Complex(self._conformed(made.real, part), self._conformed(made.imag, part))
         if not isinstance(made, Value) and not isinstance(expected, torch.Tensor):
             return made
         dtype = tensors.type_of(expected)
         if isinstance(made, Value) and (node := made.onnx.producer()) and node.domain:
             made.dtype = made.onnx.dtype or dtype
         return self.builder.declare(tensor(made, dtype), tensors.dims_of(expected))
-
-
-_UNKNOWN = object()
-
-
-def _known(target: OpOverload, given: Any, expected: Any) -> Any:
-    """The results if no input decides them: they are empty, or PyTorch can compute them now."""
-    results = pytree.tree_leaves(expected)
-    if not results or not all(
-        isinstance(x, torch.Tensor) and is_fixed(*tensors.dims_of(x)) for x in results
-    ):
-        return None
-    if all(0 in tensors.dims_of(x) for x in results):
-        return pytree.tree_map(
-            lambda x: tensor(_empty(tensors.dims_of(x)), tensors.type_of(x)), expected
-        )
-    values = [leaf for leaf in pytree.tree_leaves(given) if isinstance(leaf, Value)]
-    if (
-        any(x.constant is None and not (0 in x.dims and is_fixed(*x.dims)) for x in values)
-        or target.namespace not in ("aten", "prims")
-        or torch.Tag.nondeterministic_seeded in target.tags
-        or target._schema.is_mutable
-    ):
-        return None
-    source_bytes = sum(x.constant.nbytes for x in values if x.constant is not None)
-    if sum(int(x.numel()) * x.element_size() for x in results) > max(source_bytes, _FOLDED_BYTES):
-        return None
-
-    def real(x: Any) -> Any:
-        if isinstance(x, Value):
-            array = _empty(x.dims).astype(x.dtype.numpy()) if x.constant is None else x.constant
-            return tensors.from_array(array)
-        return torch.device("cpu") if isinstance(x, torch.device) else x
-
-    args, kwargs = pytree.tree_map(real, given)
-    try:
-        computed = target(*args, **kwargs)
-    except (RuntimeError, IndexError, ValueError):
-        # The branch that holds it may never run.
-        return None
-    return pytree.tree_map_only(torch.Tensor, lambda x: tensor(tensors.to_array(x)), computed)
-
-
-def _empty(dims: Any) -> Any:
-    return np.zeros(dims, np.float32)

@@ -103,9 +103,14 @@ def lerp(x: Operand, end: Operand, weight: Operand) -> Value:
     return op.Where(op.Abs(weight) < 0.5, x + weight * span, end - span * (1 - weight))
 
 
-@aten("pow", "prims::pow")
+@aten("pow")
 def power(x: Operand, exponent: Operand) -> Value:
     return op.Pow(x, exponent)
+
+
+@aten("prims::pow")
+def primitive_power(x: Operand, other: Operand) -> Value:
+    return op.Pow(x, other)
 
 
 @aten("square")
@@ -224,3 +229,17 @@ def clamp(x: Operand, min: Operand | None = None, max: Operand | None = None) ->
         return op.Clip(x, min, max)
     x = x if min is None else op.Max(x, min)
     return x if max is None else op.Min(x, max)
+
+
+@aten("fmax", "prims::fmax")
+def fmax(x: Operand, other: Operand) -> Value:
+    return op.Max(_known_of(x, other), _known_of(other, x))
+
+
+@aten("fmin", "prims::fmin")
+def fmin(x: Operand, other: Operand) -> Value:
+    return op.Min(_known_of(x, other), _known_of(other, x))
+
+
+def _known_of(x: Value, other: Value) -> Value:
+    return op.Where(op.IsNaN(x), other, x) if x.is_float else x

@@ -57,11 +57,6 @@ def numel(x: Value) -> Size:
     return product(x.shape)
 
 
-@aten("_shape_as_tensor")
-def shape_as_tensor(x: Value) -> Value:
-    return tensor(x.shape, INT64)
-
-
 @aten("scalar_tensor", "prims::scalar_tensor")
 def scalar_tensor(s: Operand) -> Value:
     return s

@@ -253,16 +253,17 @@ def select_scatter(x: Operand, src: Operand, dim: Axis, index: Size) -> Value:
     return slice_scatter(x, unsqueeze(src, dim), dim, start, start + 1, 1)
 
 
-def _put(x: Value, places: Value, src: Value) -> Value:
-    flat = [reshape(each, [-1]) for each in (x, places, src)]
-    return reshape(op.ScatterElements(*flat, axis=0), x.shape)
+@aten("put")
+def put(x: Operand, index: Value, source: Operand, accumulate: bool = False) -> Value:
+    flat = [reshape(each, [-1]) for each in (x, _wrapped(index, product(x.shape)), source)]
+    return reshape(scatter(flat[0], 0, flat[1], flat[2], "add" if accumulate else None), x.shape)
 
 
 @aten("diagonal_scatter")
 def diagonal_scatter(x: Operand, src: Operand, offset: int, dim1: Axis, dim2: Axis) -> Value:
     if 0 in src.dims:
         return x
-    return _put(x, diagonal(reshape(positions(product(x.shape)), x.shape), offset, dim1, dim2), src)
+    return put(x, diagonal(reshape(positions(product(x.shape)), x.shape), offset, dim1, dim2), src)
 
 
 @aten("as_strided_scatter", folds=False)
@@ -274,7 +275,7 @@ def as_strided_scatter(
     storage_offset: Size | None,
     example: Any,
 ) -> Value:
-    return _put(x, tensor(strided_positions(example, size, stride, storage_offset)), src)
+    return put(x, tensor(strided_positions(example, size, stride, storage_offset)), src)
 
 
 @aten("repeat_interleave.Tensor")

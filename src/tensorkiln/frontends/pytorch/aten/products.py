@@ -77,6 +77,13 @@ def baddbmm(x: Operand, batch1: Operand, batch2: Operand, beta: Number, alpha: N
     return products if beta == 0 else products + scaled(x, beta)
 
 
+@aten("addbmm")
+def addbmm(x: Operand, batch1: Operand, batch2: Operand, beta: Number, alpha: Number) -> Value:
+    count, rows, depth = batch1.shape
+    left = reshape(permute(batch1, [1, 0, 2]), [rows, count * depth])
+    return baddbmm(x, left, reshape(batch2, [count * depth, batch2.size(2)]), beta, alpha)
+
+
 @aten("bilinear")
 def bilinear(input1: Operand, input2: Operand, weight: Operand, bias: Operand | None) -> Value:
     outputs, left, right = weight.shape

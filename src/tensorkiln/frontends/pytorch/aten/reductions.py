@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tensorkiln.frontends.pytorch.aten.logic import isnan
 from tensorkiln.frontends.pytorch.registry import aten
 from tensorkiln.frontends.pytorch.values import (
     BOOL,
@@ -16,10 +17,13 @@ from tensorkiln.frontends.pytorch.values import (
     Axis,
     Operand,
     Value,
+    along,
     concat,
     cut,
+    expand,
     full,
     op,
+    positions,
     product,
     reshape,
     squeeze,
@@ -160,11 +164,46 @@ def cumsum(x: Operand, dim: Axis) -> Value:
     return op.CumSum(x, dim)
 
 
+def _running(combine: Callable[..., list[Value]], parts: list[Value], dim: int) -> list[Value]:
+    """Each round combines every element with the partial result from twice as far back."""
+    reach, size = 1, int(parts[0].size(dim))
+    while reach < size:
+        combined = combine(
+            *(cut(x, dim, 0, -reach) for x in parts), *(cut(x, dim, reach) for x in parts)
+        )
+        parts = [
+            concat([cut(x, dim, 0, reach), y], dim) for x, y in zip(parts, combined, strict=True)
+        ]
+        reach *= 2
+    return parts
+
+
 @aten("cumprod")
 def cumprod(x: Operand, dim: Axis) -> Value:
-    """Each round multiplies by the partial products from twice as far back."""
-    reach = 1
-    while reach < x.size(dim):
-        x = concat([cut(x, dim, 0, reach), cut(x, dim, reach) * cut(x, dim, 0, -reach)], dim)
-        reach *= 2
-    return x
+    return _running(lambda earlier, later: [earlier * later], [x], dim)[0]
+
+
+@aten("logcumsumexp", "_logcumsumexp")
+def logcumsumexp(x: Operand, dim: Axis) -> Value:
+    def add(earlier: Value, later: Value) -> list[Value]:
+        return [logsumexp(concat([unsqueeze(earlier, 0), unsqueeze(later, 0)], 0), [0], False)]
+
+    return _running(add, [x], dim)[0]
+
+
+def _running_extreme(wins: Callable[[Value, Value], Value]) -> Callable[..., list[Value]]:
+    def choose(
+        earlier: Value, earlier_place: Value, later: Value, later_place: Value
+    ) -> list[Value]:
+        is_later = wins(later, earlier) | isnan(later)
+        return [op.Where(is_later, later, earlier), op.Where(is_later, later_place, earlier_place)]
+
+    def translate(x: Value, dim: Axis) -> list[Value]:
+        places = expand(along(positions(x.size(dim)), dim, x.rank), x.shape)
+        return _running(choose, [x, places], dim)
+
+    return translate
+
+
+aten("cummax")(_running_extreme(op.GreaterOrEqual))
+aten("cummin")(_running_extreme(op.LessOrEqual))

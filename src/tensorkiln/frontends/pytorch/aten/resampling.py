@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from tensorkiln.frontends.pytorch.registry import aten
@@ -23,7 +24,6 @@ from tensorkiln.frontends.pytorch.values import (
     tensor,
 )
 
-_NEAREST = {"upsample_nearest": "nearest", "_upsample_nearest_exact": "nearest-exact"}
 _SMOOTH = {
     "upsample_linear1d": "linear",
     "upsample_bilinear2d": "linear",
@@ -51,22 +51,51 @@ def _sizes(x: Value, factors: list[float]) -> list[Size]:
     return [int(n * k) if isinstance(n, int) else (n.to(DOUBLE) * k).to(INT64) for n, k in pairs]
 
 
+def _give(x: Value, factors: list[float], sizes: list[Size]) -> bool:
+    """Whether Resize, with its factors in single precision, makes these sizes of them."""
+    return all(
+        new == int(old * float(np.float32(factor))) == int(np.float32(old) * np.float32(factor))
+        if isinstance(old, int)
+        else float(np.float32(factor)) == factor and isinstance(new, Value)
+        for old, factor, new in zip(x.shape[2:], factors, sizes, strict=True)
+    )
+
+
 def _nearest(x: Value, sizes: list[Size] | None, factors: list[float] | None, mode: str) -> Value:
     sizes = sizes or _sizes(x, factors or [])
     pairs = list(zip(x.shape[2:], sizes, strict=True))
     ratios = factors or [int(new) / int(old) if is_fixed(old, new) else 0.5 for old, new in pairs]
-    if all(ratio == int(ratio) for ratio in ratios):
+    if all(ratio == int(ratio) for ratio in ratios) and _give(x, ratios, sizes):
         if op.opset < 11:
             name, scales = "Upsample" if op.opset == 9 else "Resize", tensor([1, 1, *ratios], FLOAT)
             return building.get().node(name, [x, scales], {"mode": "nearest"}, [x.dtype])[0]
         place = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
         return _resize(x, None, ratios, mode="nearest", **place)
     # Runtimes round each in their own way where a sample falls between two pixels.
-    for axis, (old, new) in enumerate(pairs):
-        step = tensor(1 / factors[axis], FLOAT) if factors else tensor(old, FLOAT) / new
-        centres = positions(new).to(FLOAT) + (0.5 if mode == "nearest-exact" else 0)
-        x = op.Gather(x, op.Min((centres * step).to(INT64), tensor(old - 1)), axis=axis + 2)
+    find = _sources_in_pytorch if is_fixed(*x.dims[2:], *sizes) else _sources
+    for axis, sources in enumerate(find(x.shape[2:], sizes, factors, mode), 2):
+        x = op.Gather(x, sources, axis=axis)
     return x
+
+
+def _sources(
+    old: list[Size], new: list[Size], factors: list[float] | None, mode: str
+) -> Iterator[Value]:
+    """For each axis, the pixel that each sample copies."""
+    for axis, (size, count) in enumerate(zip(old, new, strict=True)):
+        step = tensor(1 / factors[axis], FLOAT) if factors else tensor(size, FLOAT) / count
+        centres = positions(count).to(FLOAT) + (0.5 if mode == "_upsample_nearest_exact" else 0)
+        yield op.Min((centres * step).to(INT64), tensor(size - 1))
+
+
+def _sources_in_pytorch(
+    old: list[Size], new: list[Size], factors: list[float] | None, mode: str
+) -> Iterator[Value]:
+    """PyTorch's kernels make exceptions for some sizes, so it resizes an image of positions."""
+    resize = getattr(torch.ops.aten, f"{mode}{len(old)}d").default
+    for axis, image in enumerate(np.indices([int(size) for size in old], np.float32)):
+        resized = resize(torch.from_numpy(image)[None, None], new, *factors or ())[0, 0]
+        yield tensor(resized.movedim(axis, -1).reshape(-1, new[axis])[0].numpy(), INT64)
 
 
 def _smooth(
@@ -75,29 +104,31 @@ def _smooth(
     if op.opset < 11:
         refuse(f"it needs Resize as it is from opset 11 on, not at opset {op.opset}")
     sizes = sizes or _sizes(x, factors or [])
-    if factors and not align_corners and any(factor != int(factor) for factor in factors):
-        pairs = zip(x.dims[2:], factors, strict=True)
-        if not all(isinstance(size, int) and size * k == int(size * k) for size, k in pairs):
-            refuse("runtimes disagree on a factor that gives a fractional size")
     place = "align_corners" if align_corners else "half_pixel"
-    return _resize(x, sizes, None, mode=mode, coordinate_transformation_mode=place)
+    # Aligned corners need no factors, and a linear filter leaves an axis that keeps its size.
+    kept = [mode == "linear" and old == new for old, new in zip(x.shape[2:], sizes, strict=True)]
+    factors = [1 if same else k for same, k in zip(kept, factors or (), strict=False)]
+    if align_corners or not factors:
+        return _resize(x, sizes, None, mode=mode, coordinate_transformation_mode=place)
+    if not _give(x, factors, sizes):
+        refuse("Resize would round its factors to other sizes")
+    return _resize(x, None, factors, mode=mode, coordinate_transformation_mode=place)
 
 
 def _antialiased(
     x: Value, sizes: list[Size] | None, factors: list[float] | None, mode: str, align_corners: bool
 ) -> Value:
     """The filter is separable, and PyTorch gives its matrix for an axis by resizing an identity."""
+    resize = getattr(torch.ops.aten, f"_upsample_{mode}2d_aa")
+    sizes = sizes or _sizes(x, factors or [])
     for axis in (1, 0):
-        length = int(x.size(axis + 2))
-        size = {"scale_factor": (1, factors[axis])} if factors else {}
-        wanted: Any = size or {"size": (length, int((sizes or [])[axis]))}
-        matrix = torch.nn.functional.interpolate(
-            torch.eye(length)[None, None],
-            **wanted,
-            mode=mode,
-            align_corners=align_corners,
-            antialias=True,
-        )[0, 0].numpy()
+        old, new, factor = (
+            int(x.size(axis + 2)),
+            int(sizes[axis]),
+            factors[axis] if factors else None,
+        )
+        matrix = resize(torch.eye(old)[None, None], [old, new], align_corners, None, factor)
+        matrix = matrix[0, 0].numpy()
         x = x @ tensor(matrix, x.dtype) if axis else tensor(matrix.T, x.dtype) @ x
     return x
 
@@ -119,9 +150,9 @@ def _define(name: str, resize: Callable[..., Value], mode: str) -> None:
         return resize(x, output_size, scale_factors or listed or None, mode, *corners)
 
 
-for _name, _mode in _NEAREST.items():
+for _name in ("upsample_nearest", "_upsample_nearest_exact"):
     for _count in (1, 2, 3):
-        _define(f"{_name}{_count}d", _nearest, _mode)
+        _define(f"{_name}{_count}d", _nearest, _name)
 for _name, _mode in _SMOOTH.items():
     _define(_name, _smooth, _mode)
 for _mode in ("bilinear", "bicubic"):

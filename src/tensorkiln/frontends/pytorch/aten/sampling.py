@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from tensorkiln.frontends.pytorch.registry import aten
 from tensorkiln.frontends.pytorch.values import (
@@ -49,6 +50,21 @@ def randn_like(x: Value) -> Value:
 @aten("normal_functional")
 def normal(x: Value, mean: float, std: float) -> Value:
     return randn(x.shape) * std + mean
+
+
+@aten("prims::normal")
+def primitive_normal(shape: list[Size], mean: float, std: float) -> Value:
+    return randn(shape) * std + mean
+
+
+@aten("prims::uniform")
+def primitive_uniform(shape: list[Size], low: float, high: float, stride: Any) -> Value:
+    return _uniform(shape) * (high - low) + low
+
+
+@aten("randint_like")
+def randint_like(x: Value, high: Size, low: Size = 0) -> Value:
+    return randint(low, high, x.shape)
 
 
 @aten("randint.default", "randint.generator")
