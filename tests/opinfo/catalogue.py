@@ -12,7 +12,7 @@ from tensorkiln.frontends.pytorch.decomposition import decomposition_of
 CLASSIC = Path(__file__).with_name("classic.txt").read_text().partition("\n")[2].split()
 
 _SCRIPT = "TorchScript's name for something of Python's, which has run before a graph exists"
-_PACKED = "`torch.export` captures neither it nor a recurrent layer on a packed sequence"
+_PACKED = "`torch.export` gives packing the wrong shapes, and cannot capture a layer that reads it"
 _REJECTION = "ONNX has no gamma distribution, and drawing from one takes an unbounded loop"
 LEFT_OUT = {
     **dict.fromkeys(["__derive_index", "__range_length", "__is__", "__isnot__"], _SCRIPT),
@@ -22,7 +22,7 @@ LEFT_OUT = {
     "floordiv": "arrives as `floor_divide`, or as Python's `//` on sizes",
     **dict.fromkeys(["tensor", "as_tensor"], "arrives as a constant, `scalar_tensor` or `to`"),
     **dict.fromkeys(["dim", "is_floating_point"], "is a Python value while the graph is captured"),
-    "_pad_packed_sequence": _PACKED,
+    **dict.fromkeys(["_pack_padded_sequence", "_pad_packed_sequence"], _PACKED),
     **dict.fromkeys(
         ["_shape_as_tensor", "_reshape_from_tensor"], "`torch.export` cannot capture it"
     ),

@@ -11,9 +11,9 @@ import numpy as np
 
 from tensorkiln.dtypes import INDEX, INT64, Array, DType, as_strings, dtype_of
 from tensorkiln.te import index
-from tensorkiln.te.expr import Axis, Const, Dim, Expr, Load, Operand, Shape, serial_numbers
+from tensorkiln.te.expr import Axis, Const, Dim, Expr, Load, Operand, Reduce, Shape, serial_numbers
 from tensorkiln.te.scalar import all_of, as_expr, cast, equal, where
-from tensorkiln.te.traverse import substitute
+from tensorkiln.te.traverse import find, substitute
 
 # A tensor of up to this many elements may be a shape, or a list of axes.
 SMALL = 64
@@ -92,8 +92,10 @@ class Compute(Tensor):
         return substitute(self.body, dict(zip(self.axes, indices, strict=True)))
 
     def element(self, indices: tuple[Expr, ...]) -> Expr:
-        stored = self.body.reads_memory or (is_unwieldy(self.body) and self.capacity > SMALL)
-        return Load(self, indices) if stored else self.at(indices)
+        if self.body.reads_memory or (is_unwieldy(self.body) and self.capacity > SMALL):
+            return Load(self, indices)
+        # A reduction needs loops, which only a nest of its own is sure to get.
+        return Load(self, indices) if find(Reduce, self.body) else self.at(indices)
 
 
 class Assembly(Tensor):

@@ -79,6 +79,10 @@ CASES = {
         ],
         R(1, 2, 5, 7),
     ),
+    "aligned corners": (
+        lambda x: F.interpolate(x, (1, 11), mode="bilinear", align_corners=True),
+        R(1, 2, 5, 7),
+    ),
     "norms": (
         lambda x: (F.layer_norm(x, [4]), F.rms_norm(x, [4]), F.group_norm(x, 2), x.softmax(1)),
         R(2, 6, 4),
@@ -131,6 +135,10 @@ def test_small_results_keep_their_digits(function):
 
 def test_floor_division_is_not_the_floor_of_a_rounded_quotient():
     check(torch.floor_divide, T([1.0, 6.0]), T([0.1, 0.2]), as_c=True)
+
+
+def test_a_dilated_window_that_begins_in_the_padding_is_dropped():
+    check(lambda x: F.max_pool2d(x, 2, 2, 1, (2, 1), ceil_mode=True), R(1, 2, 6, 5), as_c=True)
 
 
 def test_duplicate_indices_add_up():
@@ -217,8 +225,7 @@ VARYING = {
 def test_varying_sizes(name):
     shapes = [({2: Dim.DYNAMIC(min=4, max=16), 3: Dim.DYNAMIC(min=4, max=16)},)]
     others = [(R(1, 2, 4, 13),), (R(1, 2, 16, 5),)]
-    as_c = name not in ("pools", "resizing")
-    check(VARYING[name], R(1, 2, 7, 6), dynamic_shapes=shapes, others=others, as_c=as_c)
+    check(VARYING[name], R(1, 2, 7, 6), dynamic_shapes=shapes, others=others, as_c=True)
 
 
 def test_a_recurrent_layer_survives_a_second_tracing():

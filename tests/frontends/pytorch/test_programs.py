@@ -186,11 +186,10 @@ def test_sizes_may_depend_on_data():
     check(function, torch.randn(2, 3), torch.tensor(4), others=others, as_c=True)
 
 
-def test_sequences_are_packed():
-    def function(x, lengths):
-        return nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True)[:2]
-
-    check(function, torch.randn(3, 5, 2), torch.tensor([4, 2, 2]))
+def test_an_automatic_size_of_one_may_broadcast():
+    shapes = [([Dim.AUTO] * 2, [Dim.AUTO])]
+    others = [(torch.randn(2, 1), torch.randn(7))]
+    check(torch.add, torch.randn(5, 1), torch.randn(3), dynamic_shapes=shapes, others=others)
 
 
 @torch.library.custom_op("tensorkiln_tests::halves", mutates_args=())

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib
 import io
 import os
@@ -23,7 +22,6 @@ from torch.utils import _pytree as pytree
 
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontends.pytorch.failures import users_line
-from tensorkiln.frontends.pytorch.rehearsal import rehearsed
 from tensorkiln.frontends.pytorch.tensors import dims_of
 from tensorkiln.frontends.pytorch.tracing import tracing
 
@@ -98,11 +96,8 @@ def _capture(
     # Tracing takes one tensor that is given twice for one input.
     args, kwargs = pytree.tree_map_only(torch.Tensor, torch.detach, (args, kwargs))
     try:
-        with _for_inference(module), tracing():
-            trace = functools.partial(torch.export.export, module, args, kwargs, strict=False)
-            program = rehearsed(
-                lambda: trace(dynamic_shapes=dynamic_shapes), lambda: module(*args, **kwargs)
-            )
+        with _for_inference(module):
+            program = _traced(module, args, kwargs, dynamic_shapes)
     except Exception as error:
         place = users_line("".join(traceback.format_tb(error.__traceback__)[1:]))
         where = f"\n  at {place}" if place else ""
@@ -112,6 +107,26 @@ def _capture(
             f"torch.export cannot capture the module: {_summary(error)}{where}"
         ) from error
     return program, _size_names(program, module, args, kwargs, dynamic_shapes)
+
+
+def _traced(
+    module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
+) -> ExportedProgram:
+    def attempt(sizes_are_alike: bool) -> ExportedProgram:
+        with tracing(sizes_are_alike):
+            return torch.export.export(
+                module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False
+            )
+
+    try:
+        return attempt(sizes_are_alike=True)
+    except Exception:
+        # A size of 1 that may vary cannot broadcast, so `Dim.AUTO` needs the chance to fix it.
+        sizes = [x.shape for x in pytree.tree_leaves((args, kwargs)) if torch.is_tensor(x)]
+        if dynamic_shapes and any(size < 2 for shape in sizes for size in shape):
+            with contextlib.suppress(Exception):
+                return attempt(sizes_are_alike=False)
+        raise
 
 
 @contextlib.contextmanager

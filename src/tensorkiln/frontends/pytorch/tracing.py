@@ -21,8 +21,8 @@ _TRACING = threading.RLock()
 
 
 @contextmanager
-def tracing() -> Iterator[None]:
-    with _TRACING, quietly(), any_size(), torch.no_grad(), ExitStack() as stack:
+def tracing(sizes_are_alike: bool = True) -> Iterator[None]:
+    with _TRACING, quietly(), any_size(sizes_are_alike), torch.no_grad(), ExitStack() as stack:
         stack.enter_context(mock.patch.object(TracerBase, "_filter_traceback_frames", _users_frame))
         stack.callback(
             torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
@@ -34,9 +34,9 @@ def tracing() -> Iterator[None]:
         yield
 
 
-def any_size() -> Any:
+def any_size(enabled: bool = True) -> Any:
     """Sizes 0 and 1 are like any other, as an empty cache or a batch of one needs."""
-    return cast(Any, symbolic_config).patch(backed_size_oblivious=True)
+    return cast(Any, symbolic_config).patch(backed_size_oblivious=enabled)
 
 
 @contextmanager

@@ -13,7 +13,6 @@ from tensorkiln.frontends.pytorch.values import (
     Operand,
     Size,
     Value,
-    cut,
     expand,
     is_fixed,
     op,
@@ -78,7 +77,8 @@ def _define_max_pool(count: int) -> None:
             )
             # Before opset 22, `ceil_mode` keeps a last window that begins in the padding.
             for axis, size in enumerate(result.dims if ceil_mode else ()):
-                y = cut(y, axis, 0, size) if isinstance(size, int) else y
+                if axis >= x.rank - count and isinstance(size, int):
+                    y = op.Slice(y, [0], [size], [axis])
             return y
 
         if result.count == 1:

@@ -10,16 +10,12 @@ import numpy as np
 from tensorkiln.frontends.pytorch.aten.products import linear
 from tensorkiln.frontends.pytorch.registry import aten
 from tensorkiln.frontends.pytorch.values import (
-    INT64,
     Value,
     building,
     concat,
     cut,
-    move_axis,
     op,
     permute,
-    positions,
-    product,
     refuse,
     reshape,
     unsqueeze,
@@ -130,15 +126,3 @@ def _projected_layer(x: Value, states: list[Value], weights: list[list[Value]]) 
 
     ys, *finals = zip(*map(direction, range(len(weights))), strict=True)
     return [concat(ys, 2), *(concat(each, 0) for each in finals)]
-
-
-@aten("_pack_padded_sequence")
-def pack_padded_sequence(x: Value, lengths: Value, batch_first: bool) -> list[Value]:
-    x = move_axis(x, 1, 0) if batch_first else x
-    is_real = unsqueeze(positions(x.size(0)), 1) < lengths
-    rows = reshape(x, [product(x.shape[:2]), *x.shape[2:]])
-    counts = op.ReduceSum(is_real.to(INT64), [1], keepdims=0)
-    return [
-        op.Compress(rows, reshape(is_real, [-1]), axis=0),
-        op.Compress(counts, counts > 0, axis=0),
-    ]

@@ -16,6 +16,7 @@ from tensorkiln.frontends.pytorch.values import (
     Operand,
     Size,
     Value,
+    along,
     building,
     is_fixed,
     op,
@@ -101,18 +102,30 @@ def _sources_in_pytorch(
 def _smooth(
     x: Value, sizes: list[Size] | None, factors: list[float] | None, mode: str, align_corners: bool
 ) -> Value:
-    if op.opset < 11:
-        refuse(f"it needs Resize as it is from opset 11 on, not at opset {op.opset}")
     sizes = sizes or _sizes(x, factors or [])
-    place = "align_corners" if align_corners else "half_pixel"
     # Aligned corners need no factors, and a linear filter leaves an axis that keeps its size.
     kept = [mode == "linear" and old == new for old, new in zip(x.shape[2:], sizes, strict=True)]
-    factors = [1 if same else k for same, k in zip(kept, factors or (), strict=False)]
-    if align_corners or not factors:
-        return _resize(x, sizes, None, mode=mode, coordinate_transformation_mode=place)
-    if not _give(x, factors, sizes):
-        refuse("Resize would round its factors to other sizes")
-    return _resize(x, None, factors, mode=mode, coordinate_transformation_mode=place)
+    given = () if align_corners else factors or ()
+    factors = [1 if same else k for same, k in zip(kept, given, strict=False)]
+    if op.opset >= 11 and (not factors or _give(x, factors, sizes)):
+        place = "align_corners" if align_corners else "half_pixel"
+        return _resize(x, sizes, factors, mode=mode, coordinate_transformation_mode=place)
+    if mode != "linear":
+        refuse("it needs a Resize that this opset lacks, or that would round to other sizes")
+    for axis, size in enumerate(sizes):
+        x = _linear(x, axis + 2, size, factors[axis] if factors else None, align_corners)
+    return x
+
+
+def _linear(x: Value, axis: int, count: Size, factor: float | None, align_corners: bool) -> Value:
+    last, samples = tensor(x.size(axis) - 1, FLOAT), positions(count).to(FLOAT)
+    if align_corners:
+        places = samples * (last / op.Max(tensor(count - 1, FLOAT), 1))
+    else:
+        places = op.Relu((samples + 0.5) * (1 / factor if factor else (last + 1) / count) - 0.5)
+    below = op.Floor(places)
+    low, high = (op.Gather(x, op.Min(k, last).to(INT64), axis=axis) for k in (below, below + 1))
+    return low + (high - low) * along(places - below, axis, x.rank)
 
 
 def _antialiased(
