@@ -20,11 +20,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import torch
 from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
+from tensorkiln.dtypes import type_info
 from tensorkiln.frontends.pytorch import tensors
 from tensorkiln.frontends.pytorch.registry import Entry
 from tensorkiln.frontends.pytorch.values import (
@@ -139,7 +139,7 @@ def _is_beyond(number: object, dtype: Type) -> bool:
     """PyTorch does not round a number to half precision before it computes with it."""
     if not isinstance(number, int | float) or not dtype.is_floating_point() or dtype.bitwidth > 16:
         return False
-    limits = ml_dtypes.finfo(dtype.numpy())  # type: ignore[no-untyped-call]
+    limits = type_info(dtype.numpy())
     return 0 < abs(number) < float(limits.tiny) or float(limits.max) < abs(number) < math.inf
 
 
