@@ -28,6 +28,8 @@ from tensorkiln.analysis.verification import verify
 from tensorkiln.compiler import Observer, Options
 from tensorkiln.lower import Bindings
 
+PEERS = ("onnxruntime", "openvino", "ncnn")
+
 
 @dataclass(frozen=True)
 class Result:
@@ -76,7 +78,7 @@ def measure(suite: str, entry: Entry, seconds: float) -> Result:
 
 
 def print_row(result: Result) -> None:
-    times = (result.milliseconds.get(name) for name in (OURS, *peers.NAMES))
+    times = (result.milliseconds.get(name) for name in (OURS, *PEERS))
     cells = [result.row, *(f"{taken:.3g}" if taken else "" for taken in times)]
     cells += [
         f"{result.ratio:.2f}",
@@ -90,7 +92,7 @@ def print_row(result: Result) -> None:
 
 
 def run_suite(suite: str, rows: list[str], seconds: float) -> list[Result]:
-    columns = ["ms", *peers.NAMES, "ratio", "compile s", "reload s", "arena MB", "verified"]
+    columns = ["ms", *PEERS, "ratio", "compile s", "reload s", "arena MB", "verified"]
     print(f"\n| {suite} | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
     results = []
     for entry in SUITES[suite]:
@@ -113,7 +115,7 @@ def draw(results: list[Result], path: Path) -> None:
     rcParams["svg.fonttype"] = "none"
     figure = Figure(figsize=(8, 0.42 * len(results) + 1.2), layout="constrained")
     axes = figure.subplots()
-    for number, peer in enumerate(peers.NAMES):
+    for number, peer in enumerate(PEERS):
         rows = [(y, x.milliseconds) for y, x in enumerate(results) if peer in x.milliseconds]
         places = [y + (number - 1) * 0.28 for y, _ in rows]
         bars = axes.barh(places, [x[peer] / x[OURS] for _, x in rows], 0.26, label=peer)
@@ -131,7 +133,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW")
     parser.add_argument("--suite", choices=[*SUITES, "all"], default="main")
-    parser.add_argument("--seconds", type=float, default=3.0, help="of timing, for each row")
+    parser.add_argument("--seconds", type=float, default=8.0, help="of timing, for each row")
     parser.add_argument("--output", type=Path, default=Path("build/bench"))
     arguments = parser.parse_args()
     arguments.output.mkdir(parents=True, exist_ok=True)

@@ -32,3 +32,14 @@ def test_commands_and_options(page):
             assert flags <= every_flag, code
         else:
             assert not code.startswith("tensorkiln "), code
+
+
+def test_links(page):
+    for file, anchor in re.findall(
+        r"\]\((?!\w+:)([^)#\s]*)#?([^)\s]*)\)", re.sub("`[^`]+`", "", prose(page))
+    ):
+        linked = page.parent / file if file else page
+        assert linked.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", prose(linked), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings]

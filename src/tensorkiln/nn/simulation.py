@@ -46,6 +46,7 @@ def simulate(
     block_size: int | None = None,
     symmetric_weights: bool = True,
     symmetric_activations: bool = False,
+    full_range: bool = False,
     calibration: str = "mse",
     percentile: float = 99.99,
     keep_float: Sequence[str] = (),
@@ -63,6 +64,7 @@ def simulate(
         block_size=block_size,
         symmetric_weights=symmetric_weights,
         symmetric_activations=symmetric_activations,
+        full_range=full_range,
         calibration=calibration,
         percentile=percentile,
     )
