@@ -33,3 +33,10 @@ def test_a_mismatch_is_noticed_and_shrunk(sanitize):
     verdict = shrink(judge([spoiled])[0])
     assert verdict.is_fault
     assert [node.op_type for node in verdict.graph.nodes] == ["Relu"]
+
+
+@pytest.mark.parametrize("seed", [653, 3013, 3073])
+def test_graphs_that_once_failed(seed):
+    """A window of bools that slid, the root of -inf, and an empty image that blocks do not fit."""
+    (verdict,) = judge([generate(seed)])
+    assert verdict.kind == "passed"

@@ -19,7 +19,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from tensorkiln.dtypes import Array
+from tensorkiln.dtypes import BOOL, Array
 from tensorkiln.loops.buffers import Buffer
 from tensorkiln.plan.memory import aligned, footprint
 from tensorkiln.plan.ram.layers import is_written_once
@@ -154,7 +154,8 @@ class Chain:
         high = np.concatenate([use.high for use in uses])
         whole = Window(buffer.capacity, 1 - buffer.capacity if self.backward else 0)
         moving = [use for use in uses if use.stride and use.stage.count > 1]
-        if not moving:
+        # A slide may copy elements that are not yet written, which C forbids for bool.
+        if not moving or buffer.dtype is BOOL:
             return whole
         slowest = max(moving, key=lambda use: self.periods[use.stage])
 

@@ -73,7 +73,8 @@ def _parsed(x: Array, dtype: np.dtype[Any]) -> Array:
 @operator("Pow", since=7, widens=False)
 def power(x: Array, y: Array) -> Any:
     if not (is_integer(x.dtype) and is_integer(y.dtype)):
-        return convert(np.power(x.astype(np.float64), y.astype(np.float64)), x.dtype)
+        # np.power takes a square root for 0.5, which is wrong at -inf.
+        return convert(np.float_power(x.astype(np.float64), y.astype(np.float64)), x.dtype)
     # Unsigned arithmetic wraps. A negative power is a truncated 1 / x ** -y.
     magnitude = np.where(y < 0, -y, y).astype(np.uint64)
     wrapped = np.power(x.astype(np.uint64), magnitude).astype(x.dtype)

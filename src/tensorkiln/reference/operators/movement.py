@@ -252,3 +252,14 @@ def top_k(
         order = keys.argsort(axis, kind="stable")
     indices = order.take(np.arange(count.item()), axis).astype(np.int64)
     return np.take_along_axis(x, indices, axis), indices
+
+
+@operator("SpaceToDepth")
+def space_to_depth(x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
+    batch, channels, height, width = x.shape
+    if height % blocksize or width % blocksize:
+        raise ValueError(f"{blocksize} must divide the sizes {height} and {width}")
+    rows, columns = height // blocksize, width // blocksize
+    blocks = x.reshape(batch, channels, rows, blocksize, columns, blocksize)
+    order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
+    return blocks.transpose(order).reshape(batch, channels * blocksize**2, rows, columns)
