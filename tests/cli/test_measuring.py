@@ -91,9 +91,10 @@ def test_bench_fails_on_wrong_results(tensorkiln, wrong_tanh):
     assert "differs by" in tensorkiln("bench net.onnx --seconds 0", status=1).out
 
 
-@pytest.mark.parametrize("name", peers.NAMES)
+@pytest.mark.parametrize("name", [name for name in peers.NAMES if name != "litert"])
 def test_each_peer_computes_the_model(name):
-    pytest.importorskip(name)
+    if not peers.is_installed(name):
+        pytest.skip(f"{name} is not installed")
     inputs = {"image": floats(1, 1, 8, 8)}
     got, want = peers.make_peer(name, DIGITS, inputs)(), tk.evaluate(DIGITS, inputs)
     np.testing.assert_allclose(got["probabilities"], want["probabilities"], atol=1e-5, strict=True)

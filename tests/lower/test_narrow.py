@@ -126,4 +126,4 @@ def test_the_capacity_of_strings_is_stated_and_kept(tmp_path):
         run([node("Equal", "x c")], given, {"c": np.array("123456789", object)}, max_string=8)
     arena, text, result = (ctypes.create_string_buffer(n) for n in (compiled.arena_bytes, 12, 12))
     text[0] = 9
-    assert compiled._load()["model_run"](arena, text, result) == te.Status.CAPACITY
+    assert compiled.code.symbols["model_run"](arena, text, result) == te.Status.CAPACITY

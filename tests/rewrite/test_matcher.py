@@ -61,7 +61,7 @@ def test_an_inner_value_that_is_needed_stays(is_output):
     assert not fired(build(graph), softsign)
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 @pytest.mark.parametrize("leftwards", [True, False])
 def test_any_order_and_grouping_of_a_product(order, leftwards):
     def graph(op):

@@ -22,6 +22,7 @@ from torch.utils import _pytree as pytree
 
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontends.pytorch.failures import users_line
+from tensorkiln.frontends.pytorch.rehearsal import rehearsed
 from tensorkiln.frontends.pytorch.tensors import dims_of
 from tensorkiln.frontends.pytorch.tracing import tracing
 
@@ -97,7 +98,10 @@ def _capture(
     args, kwargs = pytree.tree_map_only(torch.Tensor, torch.detach, (args, kwargs))
     try:
         with _for_inference(module):
-            program = _traced(module, args, kwargs, dynamic_shapes)
+            program = rehearsed(
+                lambda: _traced(module, args, kwargs, dynamic_shapes),
+                lambda: module(*args, **kwargs),
+            )
     except Exception as error:
         place = users_line("".join(traceback.format_tb(error.__traceback__)[1:]))
         where = f"\n  at {place}" if place else ""
