@@ -35,8 +35,8 @@ def test_a_mismatch_is_noticed_and_shrunk(sanitize):
     assert [node.op_type for node in verdict.graph.nodes] == ["Relu"]
 
 
-@pytest.mark.parametrize("seed", [653, 3013, 3073])
+@pytest.mark.parametrize("seed", [653, 3013, 3073, 3643, 4189])
 def test_graphs_that_once_failed(seed):
-    """A window of bools that slid, the root of -inf, and an empty image that blocks do not fit."""
+    """A sliding window of bools, the root of -inf, empty images, and x - x in a partial vector."""
     (verdict,) = judge([generate(seed)])
     assert verdict.kind == "passed"

@@ -123,7 +123,10 @@ class BodyPrinter:
             yield from self._braces("", (ir.Let(last, value), *writes))
         else:
             size = text(count * target.dtype.size)
-            yield f"memcpy({text.address(first)}, ({kind}[]){{{text(value, lanes)}}}, {size});"
+            # gcc 12 crashes on a compound literal whose vector it can fold to a constant.
+            name = text(Var("part", target.dtype, lanes=lanes))
+            yield f"const {kind} {name} = {text(value, lanes)};"
+            yield f"memcpy({text.address(first)}, &{name}, {size});"
 
 
 def _mentions(block: ir.Block, axis: Var) -> bool:

@@ -263,3 +263,17 @@ def space_to_depth(x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
     blocks = x.reshape(batch, channels, rows, blocksize, columns, blocksize)
     order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
     return blocks.transpose(order).reshape(batch, channels * blocksize**2, rows, columns)
+
+
+@operator("DepthToSpace")
+def depth_to_space(x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
+    batch, channels, height, width = x.shape
+    depth, left = divmod(channels, blocksize**2)
+    if left:
+        raise ValueError(f"{blocksize**2} must divide the {channels} channels")
+    if mode == "DCR":
+        blocks = np.moveaxis(x.reshape(batch, blocksize, blocksize, depth, height, width), 3, 1)
+    else:
+        blocks = x.reshape(batch, depth, blocksize, blocksize, height, width)
+    image = blocks.transpose(0, 1, 4, 2, 5, 3)
+    return image.reshape(batch, depth, height * blocksize, width * blocksize)
