@@ -124,7 +124,7 @@ class BodyPrinter:
         else:
             size = text(count * target.dtype.size)
             # gcc 12 crashes on a compound literal whose vector it can fold to a constant.
-            name = text(Var("part", target.dtype, lanes=lanes))
+            name = text(Var("whole", target.dtype, lanes=lanes))
             yield f"const {kind} {name} = {text(value, lanes)};"
             yield f"memcpy({text.address(first)}, &{name}, {size});"
 

@@ -83,6 +83,8 @@ class KernelTable:
             return pointers.setdefault(buffer, printer.names.of(buffer, role))
 
         printer = BodyPrinter(self._preamble, pointer, f"{self._name.upper()}_ERROR_")
+        # The template of a threaded kernel declares this name, so no other variable may take it.
+        printer.names.of(kernel.part, "part")
         body = printer.body(kernel.body)
         if kernel.flushes_denormals:
             self._preamble.support("denormals")
