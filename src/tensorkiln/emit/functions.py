@@ -85,6 +85,8 @@ class BodyPrinter:
             case ir.Break():
                 yield "break;"
             case ir.For(axis, body):
+                if statement.unroll > 1:
+                    yield f"#pragma GCC unroll {statement.unroll}"
                 i, extent = text(axis), text.operand(te.as_index(axis.extent))
                 once = axis.extent == 1 and not _mentions(body, axis)
                 header = "" if once else f"for (ptrdiff_t {i} = 0; {i} < {extent}; {i}++)"

@@ -87,6 +87,8 @@ class For(Statement):
     axis: Axis
     body: Block
     parallel: bool = False
+    # A hint to the C compiler.
+    unroll: int = 1
     block_fields = ("body",)
 
 

@@ -11,6 +11,7 @@ from tensorkiln.schedules.constants import packed
 from tensorkiln.schedules.groups import Group
 from tensorkiln.schedules.machine import Machine
 from tensorkiln.schedules.products import as_contraction
+from tensorkiln.schedules.unrolling import unroll_tiles
 from tensorkiln.te.tensor import points
 
 _WORTH_A_MODE_SWITCH = 4096
@@ -28,7 +29,8 @@ def schedule(group: Group, machine: Machine) -> Kernel:
         code.block, name, tuple(nodes), work, flushes_denormals=flush, strips=group.nests[0].strips
     )
     kernel = parallel.divide(kernel, machine.threads, sum(points(x.axes) for x in group.nests))
-    return kernel.with_blocks(hoist_indices)
+    kernel = kernel.with_blocks(hoist_indices)
+    return kernel.with_blocks(unroll_tiles) if machine.target.shares_cores else kernel
 
 
 def plain(kernel: Kernel) -> Kernel:

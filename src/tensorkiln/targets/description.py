@@ -80,6 +80,11 @@ class Target:
         return self.machine in ("cortex-m", "wasm32")
 
     @property
+    def shares_cores(self) -> bool:
+        """Whether a core may run two threads at once."""
+        return self.machine == "x86_64"
+
+    @property
     def prefetches(self) -> bool:
         return not self.is_iso_c and not self.is_bare
 
