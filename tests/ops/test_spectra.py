@@ -55,6 +55,11 @@ def test_stft_of_a_signal_that_varies():
         compiled.run({"x": floats(2, 39, 1)})
 
 
+def test_stft_of_a_real_signal_with_no_axis_of_parts():
+    constants = {"step": np.int64(5), "window": floats(20), "length": np.int64(20)}
+    check_all([("STFT", "x step window length")], {"x": floats(2, 64)}, constants)
+
+
 def test_windows():
     rows = [(f"{name}Window", "n", {"periodic": 0}) for name in ("Hann", "Hamming", "Blackman")]
     check_all(rows, {}, {"n": np.int64(17)})

@@ -410,9 +410,8 @@ def integer_product(draw, op_type):
 @case("STFT")
 def stft(draw, op_type):
     window = draw.maybe(draw.floats(8))
-    return node_model(
-        op_type, 17, [draw.floats(2, 30, 1), draw.int(1, 5), window, 8], onesided=draw.int(0, 1)
-    )
+    signal = draw.pick(draw.floats(2, 30, 1), draw.floats(2, 30))
+    return node_model(op_type, 17, [signal, draw.int(1, 5), window, 8], onesided=draw.int(0, 1))
 
 
 @case("Unique")

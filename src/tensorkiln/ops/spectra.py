@@ -76,6 +76,10 @@ def stft(
     *,
     onesided: bool = True,
 ) -> Tensor:
+    if signal.rank == 2:
+        # PyTorch exports a real signal so, against the specification, and ONNX Runtime takes it.
+        real = signal
+        signal = te.compute((*real.shape, 1), lambda b, time, _: real[b, time])
     require_rank(signal, 3, "the signal")
     _require_parts(signal)
     batch, samples, parts = signal.shape
