@@ -1,4 +1,4 @@
-"""The polynomials for exp, log, erf and tanh, compiled as scalars and as vectors."""
+"""The polynomials for exp, log, erf, tanh, sin and cos, compiled as scalars and as vectors."""
 
 import functools
 import math
@@ -10,14 +10,16 @@ import tensorkiln as tk
 from tensorkiln import te
 
 TRUTHS = {"exp": np.exp, "log": np.log, "erf": np.vectorize(math.erf), "tanh": np.tanh}
+TRUTHS |= {"sin": np.sin, "cos": np.cos}
 SPECIAL = np.float32([0, -0.0, np.inf, -np.inf, np.nan, 1, -1, 3.4e38, -3.4e38, 1e-45, -1e-45])
 # Every 4,001st bit pattern of a finite number, with either sign, and the busy range more densely.
 _MAGNITUDES = np.arange(0, 0x7F800000, 4001, dtype=np.uint32).view(np.float32)
 _DENSE = np.linspace(-104, 104, 400_001, dtype=np.float32)
-POINTS = np.concatenate([SPECIAL, _MAGNITUDES, -_MAGNITUDES, _DENSE])
+_ZEROS_OF_WAVES = (np.arange(-12_000, 12_000) * np.pi / 2).astype(np.float32)
+POINTS = np.concatenate([SPECIAL, _MAGNITUDES, -_MAGNITUDES, _DENSE, _ZEROS_OF_WAVES])
 
 pytestmark = [
-    pytest.mark.parametrize("target", ["native", "portable"]),
+    pytest.mark.parametrize("target", ["native", "x86-64", "portable"]),
     pytest.mark.parametrize("name", TRUTHS),
 ]
 

@@ -99,6 +99,19 @@ def running_sum_along_the_vector(p):
     return te.sum(p.x(p.i, k), k), p.array.cumsum(1)
 
 
+def product_in_a_scalar_epilogue(p):
+    total, want = product(p)
+    return te.cast(te.sin(te.cast(total, "float64") / 64), "float32"), np.sin(want / 64)
+
+
+def product_in_a_condition(p):
+    """Its index has a condition of its own, which guards nothing that the branches read."""
+    total, want = product(p)
+    total += p.x(te.where(te.equal(p.i, 1), 0, p.i), p.j)
+    want = want + p.array[[0, 0, 2, 3]]
+    return te.where(total < 0, total / 8, total), np.where(want < 0, want / 8, want)
+
+
 FORMULAS = [
     elementwise,
     without_vector_form,
@@ -106,6 +119,8 @@ FORMULAS = [
     padded,
     gathered_under_a_guard,
     product,
+    product_in_a_scalar_epilogue,
+    product_in_a_condition,
     softmax,
     sum_under_a_guard,
     running_sum,

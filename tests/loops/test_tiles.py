@@ -5,12 +5,19 @@ import dataclasses
 import numpy as np
 import pytest
 
-from loops.problems import FORMULAS, Problem, product
+from loops.problems import (
+    FORMULAS,
+    Problem,
+    product,
+    product_in_a_condition,
+    product_in_a_scalar_epilogue,
+)
 from tensorkiln import te
 from tensorkiln.loops import Builder, tiles
 from tensorkiln.loops.vectorize import Span, across_lanes, vectorize
 from tensorkiln.te import Axis
-from tensorkiln.te.expr import is_op
+from tensorkiln.te.expr import Reduce, is_op
+from tensorkiln.te.traverse import find
 
 each_formula = pytest.mark.parametrize("formula", FORMULAS)
 each_kind_of_size = pytest.mark.parametrize("varying", [False, True])
@@ -62,6 +69,13 @@ def test_a_tile_reads_each_vector_once_for_all_its_rows():
     p, code = Problem(product, 8), Builder()
     tiles.register_tile(code, p.nest, [{p.i: row} for row in range(4)], [Span(p.j, 0, 8, 8)])
     assert p.check(code.block).reads == 4
+
+
+@pytest.mark.parametrize("formula", [product_in_a_scalar_epilogue, product_in_a_condition])
+def test_no_epilogue_takes_a_sum_out_of_its_vectors(formula):
+    p = Problem(formula, 8)
+    sums = find(Reduce, vectorize(p.nest.value, Span(p.j, 0, 8, 8)))
+    assert [total.lanes for total in sums] == [8]
 
 
 def test_only_neighbouring_elements_make_a_vector_load():

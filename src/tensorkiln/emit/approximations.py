@@ -27,6 +27,11 @@ _TANH = (
     (1.0, 0.133810265, 0.00349558912, 2.06090977e-05, 1.33546809e-08),
     (1.0, 0.467143421, 0.025876986, 0.00032856364, 7.77656667e-07),
 )
+# The last is raised a little, so that the peak reaches 1 however it is rounded.
+_SINE = (1.0, -0.166666592, 0.00833305655, -0.000198088475, 2.606e-06)
+# Up to this angle, each part of pi but the last has an exact product with the count of half turns.
+LARGEST_ANGLE = 2.0**14
+_PI_PARTS = (3.140625, 0.0009670257568359375, 6.277114152908325e-07, 1.2154201256553421e-10)
 
 
 def _horner(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -63,6 +68,18 @@ def _sigmoidal(x: Expr, limit: float, ratio: tuple[Sequence[float], Sequence[flo
     """An odd function that rounds to 1 from `limit` on. A little past it, the fit is above 1."""
     x = te.clamp(x, -limit, limit)
     return te.clamp(x * _horner(x * x, ratio[0]) / _horner(x * x, ratio[1]), -1, 1)
+
+
+def wave(op: str, x: Expr) -> Expr:
+    """sin(r + n pi) = (-1)^n sin r, and cos(r + (n - 1/2) pi) is the same."""
+    phase = {"sin": 0.0, "cos": 0.5}[op]
+    biased = x * (1 / math.pi) + phase + ROUNDER
+    turns, r = biased - ROUNDER - phase, x
+    for part in _PI_PARTS:
+        r = r - turns * part
+    sine = te.clamp(r * _horner(r * r, _SINE), -1, 1)
+    sign = te.bitcast(biased, "uint32") << 31
+    return te.bitcast(te.bitcast(sine, "uint32") ^ sign, "float32")
 
 
 APPROXIMATIONS: dict[str, Callable[[Expr], Expr]] = {

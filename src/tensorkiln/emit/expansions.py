@@ -5,11 +5,13 @@ An operation whose name starts with `raw_` is C's own, used where its inputs are
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable
 
 from tensorkiln import dtypes, te
 from tensorkiln.dtypes import BOOL, FLOAT32, INDEX, DType
-from tensorkiln.emit.approximations import APPROXIMATIONS
+from tensorkiln.emit.approximations import APPROXIMATIONS, LARGEST_ANGLE, wave
 from tensorkiln.loops.vectorize import lane
 from tensorkiln.te import Expr, narrow, semantics
 from tensorkiln.te.expr import Apply, Const
@@ -56,6 +58,8 @@ def expansion(node: Apply) -> Expansion | None:
         return lambda x: _truncate(x, dtype)
     if dtype is FLOAT32 and op in APPROXIMATIONS:
         return APPROXIMATIONS[op]
+    if node.lanes > 1 and op in ("sin", "cos"):
+        return lambda x: _vector_wave(op, x)
     if node.lanes > 1 and op in semantics.LIBRARY:
         return lambda *args: _lane_by_lane(op, *args)
     if node.lanes > 1 and op in _VECTOR:
@@ -69,6 +73,14 @@ def _lane_by_lane(op: str, *args: Expr) -> Expr:
     dtype, lanes = args[0].dtype, args[0].lanes
     scalars = [Apply(op, [lane(arg, number) for arg in args], dtype) for number in range(lanes)]
     return Apply("pack", scalars, dtype, lanes)
+
+
+def _vector_wave(op: str, x: Expr) -> Expr:
+    """The polynomial, and the C library for the rare angle that is beyond it."""
+    far, near = abs(x) > LARGEST_ANGLE, wave(op, x)
+    flags = raw("bitcast", far, dtype=dtypes.INT32)
+    any_far = functools.reduce(operator.or_, (lane(flags, n) for n in range(x.lanes))) < 0
+    return te.where(any_far, te.where(far, _lane_by_lane(op, x), near), near)
 
 
 def _truncate(x: Expr, dtype: DType) -> Expr:

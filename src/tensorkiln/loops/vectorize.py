@@ -20,7 +20,7 @@ from tensorkiln.te import Axis, Dim, Expr, fixed, index, narrow
 from tensorkiln.te.expr import Apply, Const, Load, Reduce, is_op
 from tensorkiln.te.reductions import neutral
 from tensorkiln.te.scalar import apply, binary
-from tensorkiln.te.traverse import loads, replace, substitute, walk
+from tensorkiln.te.traverse import loads, replace, substitute, unguarded, walk
 
 VECTOR_TYPES = (FLOAT32, INT32, UINT32)
 
@@ -29,7 +29,7 @@ _COMMON = {"add", "sub", "mul", "min", "max", "lt", "le", "eq", "bitcast"}
 _BITWISE = {"and", "or", "xor", "not"}
 _FLOAT = {"div", "neg", "abs", "smaller", "larger", "sqrt", "exp", "log", "erf", "tanh"}
 _VECTOR_OPERATIONS: dict[DType, set[str]] = {
-    FLOAT32: _COMMON | _FLOAT | {"floor", "ceil", "rint", "encode"},
+    FLOAT32: _COMMON | _FLOAT | {"sin", "cos", "floor", "ceil", "rint", "encode"},
     INT32: _COMMON | _BITWISE | {"decode", "rescale", "saturate"},
     UINT32: _COMMON | _BITWISE,
     BOOL: _BITWISE,
@@ -88,8 +88,22 @@ def vectorize(root: Expr, span: Span) -> Expr:
         return span.at(root, 0)
     numbers = range(span.lanes)
 
+    def is_vector_sum(node: Expr) -> bool:
+        if not isinstance(node, Reduce) or span.axis not in node.free:
+            return False
+        return node.dtype in VECTOR_TYPES and _in_step(node, span.axis)
+
     def scalarized(node: Expr) -> Expr:
-        return pack([span.at(node, number) for number in numbers])
+        """Lane by lane, but for the reductions inside it, which are nearly all of its work."""
+        inside = (x for x in unguarded(node) if is_vector_sum(x) and x.free <= node.free)
+        sums = {x: vector for x in inside if (vector := visit(x)).lanes > 1}
+
+        def scalar(number: int) -> Expr:
+            filled = index.minimum(number, span.count - 1)
+            picked = {x: Apply("lane", (vector, filled), x.dtype) for x, vector in sums.items()}
+            return span.at(replace(node, picked) if picked else node, number)
+
+        return pack([scalar(number) for number in numbers])
 
     @functools.cache
     def visit(node: Expr) -> Expr:
@@ -100,7 +114,7 @@ def vectorize(root: Expr, span: Span) -> Expr:
             return gathered(node) if vector is None else vector
         if is_op(node, "dot"):
             return _dot_across(node, span)
-        if isinstance(node, Reduce) and node.dtype in VECTOR_TYPES and _in_step(node, span.axis):
+        if is_vector_sum(node):
             return node.rebuild([visit(arg) for arg in node.args])
         if not isinstance(node, Apply) or INDEX in (node.dtype, node.args[0].dtype):
             return scalarized(node)
@@ -204,7 +218,8 @@ def _guards_loads(node: Apply, axis: Axis) -> bool:
     """A vector `where` computes both sides, so it must not be what keeps a load in bounds."""
     if node.op != "where" or axis not in node.args[0].free:
         return False
-    guarded = loads(*node.args[1:])
+    read_anyway = unguarded(node.args[0])
+    guarded = [load for load in loads(*node.args[1:]) if load not in read_anyway]
     if any(position.reads_memory for load in guarded for position in load.args):
         return True
     return bool(guarded) and any(
