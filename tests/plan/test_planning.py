@@ -1,4 +1,7 @@
+import re
+
 import numpy as np
+import pytest
 
 from harness import check, floats, ints, node, schedules_of
 
@@ -40,6 +43,21 @@ def test_a_mirrored_border_is_copied_for_the_windows_that_slide_over_it():
     nodes = [node("Pad", "x pads", "p", mode="reflect"), node("Conv", "p w")]
     constants = {"pads": ints(0, 0, 1, 1, 0, 0, 1, 1), "w": floats(32, 32, 3, 3)}
     assert schedules_of(check(nodes, {"x": floats(1, 32, 24, 24)}, constants))[-1] == "winograd"
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_an_upsampled_image_keeps_its_channels_last(mode, tmp_path):
+    nodes = [
+        node("Conv", "x w", "a"),
+        node("Resize", "a _ scales", "b", mode=mode),
+        node("Concat", "b b", "c", axis=1),
+        node("Conv", "c v"),
+    ]
+    constants = {"w": floats(32, 8, 1, 1), "v": floats(16, 64, 1, 1)}
+    constants["scales"] = np.float32([1, 1, 4, 4])
+    check(nodes, {"x": floats(1, 8, 6, 6)}, constants, dump=tmp_path)
+    offset = re.search(r"reduce_add\(c\[(.*?)\]", (tmp_path / "4-layout.txt").read_text())[1]
+    assert "c" in offset.split(" + ")
 
 
 def test_producers_write_straight_into_a_concatenation():

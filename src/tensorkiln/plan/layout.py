@@ -26,7 +26,7 @@ from tensorkiln.loops.statements import (
 )
 from tensorkiln.program import Port, Program
 from tensorkiln.schedules import Machine
-from tensorkiln.schedules.access import activations, step
+from tensorkiln.schedules.access import activations, pace
 from tensorkiln.schedules.products import as_contraction, best_contraction
 from tensorkiln.te import Axis, Expr, Shape, Tensor, index, upper
 from tensorkiln.te.expr import Load, Size
@@ -201,6 +201,9 @@ class _Layout:
         main = max(
             read, key=lambda load: (len(load.free & set(nest.axes)), upper(load.tensor.size))
         )
-        followed = [axis for axis in nest.axes if axis in main.free and step(main, axis)]
-        ordered = iter(sorted(followed, key=lambda axis: -step(main, axis)))
-        return [next(ordered) if axis in followed else axis for axis in nest.axes]
+        followed = [axis for axis in nest.axes if pace(main, axis)]
+        ordered = iter(sorted(followed, key=lambda axis: -pace(main, axis)))
+        # An axis that repeats elements, as in an upsampling, goes with the rest of its dimension.
+        placed = {axis for i in nest.target.args if i.free & set(followed) for axis in i.free}
+        axes = (axis for axis in nest.axes if axis in followed or axis not in placed)
+        return [next(ordered) if axis in followed else axis for axis in axes]

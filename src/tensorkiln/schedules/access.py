@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from tensorkiln import te
 from tensorkiln.loops.statements import Nest
 from tensorkiln.te import Axis, Expr, index
@@ -23,6 +25,16 @@ def step(load: Load, axis: Axis) -> float:
         origin = {variable: 0 for variable in offset.free if isinstance(variable, Axis)}
         slope = substitute(offset, origin | {axis: 1}) - substitute(offset, origin)
     return min(max(abs(te.lower(slope)), abs(te.upper(slope))), load.tensor.capacity)
+
+
+def pace(load: Load, axis: Axis) -> float:
+    """Like `step`, but never 0 for an axis that moves only now and then, as in an upsampling."""
+    moving = (
+        abs(factor) * math.prod(max(te.upper(x), 1) for x in monomial if axis not in x.free)
+        for monomial, factor in index.terms(load.args[0]).items()
+        if any(axis in atom.free for atom in monomial)
+    )
+    return step(load, axis) or min(moving, default=0)
 
 
 def operations(nest: Nest) -> int:
