@@ -26,6 +26,11 @@ def test_a_transform_computes_the_correlation(size, taps):
         ((1, 32, 23, 21), (32, 32, 3, 3), {"pads": [2] * 4, "dilations": [2, 2]}),
         ((1, 32, 20, 20), (32, 32, 5, 5), {"pads": [2] * 4}),
         ((1, 48, 301), (48, 48, 5), {"pads": [6, 6], "dilations": [3]}),
+        ((1, 48, 203), (48, 48, 11), {"pads": [5, 5]}),
+        ((2, 48, 301), (48, 48, 7), {"pads": [15, 0], "dilations": [5]}),
+        ((1, 32, 21, 26), (32, 32, 7, 9), {"pads": [3, 4, 3, 4]}),
+        ((1, 24, 7, 12, 14), (32, 24, 3, 3, 3), {"pads": [1] * 6}),
+        ((1, 24, 9, 12, 14), (32, 24, 3, 3, 3), {"pads": [1] * 6, "strides": [2, 1, 1]}),
     ],
 )
 def test_convolutions_with_their_epilogues(image, kernel, attributes):

@@ -3,6 +3,8 @@
 A block of tiles is transformed into scratch memory. Then, a panel of output channels at a time,
 come one small matrix product for each point of the tile, the inverse transform and the epilogue.
 Nothing between the input and the result leaves the cache.
+
+The taps of a third dimension count as more input channels, and so do the pieces of a long kernel.
 """
 
 from __future__ import annotations
@@ -38,6 +40,7 @@ from tensorkiln.te.traverse import loads, replace, substitute
 
 # Rounding errors multiply across dimensions, so two of them get smaller tiles than one.
 _LARGEST_TILE = {1: 8, 2: 6}
+_TAPS_OF_A_PIECE = (3, 4)
 _CYCLES_PER_TRANSFORMED_VECTOR = {1: 2.5, 2: 4.0}
 # In a block. The second number is allowed even where that many leave the cache.
 _FEWEST_TILES, _AFFORDED_TILES, _MOST_TILES = 12, 30, 36
@@ -51,6 +54,11 @@ class Slide:
     tap: Axis
     dilation: int
     transform: Transform
+
+    @property
+    def pieces(self) -> int:
+        """Into how many kernels of the transform's size this one is cut."""
+        return -(-points([self.tap]) // self.transform.taps)
 
     @property
     def tiles(self) -> Dim:
@@ -71,7 +79,18 @@ class Plan:
 
     def __str__(self) -> str:
         outputs = "x".join(str(slide.transform.outputs) for slide in self.slides)
-        return f"winograd F({outputs})"
+        pieces = "x".join(str(slide.pieces) for slide in self.slides)
+        is_cut = any(slide.pieces > 1 for slide in self.slides)
+        return f"winograd F({outputs})" + f" in {pieces} pieces" * is_cut
+
+    @property
+    def other_taps(self) -> Sequence[Axis]:
+        return self.product.sum.axes[: -1 - len(self.slides)]
+
+    @property
+    def depth(self) -> int:
+        """The terms of each point's sum."""
+        return points([*self.other_taps, self.channel]) * math.prod(x.pieces for x in self.slides)
 
     @property
     def images(self) -> list[Axis]:
@@ -87,8 +106,7 @@ class Plan:
         return [slide.transform.size for slide in self.slides]
 
     def register_tile(self, machine: Machine) -> tiling.Tile:
-        columns, depth = points(self.product.columns), points([self.channel])
-        return tiling.choose([self.block], columns, depth, machine.target)
+        return tiling.choose([self.block], points(self.product.columns), self.depth, machine.target)
 
 
 def candidates(product: Contraction, machine: Machine) -> Iterator[Plan]:
@@ -98,14 +116,14 @@ def candidates(product: Contraction, machine: Machine) -> Iterator[Plan]:
         return
     if machine.exact or machine.lanes == 1 or not isinstance(source, Load):
         return
-    *taps, channel = product.sum.axes
-    if not product.has_constant_panel or len(taps) not in _LARGEST_TILE or len(source.args) != 1:
+    *taps, channel = product.sum.axes[-1 - max(_LARGEST_TILE) :]
+    if not product.has_constant_panel or not taps or len(source.args) != 1:
         return
     slopes = {axis: index.stride(source.args[0], axis) for axis in (*product.rows, *taps, channel)}
     strides = {axis: slope for axis, slope in slopes.items() if slope is not None}
-    if strides != slopes or strides[channel] != 1 or not isinstance(channel.extent, int):
+    if strides != slopes or strides[channel] != 1 or points([channel]) < machine.lanes:
         return
-    if channel.extent < machine.lanes:
+    if not all(isinstance(axis.extent, int) for axis in product.sum.axes):
         return
     choices = []
     for tap in taps:
@@ -114,21 +132,26 @@ def candidates(product: Contraction, machine: Machine) -> Iterator[Plan]:
         whole = {
             row: ratio for row, ratio in ratios.items() if isinstance(ratio, int) and ratio > 0
         }
-        if not whole or not isinstance(tap.extent, int):
+        if not whole:
             return
         axis = min(whole, key=whole.__getitem__)
-        sizes = [n for n in cook_toom.SIZES if tap.extent < n <= _LARGEST_TILE[len(taps)]]
-        transforms = [Transform(size - tap.extent + 1, tap.extent) for size in sizes]
+        transforms = _transforms(points([tap]), _LARGEST_TILE[len(taps)])
         choices.append([Slide(axis, tap, whole[axis], transform) for transform in transforms])
     for slides in itertools.product(*choices):
         if len({slide.axis for slide in slides}) == len(slides):
             yield _with_block(Plan(product, slides, channel, 0), machine)
 
 
+def _transforms(taps: int, largest: int) -> list[Transform]:
+    """For the whole kernel, and for pieces of it."""
+    whole = [Transform(size - taps + 1, taps) for size in cook_toom.SIZES if taps < size <= largest]
+    return whole + [Transform(largest - n + 1, n) for n in _TAPS_OF_A_PIECE if 2 * n - 1 <= taps]
+
+
 def _with_block(plan: Plan, machine: Machine) -> Plan:
     """As many tiles as fit in cache, but enough to be worth a pass over the weights."""
     total = te.upper(te.product(plan.grid))
-    each = math.prod(plan.sizes) * points([plan.channel]) * FLOAT32.size
+    each = math.prod(plan.sizes) * plan.depth * FLOAT32.size
     most = min(max(machine.target.level2_bytes // 2 // each, _AFFORDED_TILES), _MOST_TILES)
     sizes = range(min(total, _FEWEST_TILES), min(total, most) + 1)
     options = [dataclasses.replace(plan, block=size) for size in sizes]
@@ -137,7 +160,7 @@ def _with_block(plan: Plan, machine: Machine) -> Plan:
 
 def cycles(plan: Plan, machine: Machine) -> float:
     target, lanes = machine.target, machine.lanes
-    columns, depth = points(plan.product.columns), points([plan.channel])
+    columns, depth = points(plan.product.columns), plan.depth
     total, size = te.upper(te.product(plan.grid)), math.prod(plan.sizes)
     blocks = -(-total // plan.block)
     tile = plan.register_tile(machine)
@@ -162,7 +185,9 @@ class _Writer:
         self.product = Contraction(nest)
         self.tile = plan.register_tile(machine)
         self.width = self.tile.vectors * machine.lanes
-        self.size, self.depth = math.prod(plan.sizes), points([plan.channel])
+        self.size, self.depth = math.prod(plan.sizes), plan.depth
+        self.pieces = [Axis("piece", slide.pieces) for slide in plan.slides]
+        self.terms = [x for x in (*plan.other_taps, *self.pieces) if x.extent != 1] + [plan.channel]
         self.panels = -(-points([self.column]) // self.width)
         # One more line between the points keeps them from sharing a cache set.
         self.input_stride = plan.block * self.depth + LINE
@@ -214,24 +239,27 @@ class _Writer:
         return {axis: self.code.let("corner", start) for axis, start in corner.items()}
 
     def _transform_input(self, tile: Expr, corner: dict[Axis, Expr]) -> None:
-        plan = self.plan
+        plan, term = self.plan, te.ravel(self.terms, [axis.extent for axis in self.terms])
 
         def source(offsets: Sequence[Dim]) -> Expr:
             where: dict[Axis, Dim] = dict(corner)
-            for slide, offset in zip(plan.slides, offsets, strict=True):
-                # Past the edge any finite value will do: it only reaches results that are dropped.
+            for slide, piece, offset in zip(plan.slides, self.pieces, offsets, strict=True):
+                # Past the edge any finite value will do: it meets a tap of zero, or only reaches
+                # results that are dropped.
                 last = slide.axis.extent - 1 + (slide.tap.extent - 1) * slide.dilation
-                where[slide.axis] = te.minimum(corner[slide.axis] + offset * slide.dilation, last)
+                reach = (piece * slide.transform.taps + offset) * slide.dilation
+                where[slide.axis] = te.minimum(corner[slide.axis] + reach, last)
                 where[slide.tap] = 0
             return substitute(self.product.broadcast, where)
 
         def place(offsets: Sequence[Dim]) -> Load:
             point = te.ravel(offsets, plan.sizes)
-            return Load(self.inputs, [point * self.input_stride + tile * self.depth + plan.channel])
+            return Load(self.inputs, [point * self.input_stride + tile * self.depth + term])
 
         sides = [slide.transform for slide in plan.slides]
         places = Places(source, place, place)
-        transform_tile(self.code, sides, Transform.of_input, places, plan.channel, self.machine)
+        with self.code.nested(self.terms[:-1]):
+            transform_tile(self.code, sides, Transform.of_input, places, plan.channel, self.machine)
 
     def _transform_output(self, tile: Expr) -> None:
         lane, sides = Axis("lane", self.width), [slide.transform for slide in self.plan.slides]
@@ -250,7 +278,7 @@ class _Writer:
     def _multiply(self, panel: Expr) -> None:
         plan, width = self.plan, self.width
         point, row, lane = Axis("point", self.size), Axis("m", plan.block), Axis("lane", width)
-        batch, c = plan.product.batch, plan.channel
+        batch, c = plan.product.batch, Axis("c", self.depth)
         outer = [te.upper(axis.extent) for axis in batch]
         shape = [*outer, self.panels, self.size, self.depth, width]
         weight = Load(self.weights, [te.ravel([*batch, panel, point, c, lane], shape)])
@@ -286,11 +314,13 @@ class _Writer:
                     tiles.register_tile(code, self.epilogue, [where], spans)
 
     def _filters(self) -> Array:
-        plan = self.plan
-        taps = [slide.tap for slide in plan.slides]
-        filters = tabulate(
-            self.product.panel, [*plan.product.batch, *taps, plan.channel, self.column]
-        )
+        plan, weight = self.plan, self.product.panel
+        taps = [Axis("tap", slide.transform.taps) for slide in plan.slides]
+        for slide, piece, tap in zip(plan.slides, self.pieces, taps, strict=True):
+            number, last = piece * tap.extent + tap, slide.tap.extent - 1
+            weight = substitute(weight, {slide.tap: te.minimum(number, last)})
+            weight = te.where(number <= last, weight, 0)
+        filters = tabulate(weight, [*plan.product.batch, *taps, *self.terms, self.column])
         matrix: Array = np.ones((1, 1))
         for slide in plan.slides:
             matrix = np.kron(matrix, slide.transform.filter_matrix)
