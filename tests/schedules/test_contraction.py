@@ -25,6 +25,12 @@ def test_rows_in_several_cache_blocks():
     check([node("Gemm", "x w b")], {"x": floats(301, 700)}, weights)
 
 
+@pytest.mark.parametrize("threads", [1, 2])
+def test_rows_whose_terms_lie_far_apart(threads):
+    nodes = [node("Transpose", "x", "t", perm=[0, 2, 1]), node("MatMul", "t w")]
+    check(nodes, {"x": floats(2, 40, 323)}, {"w": floats(40, 100)}, threads=threads)
+
+
 def test_every_size_of_a_varying_product():
     inputs = {"a": floats(1, 9), "b": floats(9, 1)}
     model = model_of([node("MatMul", "a b")], inputs, shapes={"a": ["m", 9], "b": [9, "n"]})

@@ -7,6 +7,8 @@ is constant, and else into scratch memory.
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -14,13 +16,13 @@ from tensorkiln import te
 from tensorkiln.dtypes import FLOAT32
 from tensorkiln.loops import Builder, steps, tiles
 from tensorkiln.loops.buffers import Scratch, Weights
-from tensorkiln.loops.statements import Statement, map_expressions
+from tensorkiln.loops.statements import Nest, Statement, map_expressions
 from tensorkiln.loops.vectorize import Span, vectorize
 from tensorkiln.schedules import tiling
-from tensorkiln.schedules.access import activations
+from tensorkiln.schedules.access import activations, step
 from tensorkiln.schedules.constants import code_bits, pack_constants, packed, table
 from tensorkiln.schedules.machine import Machine
-from tensorkiln.schedules.parallel import share_of
+from tensorkiln.schedules.parallel import in_order, share_of
 from tensorkiln.schedules.prefetch import epilogue_data, next_panel
 from tensorkiln.schedules.products import Contraction
 from tensorkiln.te import Axis, Dim, Expr, index
@@ -33,6 +35,8 @@ _FEWEST_PASSES, _FEWEST_PASSES_STAGED = 8, 48
 _FEWEST_STREAMS = 3
 # With more rows, quantized weights are decoded once into scratch memory, not by each tile.
 _MOST_ROWS_DECODING = 4
+# Terms this many elements apart use little of each cache line, and may all want one cache set.
+_FAR_APART, _FEWEST_TERMS_GATHERING, _FEWEST_PANELS_GATHERING = 256, 32, 4
 
 
 def candidates(product: Contraction, machine: Machine) -> dict[tiling.Tile, float]:
@@ -56,7 +60,7 @@ def emit(code: Builder, products: Mapping[Contraction, tiling.Tile], machine: Ma
     """Several products must share their rows. They then count as one with all their columns."""
     first, *others = (_prepare(code, *item, machine) for item in products.items())
     with code.nested(next(iter(products)).batch, parallel=True):
-        if first.is_resident and not others:
+        if (first.is_resident or first.gathers_rows) and not others:
             first.write_by_rows()
         else:
             with code.over(Axis("block", first.blocks), parallel=True) as block:
@@ -186,6 +190,17 @@ class _Loops:
         return small and self.staged is None and self._rows > self.tile.rows
 
     @property
+    def gathers_rows(self) -> bool:
+        """Whether the terms of a row lie so far apart that they are worth copying side by side."""
+        source, axes = self.product.broadcast, self.product.sum.axes
+        if not isinstance(source, Load) or self.staged is not None or self.machine.target.is_bare:
+            return False
+        far = all(step(source, axis) >= _FAR_APART for axis in axes)
+        near = points([*axes, self.column]) * FLOAT32.size <= 8 * self.machine.target.level2_bytes
+        reused = points([self.column]) >= _FEWEST_PANELS_GATHERING * self.width
+        return far and near and reused and points(axes) >= _FEWEST_TERMS_GATHERING
+
+    @property
     def blocks(self) -> int:
         """Into how many parts the rows must go for each to stay in cache while the panels go by."""
         sources = [load.tensor.capacity for load in activations(self.product.broadcast)]
@@ -196,8 +211,20 @@ class _Loops:
 
     def write_by_rows(self) -> None:
         for places, _ in self._row_tiles(0, 1):
-            for spans in self._panels():
-                self._tile(places, spans)
+            with in_order(self.code) if self.gathers_rows else contextlib.nullcontext():
+                loops = self._gathered(places) if self.gathers_rows else self
+                for spans in self._panels():
+                    loops._tile(places, spans)
+
+    def _gathered(self, places: list[dict[Axis, Dim]]) -> _Loops:
+        """Copy the rows of one tile to scratch memory, and give the loops that read them there."""
+        product, axes, first = self.product, self.product.sum.axes, places[0][self.row]
+        scratch = Scratch(points(axes) * len(places), FLOAT32, "rows")
+        term = te.ravel(axes, [axis.extent for axis in axes])
+        place = Load(scratch, [term * len(places) + self.row - first])
+        with self.code.nested(axes):
+            tiles.register_tile(self.code, Nest((), place, product.broadcast), places)
+        return dataclasses.replace(self, product=product.with_factors(place, product.panel))
 
     def write_by_panels(self, block: Expr, blocks: int) -> None:
         for spans in self._panels():
