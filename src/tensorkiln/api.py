@@ -92,7 +92,9 @@ def compile(
 
     if not pytorch.is_pytorch(model) and args is kwargs is dynamic_shapes is None:
         return generate(cast(ModelSource, model), options)
-    exported = pytorch.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
+    exported = pytorch.export(
+        model, args, kwargs, dynamic_shapes=dynamic_shapes, largest=options.bindings.largest
+    )
     bindings = replace(options.bindings, states={**exported.states, **options.bindings.states})
     # As a file, the weights are mapped rather than copied, and may be of any size.
     with tempfile.TemporaryDirectory() as folder:

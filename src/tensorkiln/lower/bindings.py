@@ -35,6 +35,12 @@ class Bindings:
     # From an output to the input that it is the next value of.
     states: Mapping[str, str] = field(default_factory=dict)
 
+    @property
+    def largest(self) -> dict[str, int]:
+        """The upper end of each dimension that may be above 1. `Binder` reports bad ranges."""
+        ends = {name: x[-1] for name, x in self.dims.items() if isinstance(x, tuple | list) and x}
+        return {name: end for name, end in ends.items() if isinstance(end, int) and end > 1}
+
 
 def dimension_name(dimension: int | ir.SymbolicDim) -> str | None:
     """Exporters write "?" for sizes that have nothing to do with each other."""

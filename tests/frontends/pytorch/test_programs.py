@@ -97,6 +97,24 @@ def test_a_name_serves_for_a_dimension_even_if_its_example_is_one():
     assert_same(in_c(compiled, [x.numpy()]), eager(module, (x,)))
 
 
+@pytest.mark.parametrize("length", ["n", Dim("n", min=1, max=9)])
+def test_a_module_that_tests_a_size_against_one_and_against_a_table(length):
+    class Biased(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Parameter(torch.randn(16, 16, 3))
+
+        def forward(self, x):
+            n = x.shape[0]
+            bias = self.table[:n, :n].permute(2, 0, 1)
+            return (bias.contiguous() if n != 1 else bias) @ x
+
+    module, shapes = Biased(), [{0: length}]
+    compiled = tk.compile(module, args=torch.randn(5, 4), dynamic_shapes=shapes, dims={"n": (1, 9)})
+    for x in (torch.randn(1, 4), torch.randn(9, 4)):
+        assert_same(in_c(compiled, [x.numpy()]), eager(module, (x,)))
+
+
 class Average(nn.Module):
     def __init__(self):
         super().__init__()
@@ -232,12 +250,13 @@ def test_all_that_cannot_be_exported_is_listed_with_its_line():
         assert f"{__file__}:{first + offset}: {text}" in message
 
 
-def test_a_python_branch_on_data_is_explained():
+def test_a_python_branch_on_data_is_explained(capsys):
     def function(x):
         return x if x.sum() > 0 else -x
 
     with pytest.raises(tk.UnsupportedError, match=r"(?s)torch\.cond.*return x if x\.sum"):
         tk.export(Function(function), (torch.randn(3),))
+    assert capsys.readouterr().err == ""
 
 
 @pytest.mark.parametrize(

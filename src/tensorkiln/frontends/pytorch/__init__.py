@@ -37,6 +37,7 @@ def export(
     kwargs: Mapping[str, Any] | None = None,
     *,
     dynamic_shapes: Any = None,
+    largest: Mapping[str, int] | None = None,
     opset: int = DEFAULT_OPSET,
     input_names: Sequence[str] = (),
     output_names: Sequence[str] = (),
@@ -48,5 +49,5 @@ def export(
     from tensorkiln.frontends.pytorch import builder, capture, programs
 
     builder.check_opset(opset)
-    program, size_names = capture.program_of(source, args, kwargs, dynamic_shapes)
+    program, size_names = capture.program_of(source, args, kwargs, dynamic_shapes, largest or {})
     return programs.translate(program, opset, size_names, input_names, output_names)

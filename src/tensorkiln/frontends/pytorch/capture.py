@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import io
 import os
@@ -33,9 +34,16 @@ _DATA_DEPENDENT = (
 
 
 def program_of(
-    source: object, args: object, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
+    source: object,
+    args: object,
+    kwargs: Mapping[str, Any] | None,
+    dynamic_shapes: Any,
+    largest: Mapping[str, int],
 ) -> tuple[ExportedProgram, dict[str, str]]:
-    """The program, and the user's name for each symbol of its sizes that has one."""
+    """The program, and the user's name for each symbol of its sizes that has one.
+
+    `largest` bounds the sizes that `dynamic_shapes` gives as strings.
+    """
     if isinstance(source, torch.nn.Module):
         if args is None and kwargs is None:
             raise ModelError("a PyTorch module needs example inputs. Give args=(x, ...).")
@@ -43,7 +51,7 @@ def program_of(
         examples = pytree.tree_map_only(
             np.ndarray, torch.tensor, (tuple(positional), dict(kwargs or {}))
         )
-        return _capture(source, examples[0], examples[1], dynamic_shapes)
+        return _capture(source, examples[0], examples[1], dynamic_shapes, largest)
     if not isinstance(source, ExportedProgram | str | os.PathLike | bytes):
         raise ModelError(
             "a PyTorch model is a torch.nn.Module, an ExportedProgram or a .pt2 file, "
@@ -84,22 +92,19 @@ def _load_own_operators(file: io.BytesIO | Path) -> None:
 
 
 def _capture(
-    module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
+    module: torch.nn.Module,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    given_shapes: Any,
+    largest: Mapping[str, int],
 ) -> tuple[ExportedProgram, dict[str, str]]:
-    named: dict[str, Dim] = {}
-
-    def as_dim(name: str) -> Dim:
-        if not name.isidentifier():
-            raise ModelError(f"the name of a dimension must be an identifier, not {name!r}")
-        return named.setdefault(name, Dim(name))
-
-    dynamic_shapes = pytree.tree_map_only(str, as_dim, dynamic_shapes)
+    dynamic_shapes, bounded_shapes = _as_dims(given_shapes, {}), _as_dims(given_shapes, largest)
     # Tracing takes one tensor that is given twice for one input.
     args, kwargs = pytree.tree_map_only(torch.Tensor, torch.detach, (args, kwargs))
     try:
         with _for_inference(module):
             program = rehearsed(
-                lambda: _traced(module, args, kwargs, dynamic_shapes),
+                lambda: _traced(module, args, kwargs, dynamic_shapes, bounded_shapes),
                 lambda: module(*args, **kwargs),
             )
     except Exception as error:
@@ -113,23 +118,35 @@ def _capture(
     return program, _size_names(program, module, args, kwargs, dynamic_shapes)
 
 
+def _as_dims(dynamic_shapes: Any, largest: Mapping[str, int]) -> Any:
+    @functools.cache
+    def as_dim(name: str) -> Dim:
+        if not name.isidentifier():
+            raise ModelError(f"the name of a dimension must be an identifier, not {name!r}")
+        return Dim(name, max=largest.get(name))
+
+    return pytree.tree_map_only(str, as_dim, dynamic_shapes)
+
+
 def _traced(
-    module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
+    module: torch.nn.Module,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    dynamic_shapes: Any,
+    bounded_shapes: Any,
 ) -> ExportedProgram:
-    def attempt(sizes_are_alike: bool) -> ExportedProgram:
+    def attempt(shapes: Any, sizes_are_alike: bool) -> ExportedProgram:
         with tracing(sizes_are_alike):
-            return torch.export.export(
-                module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False
-            )
+            return torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
 
     try:
-        return attempt(sizes_are_alike=True)
+        return attempt(dynamic_shapes, sizes_are_alike=True)
     except Exception:
-        # A size of 1 that may vary cannot broadcast, so `Dim.AUTO` needs the chance to fix it.
-        sizes = [x.shape for x in pytree.tree_leaves((args, kwargs)) if torch.is_tensor(x)]
-        if dynamic_shapes and any(size < 2 for shape in sizes for size in shape):
+        # PyTorch's own way takes a size that varies not to be 1. Many modules need that, for
+        # instance to tell whether a tensor is contiguous, or whether it broadcasts.
+        if dynamic_shapes:
             with contextlib.suppress(Exception):
-                return attempt(sizes_are_alike=False)
+                return attempt(bounded_shapes, sizes_are_alike=False)
         raise
 
 

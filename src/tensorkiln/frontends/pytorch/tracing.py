@@ -11,6 +11,7 @@ from unittest import mock
 
 import torch
 from torch._ops import OpOverload
+from torch.export import _trace
 from torch.fx.experimental import _config as symbolic_config
 from torch.fx.proxy import TracerBase
 
@@ -24,6 +25,8 @@ _TRACING = threading.RLock()
 def tracing(sizes_are_alike: bool = True) -> Iterator[None]:
     with _TRACING, quietly(), any_size(sizes_are_alike), torch.no_grad(), ExitStack() as stack:
         stack.enter_context(mock.patch.object(TracerBase, "_filter_traceback_frames", _users_frame))
+        # A failed export prints all that it had traced.
+        stack.enter_context(mock.patch.object(_trace, "print", lambda *_, **__: None, create=True))
         stack.callback(
             torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
         )
