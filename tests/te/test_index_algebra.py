@@ -148,3 +148,11 @@ def test_a_size_that_may_be_zero_is_not_taken_to_be_positive():
 def test_a_divisor_must_be_able_to_be_positive():
     with pytest.raises(ZeroDivisionError):
         I_ // 0
+
+
+def test_an_equality_is_false_where_a_common_factor_forbids_it():
+    for p, q, constant in itertools.product((2, 3, 6), (0, -4, 9), range(-6, 7)):
+        if isinstance(equality := te.equal(p * N + q * M, constant), Const):
+            sizes = itertools.product(range(N.lo, N.hi + 1), range(M.lo, M.hi + 1))
+            assert all(equality.value == (p * n + q * m == constant) for n, m in sizes)
+    assert isinstance(te.equal(6 * N, 4 * M + 1), Const)

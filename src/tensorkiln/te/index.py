@@ -135,13 +135,20 @@ def maximum(a: Dim, b: Dim) -> Expr:
 
 def compare(op: str, a: Expr, b: Expr) -> Expr:
     below, above = at_most(a + 1, b), at_most(b + 1, a)
-    if op == "eq" and (a is b or below or above):
+    if op == "eq" and (a is b or below or above or _differ_by_a_remainder(a, b)):
         return Const(a is b, BOOL)
     if op == "lt" and (below or at_most(b, a)):
         return Const(below, BOOL)
     if op == "le" and (above or at_most(a, b)):
         return Const(not above, BOOL)
     return Apply(op, (a, b), BOOL)
+
+
+def _differ_by_a_remainder(a: Expr, b: Expr) -> bool:
+    """As 6 n and 1 do, which is why a size of 6 n never broadcasts."""
+    difference = poly.add(terms(a), terms(b), -1)
+    constant = difference.pop((), 0)
+    return bool(difference) and constant % math.gcd(*difference.values()) != 0
 
 
 def at_most(a: Dim, b: Dim) -> bool:
