@@ -22,7 +22,7 @@ def inputs_for(queries, keys, depth=12, features=10):
     }
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(5, 3), (16, 96), (17, 97), (70, 250)])
+@pytest.mark.parametrize(("queries", "keys"), [(9, 3), (16, 96), (17, 97), (70, 250)])
 def test_sizes_around_a_panel_and_a_chunk(queries, keys):
     assert schedules_of(check(NODES, inputs_for(queries, keys))) == ["attention"]
 

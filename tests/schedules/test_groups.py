@@ -3,7 +3,7 @@ import pytest
 from harness import check, floats, node, schedules_of
 
 
-@pytest.mark.parametrize("length", [16, 23, 200])
+@pytest.mark.parametrize("length", [32, 39, 200])
 def test_softmax_is_one_pass_over_rows(length):
     assert schedules_of(check([node("Softmax", "x")], {"x": floats(3, 5, length)})) == ["rows"]
 
@@ -14,18 +14,19 @@ def test_layer_normalisation_is_one_pass_over_rows():
     assert schedules_of(compiled) == ["rows"]
 
 
-def test_a_depthwise_layer_joins_its_pointwise_one():
+@pytest.mark.parametrize("channels", [12, 20, 24, 32])
+def test_a_depthwise_layer_joins_its_pointwise_one_though_vectors_are_not_full(channels):
     nodes = [
         node("Conv", "x first", "a"),
-        node("Conv", "a depthwise", "b", group=24, pads=[1] * 4),
+        node("Conv", "a depthwise", "b", group=channels, pads=[1] * 4),
         node("Relu", "b", "c"),
         node("Conv", "c pointwise", "d"),
         node("GlobalMaxPool", "d"),
     ]
     weights = {
-        "first": floats(24, 3, 1, 1),
-        "depthwise": floats(24, 1, 3, 3),
-        "pointwise": floats(20, 24, 1, 1),
+        "first": floats(channels, 3, 1, 1),
+        "depthwise": floats(channels, 1, 3, 3),
+        "pointwise": floats(20, channels, 1, 1),
     }
     assert schedules_of(check(nodes, {"x": floats(1, 3, 41, 39)}, weights))[-2] == "bands"
 

@@ -30,10 +30,10 @@ from tensorkiln.schedules.access import activations, pace
 from tensorkiln.schedules.products import as_contraction, best_contraction
 from tensorkiln.te import Axis, Expr, Shape, Tensor, index, upper
 from tensorkiln.te.expr import Load, Size
-from tensorkiln.te.tensor import Assembly, Compute, Constant, Mutable
+from tensorkiln.te.tensor import Assembly, Compute, Constant, Mutable, points
 from tensorkiln.te.traverse import loads, replace_loads
 
-_MANY_CHANNELS = 16
+_FEWEST_CHANNELS_LAST, _MANY_CHANNELS = 4, 16
 
 
 def lay_out(program: Program, machine: Machine) -> Program:
@@ -190,6 +190,11 @@ class _Layout:
 
     def _axis_order(self, nest: Nest) -> list[Axis]:
         if product := best_contraction(nest, self._machine):
+            # Later layers inherit the order, and lose more to planes than to half-empty vectors.
+            enough = max(_FEWEST_CHANNELS_LAST, self._machine.lanes // 2)
+            other = product.swapped
+            if other.has_constant_panel and points(other.columns) >= enough:
+                product = other
             if product.has_constant_panel:
                 return [*product.rows, *product.batch, *product.columns]
             if len(product.sum.axes) == 1:

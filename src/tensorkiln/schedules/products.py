@@ -70,6 +70,10 @@ class Contraction:
         panel = "constant" if self.has_constant_panel else "varying"
         return ", ".join([*(f"{name} {size}" for name, size in sizes.items() if size), panel])
 
+    @property
+    def swapped(self) -> Contraction:
+        return self.with_factors(self.panel, self.broadcast)
+
     def with_factors(self, broadcast: Expr, panel: Expr) -> Contraction:
         total = self.sum.rebuild([broadcast * panel, self.sum.initial])
         value = replace(self.nest.value, {self.sum: total})
@@ -96,8 +100,7 @@ def best_contraction(nest: Nest, machine: Machine) -> Contraction | None:
     given = as_contraction(nest)
     if given is None:
         return None
-    swapped = given.with_factors(given.panel, given.broadcast)
-    best = min(given, swapped, key=lambda each: _relative_cost(each, machine.lanes))
+    best = min(given, given.swapped, key=lambda each: _relative_cost(each, machine.lanes))
     along_sum = all(
         any(step(load, axis) == 1 and te.upper(axis.extent) >= 8 for axis in best.sum.axes)
         for load in activations(best.sum.body)
