@@ -67,3 +67,22 @@ def test_denormals_are_zero_in_a_product_unless_exact():
     assert not tk.compile(model)(x).any()
     assert (x * np.float32(2)).all(), "the caller's mode is restored"
     np.testing.assert_array_equal(tk.compile(model, exact=True)(x), x[:, :16] * 32)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("shape", [["m", 700], ["n", 700, "m"]])
+def test_the_cache_blocks_follow_the_size_of_a_call(shape, threads):
+    weights = floats(700, 50)
+    turn = node("Transpose", "x", "t", perm=[0, 2, 1] if "n" in shape else [0, 1])
+
+    def example(**sizes):
+        return floats(*(sizes.get(size, size) for size in shape))
+
+    nodes, dims = [turn, node("MatMul", "t w")], {"m": (0, 900), "n": (1, 3)}
+    model = model_of(nodes, {"x": example(m=1, n=1)}, {"w": weights}, shapes={"x": shape})
+    dims = {name: sizes for name, sizes in dims.items() if name in shape}
+    compiled = tk.compile(model, dims=dims, threads=threads)
+    for m, n in ((0, 1), (1, 1), (7, 3), (130, 2), (451, 1), (900, 3)):
+        x = example(m=m, n=n)
+        rows = x.swapaxes(1, 2) if "n" in shape else x
+        assert_same({"y": compiled(x)}, {"y": rows.astype(np.float64).dot(weights).astype(x.dtype)})

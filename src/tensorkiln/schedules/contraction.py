@@ -183,6 +183,10 @@ class _Loops:
         return points([self.line, self.row])
 
     @property
+    def _rows_of_this_call(self) -> Dim:
+        return te.product([self.line.extent, self.row.extent])
+
+    @property
     def is_resident(self) -> bool:
         """Whether all panels stay in cache while the rows go by."""
         size = points([*self.product.sum.axes, self.column]) * FLOAT32.size
@@ -201,13 +205,16 @@ class _Loops:
         return far and near and reused and points(axes) >= _FEWEST_TERMS_GATHERING
 
     @property
-    def blocks(self) -> int:
+    def blocks(self) -> Dim:
         """Into how many parts the rows must go for each to stay in cache while the panels go by."""
         sources = [load.tensor.capacity for load in activations(self.product.broadcast)]
         footprint = min([self._rows * points(self.product.sum.axes), *sources]) * FLOAT32.size
         wanted = -(-footprint // (self.machine.target.level2_bytes // 2))
         passes = _FEWEST_PASSES if self.staged is None else _FEWEST_PASSES_STAGED
-        return max(min(wanted, self._rows // (passes * self.tile.rows)), 1)
+        most = max(min(wanted, self._rows // (passes * self.tile.rows)), 1)
+        # Each block reads all the panels, so a call with fewer rows takes fewer blocks.
+        needed = te.ceildiv(self._rows_of_this_call * most, max(self._rows, 1))
+        return te.as_dim(index.maximum(needed, min(most, self.machine.threads)))
 
     def write_by_rows(self) -> None:
         for places, _ in self._row_tiles(0, 1):
@@ -226,16 +233,17 @@ class _Loops:
             tiles.register_tile(self.code, Nest((), place, product.broadcast), places)
         return dataclasses.replace(self, product=product.with_factors(place, product.panel))
 
-    def write_by_panels(self, block: Expr, blocks: int) -> None:
+    def write_by_panels(self, block: Expr, blocks: Dim) -> None:
+        passes = te.ceildiv(self._rows_of_this_call // blocks, self.tile.rows)
         for spans in self._panels():
             self._stage(spans)
             for places, number in self._row_tiles(block, blocks):
-                self._tile(places, spans, self._prefetches(spans, number, self._rows // blocks))
+                self._tile(places, spans, self._prefetches(spans, number, passes))
 
     def _panels(self) -> Iterator[list[Span]]:
         return tiles.vector_strips(self.code, self.column, self.machine.lanes, self.tile.vectors)
 
-    def _row_tiles(self, block: Dim, blocks: int) -> Iterator[tuple[list[dict[Axis, Dim]], Dim]]:
+    def _row_tiles(self, block: Dim, blocks: Dim) -> Iterator[tuple[list[dict[Axis, Dim]], Dim]]:
         """The rows of each tile of a block, and about which of its tiles that is."""
         code, height, extent = self.code, self.tile.rows, self.row.extent
 
@@ -277,13 +285,12 @@ class _Loops:
                 slot = Span(lane, span.start % self.width, lanes, lanes)
                 self.code.store(vectorize(place, slot), vectorize(source, span))
 
-    def _prefetches(self, spans: list[Span], number: Dim, rows: int) -> list[Statement]:
+    def _prefetches(self, spans: list[Span], number: Dim, passes: Dim) -> list[Statement]:
         panel = self.product.panel
         if not self.machine.target.prefetches or not isinstance(panel, Load):
             return []
         in_one_stream = index.stride(panel.args[0], self.product.sum.axes[-1]) == self.width
         if not isinstance(panel.tensor, Weights) or not in_one_stream:
             return []
-        passes = -(-rows // self.tile.rows)
         here, axes = spans[0].at(panel, 0), self.product.sum.axes
         return next_panel(here, axes, self.width, number, passes)

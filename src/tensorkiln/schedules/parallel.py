@@ -38,11 +38,11 @@ def _serial(block: ir.Block) -> ir.Block:
     return tuple(statement.with_blocks(_serial) for statement in cleared)
 
 
-def share_of(total: Dim, part: Dim, parts: int) -> tuple[Dim, Dim]:
+def share_of(total: Dim, part: Dim, parts: Dim) -> tuple[Dim, Dim]:
     """The start and the length of one of several nearly equal parts."""
     start = te.as_dim(total * part // parts)
     length = te.as_index(total * (part + 1) // parts - start)
-    return start, te.as_dim(te.clamp(length, 0, -(-te.upper(total) // parts)))
+    return start, te.as_dim(te.clamp(length, 0, -(-te.upper(total) // te.lower(parts))))
 
 
 def divide(kernel: ir.Kernel, threads: int, elements: int) -> ir.Kernel:

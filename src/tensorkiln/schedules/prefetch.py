@@ -10,7 +10,7 @@ from tensorkiln.loops.buffers import ALIGNMENT
 from tensorkiln.loops.statements import Nest, Prefetch, Statement
 from tensorkiln.loops.vectorize import Span
 from tensorkiln.schedules.machine import Machine
-from tensorkiln.te import Axis, Dim, Expr
+from tensorkiln.te import Axis, Dim, Expr, index
 from tensorkiln.te.tensor import points
 from tensorkiln.te.traverse import loads, substitute, unguarded
 
@@ -19,19 +19,23 @@ _LEAST_DISTANCE = 32 * LINE
 
 
 def next_panel(
-    here: Expr, axes: Sequence[Axis], width: int, number: Dim, passes: int
+    here: Expr, axes: Sequence[Axis], width: int, number: Dim, passes: Dim
 ) -> list[Statement]:
     """The hints for one step of pass `number` over a panel, which is being read at `here`.
 
     Each pass fetches its share of the next panel, so that memory is busy all the time.
     """
-    if passes > 2 * width:
+    if te.lower(passes) > 2 * width:
         return []
     size, start = points(axes) * width, substitute(here, dict.fromkeys(axes, 0))
-    share, extents = -(-width // passes), [axis.extent for axis in axes]
+    share, extents = te.ceildiv(width, index.maximum(passes, 1)), [axis.extent for axis in axes]
+    if not isinstance(share, int):
+        # The number of hints is fixed, and one to a step serves all but the fewest passes.
+        share = index.minimum(share, LINE)
     progress = (number * te.product(extents) + te.ravel(axes, extents)) * share
     distance = _LEAST_DISTANCE if passes == 1 else max(size, _LEAST_DISTANCE)
-    return [Prefetch(start, progress + distance + line) for line in range(0, share, LINE)]
+    lines = range(0, te.upper(share), LINE)
+    return [Prefetch(start, progress + distance + line) for line in lines]
 
 
 def epilogue_data(
