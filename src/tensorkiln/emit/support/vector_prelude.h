@@ -17,7 +17,7 @@
 #pragma GCC optimize("no-schedule-insns")
 #endif
 /* Allocating registers loop by loop, it would exchange a tile's sums through the stack. */
-#ifdef __aarch64__
+#if defined(__aarch64__) || defined(__AVX512F__)
 #pragma GCC optimize("ira-region=one")
 #endif
 #endif
