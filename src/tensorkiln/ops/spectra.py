@@ -10,6 +10,7 @@ from tensorkiln.ops.fft import fft
 from tensorkiln.ops.heads import resized
 from tensorkiln.ops.movement import sliced, transpose
 from tensorkiln.ops.registry import operator
+from tensorkiln.ops.shapes import unsqueezed
 from tensorkiln.te import Dim, Expr, Tensor
 from tensorkiln.te.known import symbolic_values
 
@@ -78,8 +79,7 @@ def stft(
 ) -> Tensor:
     if signal.rank == 2:
         # PyTorch exports a real signal so, against the specification, and ONNX Runtime takes it.
-        real = signal
-        signal = te.compute((*real.shape, 1), lambda b, time, _: real[b, time])
+        signal = unsqueezed(signal, [2])
     require_rank(signal, 3, "the signal")
     _require_parts(signal)
     batch, samples, parts = signal.shape

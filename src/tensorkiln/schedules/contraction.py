@@ -7,7 +7,6 @@ is constant, and else into scratch memory.
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -218,10 +217,15 @@ class _Loops:
 
     def write_by_rows(self) -> None:
         for places, _ in self._row_tiles(0, 1):
-            with in_order(self.code) if self.gathers_rows else contextlib.nullcontext():
-                loops = self._gathered(places) if self.gathers_rows else self
-                for spans in self._panels():
-                    loops._tile(places, spans)
+            if self.gathers_rows:
+                with in_order(self.code):
+                    self._gathered(places)._across_panels(places)
+            else:
+                self._across_panels(places)
+
+    def _across_panels(self, places: list[dict[Axis, Dim]]) -> None:
+        for spans in self._panels():
+            self._tile(places, spans)
 
     def _gathered(self, places: list[dict[Axis, Dim]]) -> _Loops:
         """Copy the rows of one tile to scratch memory, and give the loops that read them there."""
