@@ -27,6 +27,10 @@ def test_sizes_around_a_panel_and_a_chunk(queries, keys):
     assert schedules_of(check(NODES, inputs_for(queries, keys))) == ["attention"]
 
 
+def test_fewer_queries_are_enough_for_eight_lanes():
+    assert schedules_of(check(NODES, inputs_for(5, 3), target="x86-64-v3")) == ["attention"]
+
+
 def test_the_scores_take_no_room():
     compiled = check(NODES, inputs_for(400, 400))
     assert compiled.arena_bytes < 400 * 400 * 4 / 10

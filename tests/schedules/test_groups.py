@@ -8,6 +8,12 @@ def test_softmax_is_one_pass_over_rows(length):
     assert schedules_of(check([node("Softmax", "x")], {"x": floats(3, 5, length)})) == ["rows"]
 
 
+@pytest.mark.parametrize("length", [16, 23])
+def test_shorter_rows_are_enough_for_eight_lanes(length):
+    compiled = check([node("Softmax", "x")], {"x": floats(3, 5, length)}, target="x86-64-v3")
+    assert schedules_of(compiled) == ["rows"]
+
+
 def test_layer_normalisation_is_one_pass_over_rows():
     parameters = {"scale": floats(70), "bias": floats(70, seed=1)}
     compiled = check([node("LayerNormalization", "x scale bias")], {"x": floats(9, 70)}, parameters)
