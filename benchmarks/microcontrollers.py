@@ -13,8 +13,8 @@ import numpy as np
 
 import tensorkiln as tk
 import zoo
-from tensorkiln.analysis.costs import Costs
 from tensorkiln.runtime.footprint import footprint
+from tensorkiln.tools.costs import Costs
 
 MODELS = ["kws", "vww", "resnet8", "ad"]
 CORES = ["cortex-m4", "cortex-m55"]

@@ -11,7 +11,7 @@ import numpy as np
 import tensorkiln as tk
 import zoo
 from tensorkiln import te
-from tensorkiln.analysis.timing import time_interleaved
+from tensorkiln.tools.bench.timing import time_interleaved
 
 
 def varying_sizes() -> None:

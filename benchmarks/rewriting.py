@@ -17,7 +17,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 import zoo
-from tensorkiln.frontends import load_model
+from tensorkiln.importers import load_model
 from tensorkiln.rewrite import rewrite
 from tensorkiln.rewrite.examples import ExampleBuilder
 

@@ -21,12 +21,12 @@ import tensorkiln as tk
 import zoo
 from suites import SUITES, Entry
 from tensorkiln import builds
-from tensorkiln.analysis import peers
-from tensorkiln.analysis.benchmark import OURS, benchmark
-from tensorkiln.analysis.subject import Subject, built
-from tensorkiln.analysis.verification import verify
 from tensorkiln.compiler import Observer, Options
 from tensorkiln.lower import Bindings
+from tensorkiln.tools import peers
+from tensorkiln.tools.bench.benchmark import OURS, benchmark
+from tensorkiln.tools.subject import Subject, built
+from tensorkiln.tools.verify.verification import verify
 
 PEERS = ("onnxruntime", "openvino", "ncnn")
 

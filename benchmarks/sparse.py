@@ -11,7 +11,7 @@ import torch
 
 import tensorkiln as tk
 from tensorkiln import nn
-from tensorkiln.analysis.timing import time_interleaved
+from tensorkiln.tools.bench.timing import time_interleaved
 
 GRID = (41, 1600, 1408)
 CLUSTERS = 100

@@ -25,8 +25,8 @@ def strict_builds(tmp_path_factory):
 @pytest.fixture
 def own_operators(monkeypatch):
     """Operators that the test defines are forgotten after it."""
-    from tensorkiln.ops import registry as compiled
-    from tensorkiln.reference import registry as evaluated
+    from tensorkiln.graph.reference import registry as evaluated
+    from tensorkiln.lower.ops import registry as compiled
 
     monkeypatch.setattr(compiled, "_table", {key: dict(x) for key, x in compiled._table.items()})
     monkeypatch.setattr(evaluated, "_OPERATORS", dict(evaluated._OPERATORS))

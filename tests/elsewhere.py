@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tensorkiln import targets
+from tensorkiln.codegen import targets
 from tensorkiln.runtime import Model
 from tensorkiln.runtime.platforms import platform_for
 

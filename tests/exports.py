@@ -7,7 +7,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import tensorkiln as tk
-from tensorkiln.frontends.pytorch.tensors import to_array
+from tensorkiln.importers.pytorch.tensors import to_array
 
 
 class Function(torch.nn.Module):

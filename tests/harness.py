@@ -9,7 +9,7 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 import tensorkiln as tk
-from tensorkiln.emit.testbench import add_testbench
+from tensorkiln.codegen.emit.testbench import add_testbench
 from tensorkiln.runtime.toolchain import find_toolchain
 
 

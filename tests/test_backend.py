@@ -5,7 +5,7 @@ from numpy.testing import assert_array_equal
 
 import tensorkiln as tk
 from harness import floats, ints, model_of, node
-from tensorkiln import reference
+from tensorkiln.graph import reference
 
 X = floats(2, 3, 4)
 

@@ -19,10 +19,10 @@ if TYPE_CHECKING:
     from tensorkiln import nn as nn
     from tensorkiln.api import build, compile, evaluate, export, load, optimize
     from tensorkiln.extending import operator, schedule
-    from tensorkiln.frontends.pytorch import translation
-    from tensorkiln.quantization.api import quantize
+    from tensorkiln.importers.pytorch import translation
     from tensorkiln.rewrite import Pattern
     from tensorkiln.runtime import Model
+    from tensorkiln.tools.quantize.api import quantize
 
 __all__ = [
     "BudgetError",
@@ -51,9 +51,9 @@ _HOMES = {
     "Model": "runtime",
     "Pattern": "rewrite",
     "operator": "extending",
-    "quantize": "quantization.api",
+    "quantize": "tools.quantize.api",
     "schedule": "extending",
-    "translation": "frontends.pytorch",
+    "translation": "importers.pytorch",
 }
 
 

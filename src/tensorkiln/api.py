@@ -11,19 +11,20 @@ from typing import TYPE_CHECKING, Any, cast
 
 import onnx
 
-from tensorkiln import builds, extending, reference, rewrite
-from tensorkiln.analysis import budgets
+from tensorkiln import builds, extending, rewrite
+from tensorkiln.codegen.emit import Manifest
+from tensorkiln.codegen.plan import Goal
 from tensorkiln.compiler import Observer, Options
-from tensorkiln.emit import Manifest
 from tensorkiln.errors import ModelError
 from tensorkiln.files import refuse_overwriting
-from tensorkiln.frontends import ModelSource, load_model, pytorch
+from tensorkiln.graph import reference
+from tensorkiln.importers import ModelSource, load_model, pytorch
 from tensorkiln.lower.bindings import Bindings, Extent
-from tensorkiln.plan import Goal
 from tensorkiln.rewrite.output import data_file, is_too_large, save
 from tensorkiln.runtime import Model
 from tensorkiln.te import Tensor
-from tensorkiln.tuning import tuned
+from tensorkiln.tools import budgets
+from tensorkiln.tools.tune import tuned
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram

@@ -16,7 +16,7 @@ from onnx.backend import base
 
 from tensorkiln import api
 from tensorkiln.errors import Error, InputError, UnsupportedError
-from tensorkiln.frontends import ModelSource, load_model
+from tensorkiln.importers import ModelSource, load_model
 from tensorkiln.loops.builder import Result
 from tensorkiln.loops.statements import tensors_read
 from tensorkiln.lower.bindings import Extent

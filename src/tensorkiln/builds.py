@@ -12,16 +12,18 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from tensorkiln import ops, rewrite, targets
+from tensorkiln import rewrite
+from tensorkiln.codegen import targets
+from tensorkiln.codegen.emit import Manifest
+from tensorkiln.codegen.emit.text import identifier
+from tensorkiln.codegen.schedules import Machine
 from tensorkiln.compiler import Observer, Options, compile_graph, compile_program
-from tensorkiln.emit import Manifest
-from tensorkiln.emit.text import identifier
 from tensorkiln.errors import ModelError
-from tensorkiln.frontends import ModelSource, load_model, pytorch
-from tensorkiln.frontends.onnx_file import external_files
-from tensorkiln.program import Program
+from tensorkiln.importers import ModelSource, load_model, pytorch
+from tensorkiln.importers.onnx_file import external_files
+from tensorkiln.loops.program import Program
+from tensorkiln.lower import ops
 from tensorkiln.runtime import Model, cache
-from tensorkiln.schedules import Machine
 
 log = logging.getLogger("tensorkiln")
 _NOTES = "notes.txt"

@@ -8,15 +8,16 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from tensorkiln import graph, limits, plan, rewrite
-from tensorkiln.emit import EmitOptions, Manifest, write_folder
-from tensorkiln.emit.kernels import Call
+from tensorkiln import graph, limits, rewrite
+from tensorkiln.codegen import plan
+from tensorkiln.codegen.emit import EmitOptions, Manifest, write_folder
+from tensorkiln.codegen.emit.kernels import Call
+from tensorkiln.codegen.schedules import Machine
 from tensorkiln.files import replacing
+from tensorkiln.loops.program import Program
 from tensorkiln.loops.show import show
 from tensorkiln.lower import Bindings, lower
-from tensorkiln.program import Program
 from tensorkiln.rewrite import Pattern
-from tensorkiln.schedules import Machine
 
 # The planner gets the same from the parts, with no copy of the weights and in more cases.
 _LEFT_TO_THE_PLANNER = ("attention", "channel_shuffle", "fold_", "matmul_add", "softmax_cross")

@@ -10,15 +10,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tensorkiln import ops, te
+from tensorkiln import te
+from tensorkiln.codegen.schedules import Machine
 from tensorkiln.errors import Error, ModelError
-from tensorkiln.flow import Region
+from tensorkiln.graph.reference import register
 from tensorkiln.loops import Builder
+from tensorkiln.loops.program import Program
 from tensorkiln.loops.statements import Nest, statements, tensors_written
+from tensorkiln.lower import ops
+from tensorkiln.lower.flow import Region
 from tensorkiln.lower.model import finish
-from tensorkiln.program import Program
-from tensorkiln.reference import register
-from tensorkiln.schedules import Machine
 from tensorkiln.te import Size, Tensor
 from tensorkiln.te.tensor import Compute, Placeholder
 from tensorkiln.te.traverse import loads

@@ -17,8 +17,8 @@ from reported import hostile, residual_blocks
 from tensorkiln import builds
 from tensorkiln.cli.application import app
 from tensorkiln.cli.examples import EXAMPLES
+from tensorkiln.codegen.emit.testbench import add_testbench
 from tensorkiln.compiler import Observer, Options
-from tensorkiln.emit.testbench import add_testbench
 from tensorkiln.runtime import toolchain
 
 COMMANDS = typer.main.get_command(app).commands

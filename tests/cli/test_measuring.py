@@ -8,7 +8,7 @@ import pytest
 import tensorkiln as tk
 from harness import floats, ints, model_of, node
 from tensorkiln import te
-from tensorkiln.analysis import peers
+from tensorkiln.tools import peers
 
 pytestmark = pytest.mark.usefixtures("net")
 DIGITS = Path(__file__).parents[2] / "examples" / "digits" / "digits.onnx"

@@ -98,7 +98,7 @@ def test_a_type_that_numpy_lacks_passes_as_raw_bytes(tensorkiln):
 
 
 def test_a_tuning_record_gives_the_same_build_again(tensorkiln, monkeypatch):
-    monkeypatch.setattr("tensorkiln.tuning.search._TRIALS", 2)
+    monkeypatch.setattr("tensorkiln.tools.tune._TRIALS", 2)
     onnx.save(
         model_of([node("MatMul", "x w")], {"x": floats(9, 8)}, {"w": floats(8, 40)}), "m.onnx"
     )

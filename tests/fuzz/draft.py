@@ -9,7 +9,8 @@ import onnx
 import onnx_ir as ir
 from onnx import helper
 
-from tensorkiln import Error, reference
+from tensorkiln import Error
+from tensorkiln.graph import reference
 
 # Both sides of 4, 8 and 16 lanes, and of the register tiles.
 SIZES = (1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 9, 12, 15, 16, 17, 24, 31, 32, 33, 40, 65)

@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 
 from fuzz.draft import Draft, UnfitError, is_float, need, type_of
 from fuzz.steps import STEPS, TYPES
-from tensorkiln import targets
+from tensorkiln.codegen import targets
 
 # Graphs with neighbouring seeds share their settings, and so can share one build.
 PACK = 20

@@ -15,14 +15,14 @@ import onnx.parser
 import onnx_ir as ir
 
 import lite_files
-from frontends.tflite import test_operators as lite
 from fuzz import graphs, mutations
 from harness import model_of, node
+from importers.tflite import test_operators as lite
 from official import node_cases, unpacked
-from tensorkiln.quantization import aimet
-from tensorkiln.quantization.encoding import INTEGER_TYPES, Encoding
 from tensorkiln.rewrite import BUILT_IN
 from tensorkiln.rewrite.examples import example_model
+from tensorkiln.tools.quantize import aimet
+from tensorkiln.tools.quantize.encoding import INTEGER_TYPES, Encoding
 
 DIGITS = Path(__file__).parents[2] / "examples" / "digits" / "digits.onnx"
 _LARGEST_CASE_BYTES = 3000

@@ -17,12 +17,12 @@ from fuzz.draft import is_close, tolerance
 from fuzz.graphs import Graph, Settings, model_of, smaller
 from harness import onnx_runtime, run_testbench
 from tensorkiln import builds
-from tensorkiln.plan import goals
-from tensorkiln.plan.layout import lay_out
-from tensorkiln.plan.ram import Effort, save_ram, stages
-from tensorkiln.plan.ram.partition import _Planner
-from tensorkiln.schedules import parallel
-from tensorkiln.schedules.choices import Choices
+from tensorkiln.codegen.plan import goals
+from tensorkiln.codegen.plan.layout import lay_out
+from tensorkiln.codegen.plan.ram import Effort, save_ram, stages
+from tensorkiln.codegen.plan.ram.partition import _Planner
+from tensorkiln.codegen.schedules import parallel
+from tensorkiln.codegen.schedules.choices import Choices
 
 _SECONDS_OF_CPU = 120
 

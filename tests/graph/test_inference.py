@@ -6,8 +6,8 @@ import pytest
 from onnx.backend.test.loader import load_model_tests
 
 from rewrite.oracle import build, parse
-from tensorkiln.frontends import load_model
 from tensorkiln.graph import infer, symbolic
+from tensorkiln.importers import load_model
 
 N, M = symbolic.named("n"), symbolic.named("m")
 

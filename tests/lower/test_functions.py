@@ -4,7 +4,8 @@ from onnx import helper, numpy_helper
 
 import tensorkiln as tk
 from harness import check, floats, ints, model_of, node
-from tensorkiln import lower, ops
+from tensorkiln import lower
+from tensorkiln.lower import ops
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import pytest
 import tensorkiln as tk
 from harness import floats, ints, model_of, node, run_testbench
 from tensorkiln import dtypes, te
-from tensorkiln.emit import encoding
+from tensorkiln.codegen.emit import encoding
 
 PACKED = [dtype for dtype in dtypes.ALL.values() if dtype.is_packed]
 

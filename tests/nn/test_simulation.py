@@ -9,7 +9,7 @@ import tensorkiln as tk
 from harness import floats, onnx_runtime, schedules_of
 from tensorkiln import nn
 from tensorkiln.dtypes import INT4
-from tensorkiln.quantization.encoding import Encoding
+from tensorkiln.tools.quantize.encoding import Encoding
 
 
 class Network(torch.nn.Module):

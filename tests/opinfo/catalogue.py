@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
-from tensorkiln.frontends.pytorch import aten, mutation, registry
-from tensorkiln.frontends.pytorch.decomposition import decomposition_of
+from tensorkiln.importers.pytorch import aten, mutation, registry
+from tensorkiln.importers.pytorch.decomposition import decomposition_of
 
 CLASSIC = Path(__file__).with_name("classic.txt").read_text().partition("\n")[2].split()
 
@@ -37,7 +37,7 @@ how these are tested. An in-place operator, such as `add_`, goes the way of its 
 
 ## Translated
 
-Each has a function in [`frontends/pytorch/aten`](../src/tensorkiln/frontends/pytorch/aten), in the
+Each has a function in [`importers/pytorch/aten`](../src/tensorkiln/importers/pytorch/aten), in the
 file of its family.
 """
 _CLASSIC = """

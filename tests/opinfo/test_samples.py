@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from opinfo import catalogue
-from tensorkiln.frontends.pytorch import calls, registry
+from tensorkiln.importers.pytorch import calls, registry
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from tensorkiln.frontends import load_model
+from tensorkiln.importers import load_model
 from tensorkiln.rewrite import rewrite, to_proto
 from tensorkiln.rewrite.examples import ExampleBuilder
 

@@ -8,8 +8,8 @@ import pytest
 import rewriting
 from rewrite.oracle import assert_close, build, operators, parse, rewritten, run, sample_inputs
 from tensorkiln.errors import InputError, ModelError
-from tensorkiln.frontends import load_model
 from tensorkiln.graph import constant_array
+from tensorkiln.importers import load_model
 from tensorkiln.rewrite import Pattern, rewrite, rewrite_file, to_proto
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from rewrite.oracle import build, operators, parse, rewritten
 from tensorkiln.errors import ModelError
-from tensorkiln.frontends import load_model
+from tensorkiln.importers import load_model
 from tensorkiln.rewrite import Pattern, rewrite, to_proto
 
 softsign = Pattern(

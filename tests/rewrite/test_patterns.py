@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from rewrite.oracle import rewritten, run, sample_inputs
-from tensorkiln.frontends import load_model
+from tensorkiln.importers import load_model
 from tensorkiln.rewrite import BUILT_IN, rewrite, to_proto
 from tensorkiln.rewrite.examples import example_model
 

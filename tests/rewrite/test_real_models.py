@@ -4,9 +4,9 @@ import pytest
 
 import zoo
 from rewrite.oracle import assert_close, operators, rewritten, run, sample_inputs
-from tensorkiln.frontends import load_model
 from tensorkiln.graph import constant_array
-from tensorkiln.reference import evaluate_node
+from tensorkiln.graph.reference import evaluate_node
+from tensorkiln.importers import load_model
 from tensorkiln.rewrite import rewrite
 
 SLOW = ("ResNet-50", "Whisper-encoder")

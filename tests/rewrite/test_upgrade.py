@@ -3,7 +3,7 @@ import pytest
 
 from rewrite.oracle import build, parse, rewritten
 from tensorkiln.errors import ModelError, UnsupportedError
-from tensorkiln.frontends import load_model
+from tensorkiln.importers import load_model
 from tensorkiln.rewrite import rewrite
 
 UP, DOWN = np.float32([1, 1, 1.5, 2.5]), np.float32([1, 1, 0.6, 0.7])

@@ -12,7 +12,7 @@ import pytest
 import tensorkiln as tk
 from elsewhere import CORTEX_M, require
 from harness import assert_same, floats, model_of, node, onnx_runtime
-from tensorkiln import targets
+from tensorkiln.codegen import targets
 from tensorkiln.runtime.footprint import footprint
 
 PLATFORMS = ["aarch64", "wasm32", "cortex-m4"]

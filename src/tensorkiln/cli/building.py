@@ -12,20 +12,20 @@ from tensorkiln.cli.options import AsJson, Build, Inputs, ModelFile, with_build_
 from tensorkiln.errors import ModelError, ToolchainError
 
 if TYPE_CHECKING:
-    from tensorkiln.analysis.costs import Costs
-    from tensorkiln.analysis.subject import Subject
+    from tensorkiln.codegen.emit import Manifest
     from tensorkiln.compiler import Observer
-    from tensorkiln.emit import Manifest
     from tensorkiln.runtime.footprint import Footprint
+    from tensorkiln.tools.costs import Costs
+    from tensorkiln.tools.subject import Subject
 
 
 def prepare(
     model: Path, inputs: Path | None, build: Build, observer: "Observer", **settings: str | None
 ) -> "tuple[Subject, dict[str, Any] | None]":
     """The model under its options, and the user's inputs without those that became constants."""
-    from tensorkiln.analysis.archives import read_inputs
-    from tensorkiln.analysis.subject import Subject
-    from tensorkiln.tuning import tuned
+    from tensorkiln.tools.archives import read_inputs
+    from tensorkiln.tools.subject import Subject
+    from tensorkiln.tools.tune import tuned
 
     subject = Subject(model, build.options(model, None, **settings), observer)
     given = None if inputs is None else read_inputs(inputs, subject.input_types)
@@ -71,12 +71,12 @@ def compile(
     as_json: AsJson = False,
 ) -> None:
     """Write a model as C, and print what it costs."""
-    from tensorkiln.analysis.costs import Costs
-    from tensorkiln.analysis.verification import add_testbench
     from tensorkiln.files import refuse_overwriting
     from tensorkiln.runtime.footprint import Footprint
     from tensorkiln.runtime.publishing import publish
     from tensorkiln.runtime.webassembly import packaged
+    from tensorkiln.tools.costs import Costs
+    from tensorkiln.tools.verify.verification import add_testbench
 
     with terminal.observing(dump) as observer, tempfile.TemporaryDirectory() as scratch:
         subject, given = prepare(model, inputs, build, observer, name=name, weights=weights)
@@ -155,8 +155,8 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Compile a model and run it on arrays."""
-    from tensorkiln.analysis import archives
     from tensorkiln.files import refuse_overwriting
+    from tensorkiln.tools import archives
 
     is_compiled = model.is_dir() or model.suffix == ".json"
     if is_compiled and (reference or build != Build()):
@@ -179,9 +179,9 @@ def _run_folder(
     folder: Path, inputs: Path | None, observer: "Observer"
 ) -> tuple[dict[str, Any], list[Path]]:
     from tensorkiln import api
-    from tensorkiln.analysis.archives import read_inputs
-    from tensorkiln.analysis.calls import call
-    from tensorkiln.analysis.subject import built
+    from tensorkiln.tools.archives import read_inputs
+    from tensorkiln.tools.calls import call
+    from tensorkiln.tools.subject import built
 
     model = api.load(folder)
     ports = model.manifest.inputs + model.manifest.states

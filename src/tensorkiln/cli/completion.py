@@ -11,6 +11,6 @@ def one_of(*words: str) -> Callable[[str], list[str]]:
 
 
 def targets(incomplete: str) -> list[str]:
-    from tensorkiln.targets import TARGETS
+    from tensorkiln.codegen.targets import TARGETS
 
     return one_of("native", *TARGETS)(incomplete)

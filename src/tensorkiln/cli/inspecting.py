@@ -15,8 +15,8 @@ from tensorkiln.cli.options import AsJson, Build, Inputs, ModelFile, with_build_
 from tensorkiln.errors import InputError
 
 if TYPE_CHECKING:
-    from tensorkiln.report import Inspection
-    from tensorkiln.report.kernels import Kernel
+    from tensorkiln.tools.inspect import Inspection
+    from tensorkiln.tools.inspect.kernels import Kernel
 
 _MOST_ROWS = 10
 _WIDEST_LINE = 100
@@ -47,9 +47,9 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Show what a model needs and costs, and all that is unsupported."""
-    from tensorkiln import report
-    from tensorkiln.analysis.subject import Subject
     from tensorkiln.files import refuse_overwriting
+    from tensorkiln.tools import inspect as report
+    from tensorkiln.tools.subject import Subject
 
     if (float_model is None) != (data is None):
         raise InputError("--float and --data go together: the float model, and samples for it")

@@ -19,7 +19,7 @@ def ops(
     as_json: AsJson = False,
 ) -> None:
     """List the operators that compile."""
-    from tensorkiln.analysis import support
+    from tensorkiln.tools import support
 
     patterns_with(plugins)
     supported, absent = support.supported_operators(), support.missing_operators()
@@ -42,8 +42,8 @@ def ops(
 
 def targets(as_json: AsJson = False) -> None:
     """List the processors that C can be written for."""
+    from tensorkiln.codegen.targets import TARGETS, host_can_run, resolve
     from tensorkiln.runtime.platforms import platform_for
-    from tensorkiln.targets import TARGETS, host_can_run, resolve
 
     native = resolve("native").name
     entries = [

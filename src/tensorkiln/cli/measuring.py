@@ -11,12 +11,12 @@ from tensorkiln.cli.completion import one_of
 from tensorkiln.cli.options import AsJson, Build, Inputs, ModelFile, listed, with_build_options
 
 if TYPE_CHECKING:
-    from tensorkiln.analysis.benchmark import Benchmark
-    from tensorkiln.analysis.comparison import Difference
-    from tensorkiln.analysis.divergence import NodeReport
-    from tensorkiln.analysis.emulation import Emulation, KernelCost
-    from tensorkiln.analysis.profile import Profile
-    from tensorkiln.analysis.verification import Verdict
+    from tensorkiln.tools.bench.benchmark import Benchmark
+    from tensorkiln.tools.bench.emulation import Emulation, KernelCost
+    from tensorkiln.tools.bench.profile import Profile
+    from tensorkiln.tools.verify.comparison import Difference
+    from tensorkiln.tools.verify.divergence import NodeReport
+    from tensorkiln.tools.verify.verification import Verdict
 
 _DIFFERENCE = ("rule", ">max error", ">limit", ">cosine", ">max ULP", "result")
 _WIDEST_NODES = 60
@@ -45,7 +45,7 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Compare the C with ONNX Runtime or the evaluator."""
-    from tensorkiln.analysis import verification
+    from tensorkiln.tools.verify import verification
 
     with terminal.observing() as observer:
         subject, given = prepare(model, inputs, build, observer)
@@ -61,7 +61,7 @@ def verify(
 
 
 def _print_verdict(verdict: "Verdict") -> None:
-    from tensorkiln.analysis.verification import spelled
+    from tensorkiln.tools.verify.verification import spelled
 
     if verdict.per_node is not None:
         _print_nodes(verdict.per_node)
@@ -124,7 +124,7 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Time a model beside other runtimes, taking turns in one process."""
-    from tensorkiln.analysis.benchmark import benchmark
+    from tensorkiln.tools.bench.benchmark import benchmark
 
     peers = None if against is None else [name for name in listed(against) if name != "none"]
     with terminal.observing() as observer:

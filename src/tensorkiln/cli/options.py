@@ -121,9 +121,9 @@ class Build:
         weights: str | None = None,
     ) -> "Options":
         from tensorkiln import builds
+        from tensorkiln.codegen.plan import Goal
         from tensorkiln.compiler import Options
         from tensorkiln.lower import Bindings
-        from tensorkiln.plan import Goal
 
         # A sequence is sampled by its first tensor.
         tensors = {key: x[0] if isinstance(x, list) else x for key, x in (samples or {}).items()}
@@ -218,7 +218,7 @@ def _shape(text: str, name: str) -> list[int | tuple[int, int]]:
 
 def _value(text: str) -> Any:
     if text.endswith(".npy"):
-        from tensorkiln.analysis.archives import read_array
+        from tensorkiln.tools.archives import read_array
 
         return read_array(Path(text))
     for spelling in (text, text.lower(), f"[{text}]" if text else text):

@@ -21,7 +21,7 @@ from tensorkiln.cli.options import (
 )
 
 if TYPE_CHECKING:
-    from tensorkiln.quantization.report import LayerReport, Report
+    from tensorkiln.tools.quantize.report import LayerReport, Report
 
 
 def quantize(
@@ -118,10 +118,10 @@ def quantize(
 ) -> None:
     """Quantize a float model, and say what that costs. The result is standard QDQ ONNX."""
     from tensorkiln import rewrite
-    from tensorkiln.frontends import load_model
-    from tensorkiln.quantization import pipeline, saving
-    from tensorkiln.quantization.quality import labels_beside
-    from tensorkiln.quantization.settings import Settings
+    from tensorkiln.importers import load_model
+    from tensorkiln.tools.quantize import pipeline, saving
+    from tensorkiln.tools.quantize.quality import labels_beside
+    from tensorkiln.tools.quantize.settings import Settings
 
     settings = Settings(
         weights=weights,

@@ -13,8 +13,8 @@ from tensorkiln.graph.facts import fixed
 from tensorkiln.graph.families import RANDOM, VIEWS
 from tensorkiln.graph.inference import Inference, constant_of
 from tensorkiln.graph.normalize import constant_array
+from tensorkiln.graph.reference import evaluate_node
 from tensorkiln.graph.signatures import opset_of, signature_of, subgraphs
-from tensorkiln.reference import evaluate_node
 
 # A tensor with more elements than this is a weight: folding must not grow or duplicate it.
 LARGE = 1 << 14

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from tensorkiln import dtypes, limits, te
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import ModelError, UnsupportedError
-from tensorkiln.frontends.ranges import Range
+from tensorkiln.importers.ranges import Range
 from tensorkiln.lower.containers import unwrapped
 from tensorkiln.te import Dim, Size, Tensor
 from tensorkiln.te.checks import LARGEST_SIZE

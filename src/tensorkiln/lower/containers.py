@@ -14,9 +14,9 @@ import onnx_ir as ir
 from tensorkiln import te
 from tensorkiln.dtypes import FLOAT32, INT64, DType
 from tensorkiln.errors import UnsupportedError
-from tensorkiln.flow import Optional, Region, TensorList, Value
-from tensorkiln.flow.values import Extent, Items, room_for, span_of
-from tensorkiln.program import Container, Port
+from tensorkiln.loops.program import Container, Port
+from tensorkiln.lower.flow import Optional, Region, TensorList, Value
+from tensorkiln.lower.flow.values import Extent, Items, room_for, span_of
 from tensorkiln.te import Dim, Expr, Status, Tensor
 
 

@@ -9,8 +9,8 @@ import onnx
 import onnx_ir as ir
 from onnx.defs import OpSchema
 
-from tensorkiln import ops
 from tensorkiln.errors import ModelError
+from tensorkiln.lower import ops
 from tensorkiln.lower.nodes import schema_of
 from tensorkiln.te import Tensor
 

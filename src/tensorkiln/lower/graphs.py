@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from tensorkiln import limits, ops, reference, te
+from tensorkiln import limits, te
 from tensorkiln.errors import Error, ModelError, UnsupportedError
-from tensorkiln.flow import Optional, Region, Value
-from tensorkiln.flow.values import content_of
-from tensorkiln.graph import constant_array, describe
+from tensorkiln.graph import constant_array, describe, reference
 from tensorkiln.graph.signatures import NEWEST_OPSET, opset_of, subgraphs
-from tensorkiln.lower import functions, narrow, nodes
+from tensorkiln.lower import functions, narrow, nodes, ops
+from tensorkiln.lower.flow import Optional, Region, Value
+from tensorkiln.lower.flow.values import content_of
 from tensorkiln.lower.integers import Integers
 from tensorkiln.lower.missing import NotComputedError, refusal
 from tensorkiln.te import Tensor

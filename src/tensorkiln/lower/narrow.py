@@ -13,7 +13,7 @@ import onnx
 
 from tensorkiln import te
 from tensorkiln.dtypes import DType
-from tensorkiln.ops.registry import Definition
+from tensorkiln.lower.ops.registry import Definition
 from tensorkiln.te import Expr, Tensor
 from tensorkiln.te.expr import Load, is_op
 from tensorkiln.te.known import is_small

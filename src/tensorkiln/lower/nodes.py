@@ -11,8 +11,8 @@ import onnx
 import onnx_ir as ir
 
 from tensorkiln.errors import ModelError
-from tensorkiln.flow import Optional, TensorList, Value
 from tensorkiln.graph import constant_array
+from tensorkiln.lower.flow import Optional, TensorList, Value
 from tensorkiln.te import Tensor
 
 _OPTIONAL = onnx.defs.OpSchema.FormalParameterOption.Optional

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from tensorkiln import te
 from tensorkiln.dtypes import UINT8
-from tensorkiln.flow import Region
-from tensorkiln.ops.packing import pack_bits, unpack_bits
-from tensorkiln.program import Port
+from tensorkiln.loops.program import Port
+from tensorkiln.lower.flow import Region
+from tensorkiln.lower.ops.packing import pack_bits, unpack_bits
 from tensorkiln.te import Status, Tensor, strings
 
 

@@ -8,11 +8,11 @@ import onnx_ir as ir
 
 from tensorkiln import te
 from tensorkiln.errors import ModelError, UnsupportedError
-from tensorkiln.flow import Region, Value
-from tensorkiln.flow.slots import Mark, Slot, overwrite
-from tensorkiln.flow.values import span_of
+from tensorkiln.loops.program import Port
 from tensorkiln.lower.bindings import Bindings, require_known
-from tensorkiln.program import Port
+from tensorkiln.lower.flow import Region, Value
+from tensorkiln.lower.flow.slots import Mark, Slot, overwrite
+from tensorkiln.lower.flow.values import span_of
 from tensorkiln.te import Dim, Size, Tensor
 
 

@@ -14,7 +14,7 @@ from torch.nn.utils import parametrize
 from tensorkiln.nn.quantizers import FakeQuantizer
 from tensorkiln.nn.sketching import Argument, Attribute, Sketch
 from tensorkiln.nn.tracing import attach
-from tensorkiln.quantization.qdq import Plan
+from tensorkiln.tools.quantize.qdq import Plan
 
 
 def insert_quantizers(module: Module, sketch: Sketch, plan: Plan) -> None:

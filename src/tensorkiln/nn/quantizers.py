@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from tensorkiln.nn.operators import operator
-from tensorkiln.quantization.encoding import INTEGER_TYPES, Encoding
+from tensorkiln.tools.quantize.encoding import INTEGER_TYPES, Encoding
 
 
 class FakeQuantizer(Module):

@@ -23,11 +23,11 @@ from tensorkiln.nn.preparation import copy_of, prepared
 from tensorkiln.nn.quantizers import FakeQuantizer
 from tensorkiln.nn.sketching import Attribute, Sketch, is_layer
 from tensorkiln.nn.tracing import UntraceableError
-from tensorkiln.quantization.encoding import INTEGER_TYPES
-from tensorkiln.quantization.graphs import name_of
-from tensorkiln.quantization.placement import Group, Placement
-from tensorkiln.quantization.planning import Planner
-from tensorkiln.quantization.settings import Precision, Settings
+from tensorkiln.tools.quantize.encoding import INTEGER_TYPES
+from tensorkiln.tools.quantize.graphs import name_of
+from tensorkiln.tools.quantize.placement import Group, Placement
+from tensorkiln.tools.quantize.planning import Planner
+from tensorkiln.tools.quantize.settings import Precision, Settings
 
 _FOLDING_ERROR = 1e-2
 

@@ -14,7 +14,7 @@ from torch.nn import Module, Parameter
 from torch.utils import _pytree as pytree
 
 from tensorkiln.errors import InputError, ModelError
-from tensorkiln.frontends.pytorch.rehearsal import from_example
+from tensorkiln.importers.pytorch.rehearsal import from_example
 from tensorkiln.nn import sparse_functions as functions
 
 

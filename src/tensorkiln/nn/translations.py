@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.frontends.pytorch.calls import Result
-from tensorkiln.frontends.pytorch.registry import aten
-from tensorkiln.frontends.pytorch.values import Size, Value, cut, is_fixed, op, refuse
-from tensorkiln.frontends.spconv import DOMAIN
+from tensorkiln.importers.pytorch.calls import Result
+from tensorkiln.importers.pytorch.registry import aten
+from tensorkiln.importers.pytorch.values import Size, Value, cut, is_fixed, op, refuse
+from tensorkiln.importers.spconv import DOMAIN
 from tensorkiln.nn import detection, quantizers, sparse_functions
-from tensorkiln.quantization.encoding import INTEGER_TYPES, Encoding
+from tensorkiln.tools.quantize.encoding import INTEGER_TYPES, Encoding
 
 # The opset from which QuantizeLinear has types of 4 and 16 bits, and blocks.
 _MORE_TYPES = 21

@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from tensorkiln.files import refuse_overwriting, replacing
-from tensorkiln.frontends import load_model
+from tensorkiln.importers import load_model
 from tensorkiln.rewrite.driver import rewrite
 from tensorkiln.rewrite.report import Report
 

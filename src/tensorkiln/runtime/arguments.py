@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from tensorkiln.codegen.emit.manifest import DimInfo, PortInfo
 from tensorkiln.dtypes import Array, as_strings
-from tensorkiln.emit.manifest import DimInfo, PortInfo
 from tensorkiln.errors import InputError, ModelError
 
 

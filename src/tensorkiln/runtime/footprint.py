@@ -9,8 +9,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from tensorkiln import targets
-from tensorkiln.emit import Manifest
+from tensorkiln.codegen import targets
+from tensorkiln.codegen.emit import Manifest
 from tensorkiln.runtime.platforms import CortexM
 
 _LOADED_SEGMENT = 1

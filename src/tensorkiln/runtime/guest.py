@@ -16,11 +16,11 @@ from typing import IO
 
 import numpy as np
 
-from tensorkiln import targets
+from tensorkiln.codegen import targets
+from tensorkiln.codegen.emit import Manifest, containers
+from tensorkiln.codegen.emit.manifest import PortInfo
+from tensorkiln.codegen.emit.rendering import render
 from tensorkiln.dtypes import Array
-from tensorkiln.emit import Manifest, containers
-from tensorkiln.emit.manifest import PortInfo
-from tensorkiln.emit.rendering import render
 from tensorkiln.errors import ToolchainError
 from tensorkiln.runtime import cache
 from tensorkiln.runtime.platforms import SUPPORT, platform_for

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from tensorkiln.codegen.emit import Manifest
+from tensorkiln.codegen.emit.encoding import corner
+from tensorkiln.codegen.emit.manifest import PortInfo
 from tensorkiln.dtypes import Array
-from tensorkiln.emit import Manifest
-from tensorkiln.emit.encoding import corner
-from tensorkiln.emit.manifest import PortInfo
 from tensorkiln.errors import InputError
 from tensorkiln.runtime import arguments
 

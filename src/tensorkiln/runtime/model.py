@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln import targets
+from tensorkiln.codegen import targets
+from tensorkiln.codegen.emit import Manifest, containers, encoding
+from tensorkiln.codegen.emit.manifest import PortInfo
 from tensorkiln.dtypes import Array
-from tensorkiln.emit import Manifest, containers, encoding
-from tensorkiln.emit.manifest import PortInfo
 from tensorkiln.errors import InputError
 from tensorkiln.runtime import arguments, cache, notebook, webassembly
 from tensorkiln.runtime.guest import Guest, Image

@@ -6,7 +6,7 @@ from importlib import resources
 
 import jinja2
 
-from tensorkiln.emit import Manifest
+from tensorkiln.codegen.emit import Manifest
 
 _HEAVIEST = 5
 

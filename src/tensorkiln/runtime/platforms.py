@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tensorkiln import targets
-from tensorkiln.emit import Manifest
+from tensorkiln.codegen import targets
+from tensorkiln.codegen.emit import Manifest
+from tensorkiln.codegen.targets import Target
 from tensorkiln.errors import ToolchainError
 from tensorkiln.runtime import cache
 from tensorkiln.runtime.toolchain import Toolchain, first_compiler, ziglang
-from tensorkiln.targets import Target
 
 SUPPORT = Path(__file__).with_name("support")
 # QEMU's clock advances by 2^7 ns with each instruction, which is several ticks of any counter.

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from tensorkiln.emit import Manifest
+from tensorkiln.codegen.emit import Manifest
 from tensorkiln.errors import InputError, ModelError
 from tensorkiln.files import staged
 

@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from tensorkiln.emit import Manifest
+from tensorkiln.codegen.emit import Manifest
 from tensorkiln.errors import ToolchainError
 
 _LINES_OF_DIAGNOSTICS = 20

@@ -7,9 +7,9 @@ import logging
 import shutil
 from pathlib import Path
 
-from tensorkiln import targets
-from tensorkiln.emit import Manifest
-from tensorkiln.emit.folder import descriptions, write_texts
+from tensorkiln.codegen import targets
+from tensorkiln.codegen.emit import Manifest
+from tensorkiln.codegen.emit.folder import descriptions, write_texts
 from tensorkiln.errors import ToolchainError
 from tensorkiln.runtime import cache
 from tensorkiln.runtime.platforms import WebAssembly

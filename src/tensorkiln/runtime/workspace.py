@@ -10,8 +10,8 @@ from typing import TypeAlias
 
 import numpy as np
 
+from tensorkiln.codegen.emit import Manifest
 from tensorkiln.dtypes import Array
-from tensorkiln.emit import Manifest
 from tensorkiln.errors import ToolchainError
 from tensorkiln.runtime import cache
 from tensorkiln.runtime.toolchain import find_toolchain

@@ -17,7 +17,7 @@ from tensorkiln.lower.integers.curves import Curves, table_or
 from tensorkiln.lower.integers.forms import Forms
 from tensorkiln.lower.integers.hoisting import quantized_earlier
 from tensorkiln.lower.integers.requantize import requantized
-from tensorkiln.ops.softmax import Softmax
+from tensorkiln.lower.ops.softmax import Softmax
 from tensorkiln.te import Expr, Tensor
 from tensorkiln.te.expr import Const, Load, Reduce, is_op
 from tensorkiln.te.tensor import Assembly, Compute

@@ -11,7 +11,7 @@ from tensorkiln import te
 from tensorkiln.dtypes import FLOAT32, INT32
 from tensorkiln.lower.integers.affine import ONE, Affine, Term
 from tensorkiln.lower.integers.softmax import Scores
-from tensorkiln.ops.softmax import Softmax
+from tensorkiln.lower.ops.softmax import Softmax
 from tensorkiln.te import Expr, Tensor
 from tensorkiln.te.expr import Apply, Const, Load, is_op
 from tensorkiln.te.known import is_known

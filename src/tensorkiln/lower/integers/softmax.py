@@ -10,8 +10,8 @@ import numpy as np
 from tensorkiln import te
 from tensorkiln.dtypes import FLOAT32, INT32, INT64, UINT8, UINT32
 from tensorkiln.lower.integers.affine import Affine, Term
-from tensorkiln.ops.broadcasting import elementwise, read
-from tensorkiln.ops.reductions import reduced
+from tensorkiln.lower.ops.broadcasting import elementwise, read
+from tensorkiln.lower.ops.reductions import reduced
 from tensorkiln.te import Expr, Tensor, fixed
 
 # Powers and reciprocals have this many bits after the point, and logarithms that many.

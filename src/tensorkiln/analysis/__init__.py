@@ -1,1 +1,0 @@
-"""What is built on the compiler: checking its results, and timing them."""

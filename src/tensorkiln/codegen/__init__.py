@@ -1,0 +1,1 @@
+"""From a program to C: targets, planning, schedules and the printer."""

@@ -1,0 +1,120 @@
+"""The function that a user calls: it checks the sizes and calls the kernels in order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tensorkiln.codegen.emit.c_types import c_type
+from tensorkiln.codegen.emit.functions import INDENT, BodyPrinter, without_dead_code
+from tensorkiln.codegen.emit.interface import Interface
+from tensorkiln.codegen.emit.kernels import KernelTable, comment_lines
+from tensorkiln.codegen.emit.manifest import KernelInfo
+from tensorkiln.codegen.emit.preamble import Preamble
+from tensorkiln.codegen.emit.weights import WeightWriter
+from tensorkiln.codegen.plan import Arena
+from tensorkiln.loops import statements as ir
+from tensorkiln.loops.buffers import Buffer, Weights
+from tensorkiln.loops.traffic import bytes_touched
+from tensorkiln.te import Tensor
+
+_PARAMETER = "io_"
+
+
+def _arguments(interface: Interface) -> Iterator[tuple[Tensor, tuple[str, str]]]:
+    """Each buffer of the caller's, with the parameter that holds it and the C for its address."""
+    for port in interface.program.context:
+        yield port.tensor, ("context", f"(&context->{port.name})")
+    for port, info in zip(interface.program.ports, interface.ports, strict=True):
+        name = _PARAMETER + info.c_name
+        yield port.tensor, (name, f"{name}->data" if port.container else name)
+        for member, buffer in port.container.members.items() if port.container else ():
+            yield buffer, (name, f"(&{name}->count)" if member == "count" else f"{name}->{member}")
+
+
+class EntryPrinter:
+    """With `profile`, each kernel is followed by a call that books the time since the last."""
+
+    def __init__(
+        self,
+        interface: Interface,
+        arena: Arena,
+        preamble: Preamble,
+        weights: WeightWriter,
+        profile: bool,
+    ) -> None:
+        self.kernels = KernelTable(interface.name, preamble)
+        self.calls: list[KernelInfo] = []
+        self._interface, self._arena, self._weights = interface, arena, weights
+        self._profile = profile
+        self._prefix = f"{interface.name.upper()}_ERROR_"
+        self._printer = BodyPrinter(preamble, self._pointer, self._prefix, self._call)
+        self._arguments = dict(_arguments(interface))
+        self._used: set[str] = set()
+
+    def definition(self) -> str:
+        interface, program = self._interface, self._interface.program
+        block = without_dead_code(
+            program.body, [*program.output_dims, *program.updated_dims.values()]
+        )
+        needed = ir.free_variables(block)
+        head, tail = [], []
+        for size, dim in zip(program.dims, interface.dims, strict=True):
+            field, local = f"dims->{dim.c_name}", self._printer.text(size)
+            if dim.given:
+                outside = f"{field} < {dim.min} || {field} > {dim.max}"
+                head.append(f"if ({outside}) return {self._prefix}DIMS;")
+                head += [f"const ptrdiff_t {local} = (ptrdiff_t){field};"] * (size in needed)
+            if dim.updated or not dim.given:
+                local = self._printer.text(program.updated_dims.get(size, size))
+                head.append(f"ptrdiff_t {local} = 0;")
+                tail.append(f"{field} = {local};")
+        body = self._printer.body(block)
+        if "memory" in self._used:
+            head.insert(0, "unsigned char *const memory = arena;")
+        if "weights" in self._used:
+            external = "weights" in interface.context
+            source = "context->weights" if external else f"(const void *){interface.name}_weights"
+            head.insert(0, f"const unsigned char *const weights = {source};")
+        names = (_PARAMETER + port.c_name for port in interface.ports)
+        idle = [name for name in names if name not in self._used]
+        idle += ["arena"] * ("memory" not in self._used) + ["context"] * bool(interface.context)
+        head += [f"(void){name};" for name in idle] + self._mark(-1)
+        lines = [INDENT + line for line in head] + body
+        lines += [INDENT + line for line in (*tail, "return 0;")]
+        return "\n".join([interface.signature(_PARAMETER), "{", *lines, "}", ""])
+
+    def _pointer(self, buffer: Tensor) -> str:
+        text = self._argument(buffer)
+        return text if buffer in self._arguments else f"({text})"
+
+    def _argument(self, buffer: Tensor) -> str:
+        if buffer in self._arguments:
+            parameter, text = self._arguments[buffer]
+            self._used.add(parameter)
+            return text
+        kind = c_type(buffer.dtype)
+        if isinstance(buffer, Weights):
+            self._used.add("weights")
+            return f"(const {kind} *)(weights + {self._weights.offset(buffer)})"
+        assert isinstance(buffer, Buffer)
+        self._used.add("memory")
+        return f"({kind} *)(memory + {self._arena.offsets[buffer]})"
+
+    def _call(self, kernel: ir.Kernel) -> list[str]:
+        call = self.kernels.call(kernel)
+        arguments = [*map(self._argument, call.buffers), *map(self._printer.text, call.sizes)]
+        arguments = ["context"] * (kernel.part is not None) + arguments
+        invocation = f"{call.function.name}({', '.join(arguments)})"
+        lines = [f"{invocation};"]
+        if call.function.can_fail:
+            lines = ["{", f"{INDENT}const int status = {invocation};"]
+            lines += [f"{INDENT}if (status != 0) return status;", "}"]
+        moved = bytes_touched(kernel)
+        nodes = list(kernel.nodes)
+        work = kernel.operations * kernel.strips
+        info = KernelInfo(call.function.name, kernel.schedule, nodes, work, moved, kernel.strips)
+        self.calls.append(info)
+        return ["", *comment_lines(", ".join(nodes)), *lines, *self._mark(len(self.calls) - 1)]
+
+    def _mark(self, number: int) -> list[str]:
+        return [f"{self._interface.name}_mark({number});"] if self._profile else []

@@ -1,0 +1,138 @@
+"""Statements as the body of a C function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+
+from tensorkiln import te
+from tensorkiln.codegen.emit.expressions import ExpressionPrinter, Helpers
+from tensorkiln.codegen.emit.text import comment, identifier
+from tensorkiln.loops import statements as ir
+from tensorkiln.loops.sharing import share_each
+from tensorkiln.loops.show import Names
+from tensorkiln.loops.statements import element_of
+from tensorkiln.loops.vectorize import lane
+from tensorkiln.te import Expr, Size, Tensor
+from tensorkiln.te.expr import Load, Var, is_op
+
+INDENT = "    "
+
+
+class CNames(Names):
+    def __call__(self, variable: Var) -> str:
+        prefix = "size_" if isinstance(variable, Size) else ""
+        return self.of(variable, prefix + identifier(variable.name))
+
+
+def without_dead_code(block: ir.Block, wanted: Collection[Var] = ()) -> ir.Block:
+    """Drop the variables that nothing reads, which C compilers warn about."""
+    read = set(wanted).union(*[expr.free for expr in ir.expressions(block)])
+    loops = (each for each in ir.statements(block) if isinstance(each, ir.For))
+    read.update(*[te.as_index(loop.axis.extent).free for loop in loops])
+
+    def is_dead(statement: ir.Statement) -> bool:
+        return isinstance(statement, ir.Let | ir.Assign) and statement.variable not in read
+
+    def prune(inner: ir.Block) -> ir.Block:
+        return tuple(each.with_blocks(prune) for each in inner if not is_dead(each))
+
+    dirty = any(map(is_dead, ir.statements(block)))
+    return without_dead_code(prune(block), wanted) if dirty else block
+
+
+class BodyPrinter:
+    """`pointer` gives the C for a buffer, and `call` the lines that run a kernel."""
+
+    def __init__(
+        self,
+        helpers: Helpers,
+        pointer: Callable[[Tensor], str],
+        error_prefix: str = "",
+        call: Callable[[ir.Kernel], list[str]] | None = None,
+    ) -> None:
+        self.names = CNames()
+        self.text = ExpressionPrinter(helpers, self.names, pointer)
+        self._helpers, self._error_prefix, self._call = helpers, error_prefix, call
+
+    def body(self, block: ir.Block) -> list[str]:
+        return list(self._indented(share_each(block)))
+
+    def _indented(self, block: ir.Block) -> Iterator[str]:
+        for statement in block:
+            yield from (INDENT + line if line else line for line in self._lines(statement))
+
+    def _braces(self, header: str, block: ir.Block) -> Iterator[str]:
+        yield f"{header} {{".lstrip()
+        yield from self._indented(block)
+        yield "}"
+
+    def _lines(self, statement: ir.Statement) -> Iterator[str]:
+        text = self.text
+        match statement:
+            case ir.Let(variable, value, mutable):
+                kind = "const " * (not mutable) + self._helpers.type(variable.dtype, variable.lanes)
+                yield f"{kind} {text(variable)} = {text(value, variable.lanes)};"
+            case ir.Assign(variable, value):
+                yield f"{text(variable)} = {text(value, variable.lanes)};"
+            case ir.Store(target, value):
+                yield from self._store(target, value)
+            case ir.Prefetch(element, ahead):
+                self._helpers.support("prefetch")
+                yield f"prefetch({text.address(element)}, {text(ahead * element.dtype.size)});"
+            case ir.Check(condition, status, message):
+                code = f"{self._error_prefix}{status.name}"
+                yield f"if ({text(~condition)}) return {code}; /* {comment(message)} */"
+            case ir.Break():
+                yield "break;"
+            case ir.For(axis, body):
+                if statement.unroll > 1:
+                    yield f"#pragma GCC unroll {statement.unroll}"
+                i, extent = text(axis), text.operand(te.as_index(axis.extent))
+                once = axis.extent == 1 and not _mentions(body, axis)
+                header = "" if once else f"for (ptrdiff_t {i} = 0; {i} < {extent}; {i}++)"
+                yield from self._braces(header, body)
+            case ir.Forever(body):
+                yield from self._braces("for (;;)", body)
+            case ir.If(condition, then, otherwise):
+                yield from self._braces(f"if ({text(condition)})", then)
+                yield from self._braces("else", otherwise) if otherwise else ()
+            case ir.Kernel() if self._call:
+                yield from self._call(statement)
+            case _:
+                raise TypeError(f"{type(statement).__name__} should have been scheduled")
+
+    def _store(self, target: Expr, value: Expr) -> Iterator[str]:
+        text, lanes = self.text, target.lanes
+        if isinstance(target, Load):
+            yield f"{text(target)} = {text(value)};"
+            return
+        first, count = target.args
+        kind = self._helpers.type(target.dtype, lanes)
+        if is_op(value, "saturate") and value.lanes == lanes:
+            narrow, wide = self._helpers.narrow(target.dtype, lanes), text(value.args[0])
+            if count.lo == lanes:
+                yield f"{narrow}({text.address(first)}, {wide});"
+            else:
+                whole = f"{narrow}(({self._helpers.type(target.dtype, 1)}[{lanes}]){{0}}, {wide})"
+                yield f"memcpy({text.address(first)}, {whole}, {text(count * target.dtype.size)});"
+        elif count.lo == lanes:
+            yield f"*({kind} *){text.address(first)} = {text(value, lanes)};"
+        elif count.lo == count.hi and lanes == target.dtype.size == 4:
+            # To copy from a sum, gcc for Arm would keep it on the stack all through its loop.
+            last = Var("last", target.dtype, lanes=lanes)
+            places = (Load(element_of(target).tensor, [first.args[0] + n]) for n in range(count.lo))
+            writes = (ir.Store(place, lane(last, n)) for n, place in enumerate(places))
+            yield from self._braces("", (ir.Let(last, value), *writes))
+        else:
+            size = text(count * target.dtype.size)
+            # gcc 12 crashes on a compound literal whose vector it can fold to a constant.
+            name = text(Var("whole", target.dtype, lanes=lanes))
+            yield f"const {kind} {name} = {text(value, lanes)};"
+            yield f"memcpy({text.address(first)}, &{name}, {size});"
+
+
+def _mentions(block: ir.Block, axis: Var) -> bool:
+    """Whether the block needs its loop, to have the variable or to break out of."""
+    return axis in ir.free_variables(block) or any(
+        isinstance(statement, ir.Break) for statement in ir.statements(block)
+    )

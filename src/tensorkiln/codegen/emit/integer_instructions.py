@@ -1,0 +1,84 @@
+"""What quantized arithmetic is in plain C, for wherever the target has no instruction for it."""
+
+from __future__ import annotations
+
+import functools
+import operator
+
+from tensorkiln import te
+from tensorkiln.codegen.emit.approximations import ROUNDER
+from tensorkiln.codegen.emit.c_types import short_name
+from tensorkiln.codegen.emit.expansions import Expansion, raw
+from tensorkiln.dtypes import INT32, INT64, UINT8, DType
+from tensorkiln.loops.promotion import SMALL_INTEGERS
+from tensorkiln.loops.vectorize import lane, pack
+from tensorkiln.te import Expr
+from tensorkiln.te.expr import Apply, is_op
+from tensorkiln.te.semantics import MOST_STEPS
+
+
+def selected(node: Apply) -> tuple[str, Expansion] | None:
+    """The name and the body of the C function that performs the operation."""
+    name = f"{node.op}_{short_name(node.dtype, node.lanes)}"
+    match node.op:
+        case "dot":
+            first = node.args[0]
+            return name.replace("_", f"_{short_name(first.dtype, first.lanes)}_"), _dot
+        case "saturate":
+            return name, functools.partial(_saturate, node.dtype)
+        case "nibbles":
+            return name, _nibbles
+        case "rescale":
+            return name, _rescale
+        case "encode":
+            return name, _encode
+    return None
+
+
+def dot_by_lane(node: Apply) -> tuple[Apply, str, Expansion] | None:
+    """A dot product with a part of a vector, as a function of the whole vector."""
+    if node.op != "dot" or not is_op(part := node.args[0], "part"):
+        return None
+    (whole, number), depth = part.args, part.lanes
+
+    def body(a: Expr, b: Expr, start: Expr) -> Expr:
+        return _dot(pack([lane(a, number.lo * depth + k) for k in range(depth)]), b, start)
+
+    name = f"dot_{short_name(part.dtype, depth)}_lane{number.lo}"
+    return Apply("dot", (whole, *node.args[1:]), node.dtype, node.lanes), name, body
+
+
+def is_widening_load(node: Expr) -> bool:
+    source = node.args[0] if is_op(node, "cast") and node.dtype is INT32 else node
+    return source is not node and is_op(source, "load") and source.dtype in SMALL_INTEGERS
+
+
+def _dot(a: Expr, b: Expr, start: Expr) -> Expr:
+    def product(column: int, k: int) -> Expr:
+        return te.cast(lane(a, k), INT32) * te.cast(lane(b, column * a.lanes + k), INT32)
+
+    columns = ([product(n, k) for k in range(a.lanes)] for n in range(start.lanes))
+    return pack([functools.reduce(operator.add, terms) for terms in columns]) + start
+
+
+def _nibbles(packed: Expr, shift: Expr) -> Expr:
+    shifted = raw("shr", te.bitcast(packed, UINT8), te.cast(shift, UINT8))
+    return te.bitcast((shifted & 15) - 8, packed.dtype)
+
+
+def _saturate(dtype: DType, x: Expr) -> Expr:
+    return te.cast(te.clamp(x, dtype.lowest, dtype.highest), dtype)
+
+
+def _rescale(x: Expr, multiplier: Expr, addend: Expr) -> Expr:
+    def one(number: int) -> Expr:
+        product = te.cast(lane(x, number), INT64) * te.cast(lane(multiplier, number), INT64)
+        return te.cast((product + (1 << 31)) >> 32, INT32)
+
+    return pack([one(number) for number in range(x.lanes)]) + addend
+
+
+def _encode(steps: Expr, zero: Expr) -> Expr:
+    bounded = te.clamp(te.where(te.equal(steps, steps), steps, 0), -MOST_STEPS, MOST_STEPS)
+    rounder = te.const(ROUNDER, steps.dtype)
+    return te.bitcast(bounded + rounder, INT32) + (zero - te.bitcast(rounder, INT32))

@@ -1,0 +1,117 @@
+"""The interface of the generated function, as the header and the manifest state it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tensorkiln import te
+from tensorkiln.codegen.emit.c_types import c_type
+from tensorkiln.codegen.emit.manifest import ContainerInfo, DimInfo, ErrorInfo, PortInfo
+from tensorkiln.codegen.emit.text import identifiers
+from tensorkiln.loops.program import Port, Program
+from tensorkiln.loops.statements import Check, statements
+from tensorkiln.te import Size, Status
+
+_MEANINGS = {
+    Status.DIMS: "a size in dims is outside its range",
+    Status.SHAPE: "the sizes do not fit an operator",
+    Status.INDEX: "an index is out of range",
+    Status.CAPACITY: "a size that the data decides is above its bound",
+    Status.VALUE: "a value is not one that its operator allows",
+}
+
+
+@dataclass(frozen=True)
+class ContextField:
+    declaration: str
+    meaning: str
+
+
+# In the order of the struct. A build has only those that it needs.
+CONTEXT_FIELDS = {
+    "weights": ContextField(
+        "const void *weights", "The contents of {name}.weights, aligned like the arena."
+    ),
+    "parallel_for": ContextField(
+        "void (*parallel_for)(void *pool, void (*task)(void *closure, int part), void *closure, "
+        "int parts)",
+        "Calls task(closure, part) for each part below parts, on any threads, and waits for all.",
+    ),
+    "pool": ContextField(
+        "void *pool", "Passed to parallel_for. If that is null, one thread works."
+    ),
+    "seed": ContextField("uint64_t seed", "Chooses the random numbers."),
+    "counter": ContextField(
+        "uint64_t counter", "Each call counts it on. The same seed and counter draw the same."
+    ),
+}
+
+
+class Interface:
+    def __init__(self, program: Program, name: str, context: Sequence[str]) -> None:
+        self.program, self.name = program, name
+        wanted = [*context, *(port.name for port in program.context)]
+        self.context = [field for field in CONTEXT_FIELDS if field in wanted]
+        taken = ("arena", "context", "dims", f"{name}_dims", f"{name}_context", f"{name}_string")
+        # A tensor's macros end in _SHAPE, _CAPACITY and _BYTES, as some of the model's own do.
+        macros = ["error", *["weight", "string"] * any(x.dtype.is_packed for x in program.ports)]
+        words = identifiers((x.name for x in program.ports), "tensor", name, [*taken, *macros])
+        self.ports = [
+            _describe(port, word, program.quantization.get(port.name))
+            for port, word in zip(program.ports, words, strict=True)
+        ]
+        described = iter(self.ports)
+        self.states, self.inputs, self.outputs = (
+            [next(described) for _ in ports]
+            for ports in (program.states, program.inputs, program.outputs)
+        )
+        fields = identifiers((dim.name for dim in program.dims), "dim", name)
+        self.dims = [
+            DimInfo(
+                dim.name,
+                field,
+                dim.lo,
+                dim.hi,
+                dim in program.input_dims,
+                dim in program.updated_dims,
+            )
+            for dim, field in zip(program.dims, fields, strict=True)
+        ]
+
+    @property
+    def errors(self) -> list[ErrorInfo]:
+        checks = [each for each in statements(self.program.body) if isinstance(each, Check)]
+        messages = dict.fromkeys((check.status, check.message) for check in checks)
+        return [
+            ErrorInfo(code.name, code.value, meaning, [text for x, text in messages if x is code])
+            for code, meaning in _MEANINGS.items()
+        ]
+
+    def signature(self, prefix: str = "") -> str:
+        """`prefix` keeps the definition's parameters apart from its other names."""
+        parameters = ["void *arena"]
+        parameters += [f"{self.name}_context *context"] * bool(self.context)
+        parameters += [f"{self.name}_dims *dims"] * bool(self.dims)
+        for port in self.ports:
+            qualifier = "const " * (port in self.inputs)
+            struct = f"struct {self.name}_{port.c_name}_value"
+            kind = struct if port.container else self.element_type(port)
+            parameters.append(f"{qualifier}{kind} *{prefix}{port.c_name}")
+        return f"int {self.name}_run({', '.join(parameters)})"
+
+    def element_type(self, port: PortInfo) -> str:
+        return f"{self.name}_string" if port.max_string else c_type(port.element_type)
+
+
+def _describe(port: Port, c_name: str, quantization: tuple[float, int] | None) -> PortInfo:
+    shape = [size.name if isinstance(size, Size) else te.upper(size) for size in port.shape]
+    capacity = math.prod(map(te.upper, port.shape)) if port.packed else port.tensor.capacity
+    container = None
+    if held := port.container:
+        limits = held.max_count, list(held.min_shape)
+        container = ContainerInfo(held.optional, held.sequence, *limits, list(held.members))
+    name, max_string = port.dtype.name, port.dtype.max_string
+    fields = port.name, c_name, name, list(shape), capacity, max_string, container, port.source
+    return PortInfo(*fields, *quantization or (None, None))

@@ -1,0 +1,65 @@
+"""The JavaScript module that calls a model for WebAssembly, and its types."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tensorkiln.codegen.emit import encoding
+from tensorkiln.codegen.emit.containers import port_bytes
+from tensorkiln.codegen.emit.manifest import Manifest, PortInfo
+from tensorkiln.codegen.emit.rendering import render
+
+_ARRAYS = {
+    "float32": "Float32Array",
+    "float64": "Float64Array",
+    "int64": "BigInt64Array",
+    "uint64": "BigUint64Array",
+}
+_PAGE = 1 << 16
+
+
+def file_names(name: str) -> list[str]:
+    return [f"{name}.mjs", f"{name}.d.mts"]
+
+
+def module_texts(manifest: Manifest) -> dict[str, str]:
+    """The module takes fresh pages of memory, and lays out the arguments there."""
+    end = 0
+
+    def place(size: int) -> int:
+        nonlocal end
+        start, end = end, end + size + -size % manifest.arena_align
+        return start
+
+    external = "weights" in manifest.context
+    layout = {
+        "arena": place(manifest.arena_bytes),
+        "context": place(24),
+        "dims": place(8 * len(manifest.dims)),
+        "weights": place(manifest.weight_bytes * external),
+    }
+    groups = {
+        role: [_described(port) | {"offset": place(port_bytes(port))} for port in ports]
+        for role, ports in (
+            ("states", manifest.states),
+            ("inputs", manifest.inputs),
+            ("outputs", manifest.outputs),
+        )
+    }
+    values = {"manifest": manifest, "layout": layout, "pages": -(-end // _PAGE), **groups}
+    templates = ("module.mjs", "module.d.mts")
+    texts = (render(template, manifest.name, **values) for template in templates)
+    return dict(zip(file_names(manifest.name), texts, strict=True))
+
+
+def _described(port: PortInfo) -> dict[str, Any]:
+    """What JavaScript has no array for goes as bits or bytes, just as in C."""
+    dtype, shape = port.element_type, port.shape
+    if port.container:
+        array, bits, shape = "Uint8Array", 8, [port_bytes(port)]
+    elif encoding.is_encoded(dtype):
+        array, bits = "Uint8Array", dtype.bits
+    else:
+        whole = f"{'Int' if dtype.kind == 'int' else 'Uint'}{8 * dtype.size}Array"
+        array, bits = _ARRAYS.get(dtype.name, whole), 8 * dtype.size
+    return {"name": port.name, "array": array, "bits": bits, "shape": shape, "port": port}

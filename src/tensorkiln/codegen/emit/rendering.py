@@ -1,0 +1,27 @@
+"""The fixed text around generated code: headers, build files and the testbench."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import jinja2
+
+from tensorkiln.codegen.emit.text import comment
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("tensorkiln.codegen.emit"),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters["comment"] = comment
+    return environment
+
+
+def render(template: str, name: str, **values: Any) -> str:
+    page = _environment().get_template(f"{template}.jinja")
+    return page.render(name=name, NAME=name.upper(), **values)

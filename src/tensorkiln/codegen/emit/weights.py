@@ -1,0 +1,81 @@
+"""The weights as one block of bytes, and the three ways to get it into a program."""
+
+from __future__ import annotations
+
+import hashlib
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from tensorkiln.codegen.emit.encoding import in_memory
+from tensorkiln.codegen.emit.rendering import render
+from tensorkiln.errors import ModelError
+from tensorkiln.loops.buffers import ALIGNMENT, Weights
+from tensorkiln.loops.program import Program
+from tensorkiln.loops.statements import tensors_used
+
+MODES = ("source", "incbin", "file")
+LARGEST_SOURCE = 4 << 20
+# Code reaches its data by offsets of 32 bits, so a program can hold no more than this.
+LARGEST_LINKED = (1 << 31) - (1 << 27)
+_WORDS_IN_A_LINE = 5
+
+
+def stay_in_a_file(program: Program, mode: str | None) -> bool:
+    """Whether the caller is to load them, as `mode` may ask and their size may force."""
+    if mode not in (None, *MODES):
+        raise ModelError(f"weights must be one of {', '.join(MODES)}")
+    size = sum(each.nbytes for each in tensors_used(program.body) if isinstance(each, Weights))
+    if size > LARGEST_LINKED and mode not in (None, "file"):
+        raise ModelError(f"{size:,} bytes of weights are too many to link. Use --weights file.")
+    return size > LARGEST_LINKED or mode == "file"
+
+
+class WeightWriter:
+    """Makes each buffer when it is first asked for, and keeps equal ones once."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._offsets: dict[Weights | bytes, int] = {}
+        self._digest = hashlib.sha256()
+
+    def offset(self, weights: Weights) -> int:
+        if weights not in self._offsets:
+            start, fingerprint = self._file.tell(), self._write(weights)
+            if fingerprint in self._offsets:
+                self._file.truncate(self._file.seek(start))
+            else:
+                self._offsets[fingerprint] = start
+                self._file.write(bytes(-self._file.tell() % ALIGNMENT))
+                self._digest.update(fingerprint)
+            self._offsets[weights] = self._offsets[fingerprint]
+        return self._offsets[weights]
+
+    def _write(self, weights: Weights) -> bytes:
+        digest = hashlib.sha256()
+        for piece in weights.pieces():
+            content = in_memory(piece, weights.dtype).data
+            digest.update(content)
+            self._file.write(content)
+        return digest.digest()
+
+    def finish(self) -> tuple[int, str]:
+        """The size of the block, with room to read a vector past its end, and its digest."""
+        self._file.write(bytes(ALIGNMENT if self._offsets else 0))
+        return self._file.tell(), self._digest.hexdigest()
+
+
+def embed(block: Path, name: str, mode: str, digest: str) -> None:
+    """Write the C file that brings the block into the program."""
+    source = block.with_name(f"{name}_weights.c")
+    if mode == "incbin":
+        source.write_text(
+            render("incbin.c", name, digest=digest, alignment=ALIGNMENT), newline="\n"
+        )
+    elif mode == "source":
+        words = [f"{word:#x}," for word in np.fromfile(block, "<u8").tolist()]
+        starts = range(0, len(words), _WORDS_IN_A_LINE)
+        lines = ["".join(words[start : start + _WORDS_IN_A_LINE]) for start in starts]
+        source.write_text(render("weights.c", name, lines=lines, alignment=ALIGNMENT), newline="\n")
+        block.unlink()

@@ -1,0 +1,126 @@
+"""Recognising sums of products: convolutions of any rank and grouping, and matrix products."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+
+from tensorkiln import te
+from tensorkiln.codegen.schedules.access import activations, step
+from tensorkiln.codegen.schedules.constants import fits_a_table
+from tensorkiln.codegen.schedules.machine import Machine
+from tensorkiln.dtypes import FLOAT32, INT32
+from tensorkiln.loops.promotion import SMALL_INTEGERS
+from tensorkiln.loops.statements import Nest
+from tensorkiln.te import Axis, Expr
+from tensorkiln.te.expr import Reduce, is_op
+from tensorkiln.te.tensor import points
+from tensorkiln.te.traverse import replace
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """A nest around one sum whose terms are `broadcast * panel`, in this order."""
+
+    nest: Nest
+
+    @property
+    def sum(self) -> Reduce:
+        return self.nest.reductions[0]
+
+    @property
+    def broadcast(self) -> Expr:
+        return self.sum.body.args[0]
+
+    @property
+    def panel(self) -> Expr:
+        return self.sum.body.args[1]
+
+    @property
+    def rows(self) -> list[Axis]:
+        return [axis for axis in self.nest.axes if axis not in self.panel.free]
+
+    @property
+    def columns(self) -> list[Axis]:
+        own = self.panel.free - self.broadcast.free
+        return [axis for axis in self.nest.axes if axis in own]
+
+    @property
+    def batch(self) -> list[Axis]:
+        shared = self.panel.free & self.broadcast.free
+        return [axis for axis in self.nest.axes if axis in shared]
+
+    @property
+    def is_integer(self) -> bool:
+        return self.sum.dtype is INT32
+
+    @property
+    def has_constant_panel(self) -> bool:
+        return fits_a_table(self.panel, [*self.nest.axes, *self.sum.axes])
+
+    def __str__(self) -> str:
+        """The problem, as a tuning record names it."""
+        groups = {
+            "batch": self.batch,
+            "rows": self.rows,
+            "columns": self.columns,
+            "sum": self.sum.axes,
+        }
+        sizes = {name: "x".join(str(points([x])) for x in axes) for name, axes in groups.items()}
+        panel = "constant" if self.has_constant_panel else "varying"
+        return ", ".join([*(f"{name} {size}" for name, size in sizes.items() if size), panel])
+
+    @property
+    def swapped(self) -> Contraction:
+        return self.with_factors(self.panel, self.broadcast)
+
+    def with_factors(self, broadcast: Expr, panel: Expr) -> Contraction:
+        total = self.sum.rebuild([broadcast * panel, self.sum.initial])
+        value = replace(self.nest.value, {self.sum: total})
+        return Contraction(dataclasses.replace(self.nest, value=value))
+
+
+def as_contraction(nest: Nest) -> Contraction | None:
+    if len(nest.reductions) != 1:
+        return None
+    (total,) = nest.reductions
+    if total.op != "add" or not is_op(total.body, "mul"):
+        return None
+    fitting = (x.reads_memory and (x.dtype is FLOAT32 or _is_code(x)) for x in total.body.args)
+    return Contraction(nest) if all(fitting) else None
+
+
+def _is_code(factor: Expr) -> bool:
+    widened = factor.dtype is INT32 and is_op(factor, "cast")
+    return widened and factor.args[0].dtype in SMALL_INTEGERS
+
+
+def best_contraction(nest: Nest, machine: Machine) -> Contraction | None:
+    """The cheaper way to see the nest as a contraction, if its vectors would be filled."""
+    given = as_contraction(nest)
+    if given is None:
+        return None
+    best = min(given, given.swapped, key=lambda each: _relative_cost(each, machine.lanes))
+    along_sum = all(
+        any(step(load, axis) == 1 and te.upper(axis.extent) >= 8 for axis in best.sum.axes)
+        for load in activations(best.sum.body)
+    )
+    worth = _relative_cost(best, machine.lanes) < (3 if along_sum else 2 * machine.lanes)
+    return best if worth and best.columns else None
+
+
+def _relative_cost(contraction: Contraction, lanes: int) -> float:
+    """The time that it takes, as a multiple of that of its multiply-adds in full vectors."""
+    columns = points(contraction.columns)
+    cost = -(-columns // lanes) * lanes / columns + (not contraction.columns)
+    if not contraction.has_constant_panel:
+        read = activations(contraction.panel)
+        in_line = all(any(step(x, axis) == 1 for axis in contraction.columns) for x in read)
+        cost += (1 if in_line else 2 * lanes) / points(contraction.rows)
+        # Integer weights are made to be a panel: packed for the instruction, with their sums known.
+        cost += lanes * (contraction.is_integer and not activations(contraction.broadcast))
+    if len(contraction.nest.target.args) == 1:
+        target = contraction.nest.target
+        scattered = all(step(target, axis) != 1 for axis in contraction.columns)
+        cost += scattered * 2 * lanes / points(contraction.sum.axes)
+    return cost

@@ -1,0 +1,91 @@
+"""Stages that work row by row, such as softmax and layer normalisation, in one loop over rows."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from tensorkiln import te
+from tensorkiln.codegen.schedules import vectors
+from tensorkiln.codegen.schedules.machine import Machine
+from tensorkiln.codegen.schedules.parallel import in_order
+from tensorkiln.codegen.schedules.single import emit_nest
+from tensorkiln.loops import Builder, steps
+from tensorkiln.loops.buffers import Scratch
+from tensorkiln.loops.statements import Nest
+from tensorkiln.te import Axis, Dim, Expr, Tensor, index
+from tensorkiln.te.expr import Load
+from tensorkiln.te.tensor import points
+from tensorkiln.te.traverse import loads, replace_loads
+
+
+@dataclass(frozen=True)
+class Rows:
+    """`stages` are what is left of the nests for one value of `row`."""
+
+    row: Axis
+    stages: tuple[Nest, ...]
+
+
+def one_row(nest: Nest, row: Axis) -> Nest | None:
+    """The part of the nest in one row, if some of its outermost axes count the rows."""
+    nest = vectors.in_memory_order(nest)
+    for count in range(len(nest.axes) + 1):
+        extents = [axis.extent for axis in nest.axes[:count]]
+        surplus = index.exact_quotient(te.product(extents), row.extent)
+        if surplus == 1:
+            return steps.at(nest, dict(zip(nest.axes, te.unravel(row, extents), strict=False)))
+        if surplus is not None and count and index.exact_quotient(extents[-1], surplus) is not None:
+            return one_row(steps.split(nest, nest.axes[count - 1], surplus)[0], row)
+    return None
+
+
+def within_row(load: Load, row: Axis, length: Dim) -> Expr | None:
+    """The position in its row, if the load stays inside row number `row` of rows of `length`."""
+    position = load.args[0] - row * length
+    inside = index.at_most(0, position) and index.at_most(position + 1, length)
+    return position if inside and row not in position.free else None
+
+
+def row_length(stage: Nest) -> Dim:
+    return te.product(axis.extent for axis in stage.axes)
+
+
+def recognize(nests: Sequence[Nest], rows: Dim) -> Rows | None:
+    """The nests as stages over `rows` rows, if each reads only its own row of the others."""
+    row = Axis("row", rows)
+    stages: list[Nest] = []
+    lengths: dict[Tensor, Dim] = {}
+    for nest in nests:
+        if (stage := one_row(nest, row)) is None or stage.target.tensor in lengths:
+            return None
+        for load in loads(stage.value):
+            if load.tensor in lengths and within_row(load, row, lengths[load.tensor]) is None:
+                return None
+        stages.append(stage)
+        lengths[stage.target.tensor] = row_length(stage)
+    dense = (within_row(stage.target, row, row_length(stage)) for stage in stages[:-1])
+    return Rows(row, tuple(stages)) if all(place is not None for place in dense) else None
+
+
+def in_scratch(rows: Rows, private: Collection[Tensor]) -> list[Nest]:
+    """The stages, with one row of scratch memory for each buffer that only they use."""
+    moved = {
+        buffer: (Scratch(points(stage.axes), buffer.dtype, buffer.name), row_length(stage))
+        for stage in rows.stages[:-1]
+        if (buffer := stage.target.tensor) in private
+    }
+
+    def move(load: Load) -> Expr | None:
+        if load.tensor not in moved:
+            return None
+        scratch, length = moved[load.tensor]
+        return Load(scratch, [load.args[0] - rows.row * length])
+
+    return [stage.with_expressions(lambda expr: replace_loads(expr, move)) for stage in rows.stages]
+
+
+def emit(code: Builder, rows: Rows, private: Collection[Tensor], machine: Machine) -> None:
+    with code.over(rows.row, parallel=True), in_order(code):
+        for stage in in_scratch(rows, private):
+            emit_nest(code, stage, machine)

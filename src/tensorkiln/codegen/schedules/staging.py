@@ -1,0 +1,82 @@
+"""Gathering the rows of an integer product into scratch memory, in the type that it multiplies."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from tensorkiln import te
+from tensorkiln.codegen.schedules import vectors
+from tensorkiln.codegen.schedules.access import activations
+from tensorkiln.codegen.schedules.machine import Machine
+from tensorkiln.codegen.schedules.parallel import in_order
+from tensorkiln.dtypes import INT32, DType
+from tensorkiln.loops import Builder
+from tensorkiln.loops.statements import Nest
+from tensorkiln.loops.vectorize import vector_at
+from tensorkiln.te import Axis, Dim, Expr, index
+from tensorkiln.te.expr import Load
+from tensorkiln.te.tensor import points
+from tensorkiln.te.traverse import substitute
+
+# Up to this many moves are written out.
+_UNROLLED_MOVES = 24
+
+
+def shift(given: DType, wanted: DType) -> int | None:
+    """What must be added to a value of one type for it to fit another, if anything can."""
+    if wanted.lowest <= given.lowest and given.highest <= wanted.highest:
+        return 0
+    return int(wanted.lowest - given.lowest) if given.bits == wanted.bits else None
+
+
+def run_of(source: Expr, axes: Sequence[Axis]) -> tuple[Axis, ...]:
+    """The innermost axes, as far as they run through neighbouring elements."""
+    run: tuple[Axis, ...] = ()
+    for axis in reversed(axes) if isinstance(source, Load) and activations(source) else ():
+        if index.stride(source.args[0], axis) != te.product(inner.extent for inner in run):
+            break
+        run = (axis, *run)
+    return run
+
+
+def gather(
+    code: Builder, first: Load, source: Expr, row: Axis, axes: Sequence[Axis], machine: Machine
+) -> None:
+    """For each row, lay the elements of `source` along `axes` side by side from `first` on."""
+    position = te.ravel(axes, [axis.extent for axis in axes])
+    place = Load(first.tensor, [first.args[0] + position])
+    run = run_of(source, axes)
+    length = te.product(axis.extent for axis in run)
+    if not isinstance(source, Load) or not run or not isinstance(length, int):
+        with in_order(code):
+            vectors.emit(code, Nest((row, *axes), place, _converted(source, place.dtype)), machine)
+        return
+    widest = INT32.size * machine.lanes // place.dtype.size
+    # Compilers convert the narrowest vectors element by element.
+    fewest = 4 if source.dtype is place.dtype else 8
+    width = 1 if length < fewest else min(1 << (length.bit_length() - 1), widest)
+    chunk = Axis("chunk", -(-length // width))
+    looped, unrolled = [row, *axes[: -len(run)], chunk], list[Axis]()
+    while looped and isinstance(looped[-1].extent, int):
+        if points([looped[-1], *unrolled]) > _UNROLLED_MOVES:
+            break
+        unrolled.insert(0, looped.pop())
+
+    def moved(load: Load, point: dict[Axis, Dim]) -> Expr:
+        # The last chunk overlaps the one before it.
+        start = te.minimum(chunk * width, length - width)
+        offset = substitute(load.args[0], dict.fromkeys(run, 0)) + start
+        return vector_at(Load(load.tensor, [substitute(offset, point)]), width)
+
+    with code.nested(looped):
+        for numbers in itertools.product(*(range(points([axis])) for axis in unrolled)):
+            point: dict[Axis, Dim] = dict(zip(unrolled, numbers, strict=True))
+            code.store(moved(place, point), _converted(moved(source, point), place.dtype))
+
+
+def _converted(x: Expr, dtype: DType) -> Expr:
+    if not shift(x.dtype, dtype):
+        return te.cast(x, dtype)
+    # Half the range is the top bit.
+    return te.bitcast(x ^ (x.dtype.lowest or x.dtype.highest // 2 + 1), dtype)

@@ -1,0 +1,195 @@
+"""The instructions for quantized arithmetic, by the name of the C function that they stand for.
+
+`dot(a, b, c)` and `rescale(a, b, c)` are those of `te.fixed`. `widen(p)` reads small integers into
+32-bit lanes, and `narrow(p, x)` writes them back, saturating. Every dot product is exact: AVX2's
+`vpmaddubsw` serves only for weights with which it cannot saturate.
+"""
+
+from __future__ import annotations
+
+from tensorkiln.codegen.targets.description import Dot, intrinsics
+from tensorkiln.dtypes import INT8, INT16, UINT8, DType
+
+
+def _x86(bits: int) -> dict[str, str]:
+    """What AVX2 and AVX-512 spell alike."""
+    mm, lanes = f"_mm{bits}", bits // 32
+    a, b, c = (f"(__m{bits}i){{{number}}}" for number in range(3))
+    half, vector = f"{mm}_set1_epi64{'x' * (bits == 256)}(1LL << 31)", f"(i32x{lanes})"
+    even = f"{mm}_srli_epi64({mm}_mul_epi32({a}, {b}) + {half}, 32)"
+    odd = f"{mm}_mul_epi32({mm}_srli_epi64({a}, 32), {mm}_srli_epi64({b}, 32)) + {half}"
+    both = f"blend_epi32({even}, {odd}, 0xAA)"
+    both = both if bits == 256 else f"mask_blend_epi32(0xAAAA, {even}, {odd})"
+    read = {
+        8: "_mm_loadl_epi64((const void *){0})",
+        16: "_mm_loadu_si128((const void *){0})",
+        32: "_mm256_loadu_si256((const void *){0})",
+    }
+    return {
+        f"rescale_i32x{lanes}": f"{vector}{mm}_add_epi32({mm}_{both}, {c})",
+        f"min_i32x{lanes}": f"{vector}{mm}_min_epi32({a}, {b})",
+        f"max_i32x{lanes}": f"{vector}{mm}_max_epi32({a}, {b})",
+        **{
+            f"widen_{kind}x{lanes}": f"{vector}{mm}_cvtep{kind}_epi32({read[lanes * size]})"
+            for kind, size in (("i8", 1), ("u8", 1), ("i16", 2), ("u16", 2))
+        },
+    }
+
+
+_SSE2_WEIGHTS = "_mm_unpacklo_epi8(_mm_setzero_si128(), _mm_set1_epi64x((long long){1}))"
+SSE2 = intrinsics(
+    "defined(__SSE2__)",
+    "emmintrin.h",
+    dot_i16x2_i32x4="(i32x4)_mm_add_epi32((__m128i){2}, "
+    f"_mm_madd_epi16(_mm_set1_epi32((int){{0}}), _mm_srai_epi16({_SSE2_WEIGHTS}, 8)))",
+)
+SSE2_DOTS = (Dot(INT16, depth=2, lanes=4, tiles=((5, 2), (3, 3), (1, 8)), cost=2),)
+
+_HALVES = "_mm256_castsi256_si128((__m256i){1}), _mm256_extracti128_si256((__m256i){1}, 1)"
+_SHORTS = f"_mm_packs_epi32({_HALVES})"
+AVX2 = intrinsics(
+    "defined(__AVX2__)",
+    "immintrin.h",
+    **_x86(256),
+    dot_i16x2_i32x8="(i32x8)_mm256_add_epi32((__m256i){2}, "
+    "_mm256_madd_epi16(_mm256_set1_epi32((int){0}), _mm256_cvtepi8_epi16((__m128i){1})))",
+    dot_u8x4_i32x8="(i32x8)_mm256_add_epi32((__m256i){2}, _mm256_madd_epi16("
+    "_mm256_maddubs_epi16(_mm256_set1_epi32((int){0}), (__m256i){1}), _mm256_set1_epi16(1)))",
+    narrow_i8x8=f"_mm_storel_epi64((void *){{0}}, _mm_packs_epi16({_SHORTS}, {_SHORTS}))",
+    narrow_u8x8=f"_mm_storel_epi64((void *){{0}}, _mm_packus_epi16({_SHORTS}, {_SHORTS}))",
+    narrow_i16x8=f"_mm_storeu_si128((void *){{0}}, {_SHORTS})",
+    narrow_u16x8=f"_mm_storeu_si128((void *){{0}}, _mm_packus_epi32({_HALVES}))",
+)
+AVX2_DOTS = (
+    # 255 * 128 fits in 16 bits.
+    Dot(UINT8, depth=4, lanes=8, tiles=((8, 1), (5, 2), (3, 3), (1, 8)), cost=3, pair_limit=128),
+    Dot(INT16, depth=2, lanes=8, tiles=((8, 1), (6, 2), (3, 3), (1, 8)), cost=2),
+)
+
+_POSITIVE = "_mm512_max_epi32((__m512i){1}, _mm512_setzero_si512())"
+AVX512 = intrinsics(
+    "defined(__AVX512BW__) && defined(__AVX512VNNI__)",
+    "immintrin.h",
+    **_x86(512),
+    dot_u8x4_i32x16="(i32x16)_mm512_dpbusd_epi32((__m512i){2}, "
+    "_mm512_set1_epi32((int){0}), (__m512i){1})",
+    dot_i16x2_i32x16="(i32x16)_mm512_dpwssd_epi32((__m512i){2}, "
+    "_mm512_set1_epi32((int){0}), _mm512_cvtepi8_epi16((__m256i){1}))",
+    narrow_i8x16="_mm_storeu_si128((void *){0}, _mm512_cvtsepi32_epi8((__m512i){1}))",
+    narrow_u8x16=f"_mm_storeu_si128((void *){{0}}, _mm512_cvtusepi32_epi8({_POSITIVE}))",
+)
+_LARGE_TILES = ((8, 2), (6, 4), (1, 8))
+AVX512_DOTS = (Dot(UINT8, 4, 16, _LARGE_TILES), Dot(INT16, 2, 16, _LARGE_TILES))
+
+_A, _B, _C = (f"(int32x4_t){{{number}}}" for number in range(3))
+_WORD = "vdup_n_s32((int32_t)*(const i8x4 *){0})"
+_HALF = f"vqmovn_s32({_B})"
+NEON = intrinsics(
+    "defined(__aarch64__)",
+    "arm_neon.h",
+    rescale_i32x4=f"(i32x4)vaddq_s32(vqrdmulhq_s32({_A}, vshrq_n_s32({_B}, 1)), {_C})",
+    min_i32x4=f"(i32x4)vminq_s32({_A}, {_B})",
+    max_i32x4=f"(i32x4)vmaxq_s32({_A}, {_B})",
+    dot_i8x2_i32x4=f"(i32x4)vpadalq_s16({_C}, "
+    "vmull_s8((int8x8_t)vdup_n_s16((int16_t){0}), (int8x8_t){1}))",
+    **{
+        f"dot_i8x2_lane{n}": f"(i32x4)vpadalq_s16({_C}, "
+        f"vmull_s8((int8x8_t)vdup_lane_s16((int16x4_t){{0}}, {n}), (int8x8_t){{1}}))"
+        for n in range(4)
+    },
+    widen_i8x4=f"(i32x4)vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t){_WORD})))",
+    widen_u8x4=f"(i32x4)vmovl_u16(vget_low_u16(vmovl_u8((uint8x8_t){_WORD})))",
+    **{
+        f"narrow_{kind}x4": f"*({kind}x4 *){{0}} = "
+        f"({kind}x4)vget_lane_s32((int32x2_t){narrow}(vcombine_s16({_HALF}, {_HALF})), 0)"
+        for kind, narrow in (("i8", "vqmovn_s16"), ("u8", "vqmovun_s16"))
+    },
+)
+_NEON_TILES = ((8, 2), (4, 4), (1, 8))
+NEON_DOTS = (Dot(INT8, depth=2, lanes=4, tiles=_NEON_TILES, cost=2, unroll=4),)
+
+DOTPROD = NEON | intrinsics(
+    "defined(__ARM_FEATURE_DOTPROD)",
+    "arm_neon.h",
+    dot_i8x4_i32x4=f"(i32x4)vdotq_s32({_C}, (int8x16_t){{1}}, "
+    "(int8x16_t)vdupq_n_s32((int32_t){0}))",
+    **{
+        f"dot_i8x4_lane{n}": f"(i32x4)vdotq_laneq_s32({_C}, "
+        f"(int8x16_t){{1}}, (int8x16_t){{0}}, {n})"
+        for n in range(4)
+    },
+)
+DOTPROD_DOTS = (Dot(INT8, depth=4, lanes=4, tiles=_NEON_TILES, unroll=4), *NEON_DOTS)
+
+_PRODUCTS = [
+    f"wasm_i64x2_add(wasm_i64x2_extmul_{half}_i32x4({{0}}, {{1}}), wasm_i64x2_splat(1LL << 31))"
+    for half in ("low", "high")
+]
+_WASM_SHORTS = "wasm_i16x8_narrow_i32x4({1}, {1})"
+WASM = intrinsics(
+    "defined(__wasm_simd128__)",
+    "wasm_simd128.h",
+    rescale_i32x4=f"wasm_i32x4_add(wasm_i32x4_shuffle({', '.join(_PRODUCTS)}, 1, 3, 5, 7), {{2}})",
+    min_i32x4="wasm_i32x4_min({0}, {1})",
+    max_i32x4="wasm_i32x4_max({0}, {1})",
+    dot_i16x2_i32x4="wasm_i32x4_add({2}, wasm_i32x4_dot_i16x8(wasm_i32x4_splat((int){0}), "
+    "(v128_t)__builtin_convertvector({1}, __i16x8)))",
+    **{
+        f"narrow_{kind}x4": "wasm_v128_store32_lane({0}, "
+        f"wasm_{kind}x16_narrow_i16x8({_WASM_SHORTS}, {_WASM_SHORTS}), 0)"
+        for kind in ("i8", "u8")
+    },
+)
+WASM_DOTS = (Dot(INT16, depth=2, lanes=4, tiles=((4, 2), (1, 8)), cost=2),)
+
+
+def _assembly(text: str, *operands: str) -> str:
+    """For instructions that gcc has no intrinsic for."""
+    inputs = ", ".join(f'"r"({operand})' for operand in operands)
+    return f'__extension__({{{{ int32_t r; __asm__("{text}" : "=r"(r) : {inputs}); r; }}}})'
+
+
+_EVEN = [f"__sxtb16((int32_t){{{number}}})" for number in range(2)]
+_ODD = [_assembly("sxtb16 %0, %1, ror #8", f"(int32_t){{{number}}}") for number in range(2)]
+DSP = intrinsics(
+    "defined(__ARM_FEATURE_DSP)",
+    "arm_acle.h",
+    dot_i8x4_i32=f"__smlad({', '.join(_ODD)}, __smlad({', '.join(_EVEN)}, {{2}}))",
+    # In each byte, adding 0x78 and flipping the top bit takes 8 away and borrows nothing.
+    nibbles_i8x4="(i8x4)((((uint32_t){0} >> {1} & 0x0F0F0F0F) + 0x78787878) ^ 0x80808080)",
+    rescale_i32=_assembly("smmlar %0, %1, %2, %3", "{0}", "{1}", "{2}"),
+    saturate_i8="(int8_t)__ssat({0}, 8)",
+    saturate_u8="(uint8_t)__usat({0}, 8)",
+    saturate_i16="(int16_t)__ssat({0}, 16)",
+)
+DSP_DOTS = (Dot(INT8, depth=4, lanes=1, tiles=((2, 2), (1, 4)), cost=2, unpacking=2, unroll=4),)
+
+
+def _fenced(access: str) -> str:
+    """gcc 12 takes these loads and stores to touch one byte, and would move others across them."""
+    return f'__extension__({{{{ __asm__("" ::: "memory"); {access}; }}}})'
+
+
+def _stored(call: str) -> str:
+    return _fenced(f'{call}; __asm__("" ::: "memory")')
+
+
+def _clamped(dtype: DType) -> str:
+    return f"vminq_s32(vmaxq_s32({_B}, vdupq_n_s32({dtype.lowest})), vdupq_n_s32({dtype.highest}))"
+
+
+HELIUM = DSP | intrinsics(
+    "defined(__ARM_FEATURE_MVE)",
+    "arm_mve.h",
+    dot_i8x16_i32="vmladavaq_s8({2}, (int8x16_t){0}, (int8x16_t){1})",
+    rescale_i32x4=f"(i32x4)vaddq_s32(vrmulhq_s32({_A}, {_B}), {_C})",
+    min_i32x4=f"(i32x4)vminq_s32({_A}, {_B})",
+    max_i32x4=f"(i32x4)vmaxq_s32({_A}, {_B})",
+    widen_i8x4=_fenced("(i32x4)vldrbq_s32({0})"),
+    widen_u8x4=_fenced("(i32x4)vldrbq_u32({0})"),
+    widen_i16x4=_fenced("(i32x4)vldrhq_s32({0})"),
+    narrow_i8x4=_stored(f"vstrbq_s32({{0}}, {_clamped(INT8)})"),
+    narrow_u8x4=_stored(f"vstrbq_s32((int8_t *){{0}}, {_clamped(UINT8)})"),
+    narrow_i16x4=_stored(f"vstrhq_s32({{0}}, {_clamped(INT16)})"),
+)
+HELIUM_DOTS = (Dot(INT8, depth=16, lanes=1, tiles=((2, 2), (1, 4)), unroll=9),)

@@ -1,0 +1,131 @@
+"""The targets, and which of them this machine is."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import platform
+
+from tensorkiln.codegen.targets import floats, integers
+from tensorkiln.codegen.targets.description import KIB, Target
+from tensorkiln.errors import ModelError
+
+_AVX512 = ("F", "CD", "BW", "DQ", "VL", "VNNI")
+
+
+def _cortex_m(name: str, summary: str, *flags: str, lanes: int = 1, registers: int = 32) -> Target:
+    return Target(
+        name,
+        summary,
+        machine="cortex-m",
+        flags=(f"-mcpu={name}", "-mthumb", "-mfloat-abi=hard", *flags),
+        lanes=lanes,
+        registers=registers,
+        # All memory is equally near, so nothing is gained by blocking or prefetching.
+        level2_bytes=1 << 30,
+        dots=integers.HELIUM_DOTS if lanes > 1 else integers.DSP_DOTS,
+        instructions=floats.HELIUM | integers.HELIUM if lanes > 1 else integers.DSP,
+    )
+
+
+# Within a family, the most capable come first.
+TARGETS = {
+    target.name: target
+    for target in (
+        Target(
+            "x86-64-v4",
+            "AVX-512 with VNNI: Intel servers since 2019, AMD since 2022",
+            machine="x86_64",
+            features=frozenset({"AVX2", "FMA3", *(f"AVX512{part}" for part in _AVX512)}),
+            flags=("-mavx2", "-mfma", *(f"-mavx512{part.lower()}" for part in _AVX512)),
+            lanes=16,
+            registers=32,
+            level2_bytes=1024 * KIB,
+            dots=integers.AVX512_DOTS,
+            instructions=floats.AVX512 | integers.AVX512,
+        ),
+        Target(
+            "x86-64-v3",
+            "AVX2 and FMA: Intel since 2013, AMD since 2015",
+            machine="x86_64",
+            features=frozenset({"AVX2", "FMA3"}),
+            flags=("-mavx2", "-mfma"),
+            lanes=8,
+            dots=integers.AVX2_DOTS,
+            instructions=floats.AVX | integers.AVX2,
+        ),
+        Target(
+            "x86-64",
+            "SSE2: every 64-bit x86 processor",
+            machine="x86_64",
+            fused_multiply_add=False,
+            dots=integers.SSE2_DOTS,
+            instructions=floats.SSE2 | integers.SSE2,
+        ),
+        Target(
+            "aarch64-dotprod",
+            "NEON with sdot: Cortex-A55 and later, Apple M, Graviton 2",
+            machine="aarch64",
+            features=frozenset({"ASIMDDP"}),
+            flags=("-march=armv8.2-a+dotprod",),
+            registers=32,
+            multiplies_by_lane=True,
+            dots=integers.DOTPROD_DOTS,
+            instructions=floats.NEON | integers.DOTPROD,
+        ),
+        Target(
+            "aarch64",
+            "NEON: every 64-bit Arm processor",
+            machine="aarch64",
+            registers=32,
+            multiplies_by_lane=True,
+            dots=integers.NEON_DOTS,
+            instructions=floats.NEON | integers.NEON,
+        ),
+        Target(
+            "wasm32",
+            "WebAssembly with SIMD: browsers and Node.js",
+            machine="wasm32",
+            flags=("-msimd128", "-mbulk-memory", "-mnontrapping-fptoint", "-msign-ext"),
+            # Engines keep two of the sixteen registers of x86 for themselves.
+            registers=14,
+            dots=integers.WASM_DOTS,
+            instructions=floats.WASM | integers.WASM,
+            fused_multiply_add=False,
+        ),
+        _cortex_m("cortex-m55", "Helium, for integers and floats", lanes=4, registers=8),
+        _cortex_m("cortex-m7", "the DSP extension and a float32 FPU", "-mfpu=fpv5-sp-d16"),
+        _cortex_m("cortex-m4", "the DSP extension and a float32 FPU", "-mfpu=fpv4-sp-d16"),
+        Target("portable", "ISO C99 without vectors, for any compiler", machine=None, lanes=1),
+    )
+}
+
+
+def resolve(name: str) -> Target:
+    if name == "native":
+        return next(target for target in TARGETS.values() if host_can_run(target))
+    if name not in TARGETS:
+        raise ModelError(f"there is no target {name!r}. Choose from native, {', '.join(TARGETS)}.")
+    return TARGETS[name]
+
+
+def host_can_run(target: Target) -> bool:
+    return not lacking(target)
+
+
+def lacking(target: Target) -> str:
+    """What this processor would need to run the target's code, in words."""
+    machine = platform.machine().lower()
+    machine = {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
+    if target.machine not in (None, machine):
+        return f"the {target.machine} instruction set"
+    return ", ".join(sorted(target.features - _host_features()))
+
+
+@functools.cache
+def _host_features() -> frozenset[str]:
+    # NumPy has asked the processor and the operating system already, on every platform.
+    found = getattr(
+        importlib.import_module("numpy._core._multiarray_umath"), "__cpu_features__", {}
+    )
+    return frozenset(name for name, present in found.items() if present)

@@ -1,5 +1,0 @@
-"""Each way that a model arrives, turned into an `onnx_ir` graph."""
-
-from tensorkiln.frontends.onnx_file import ModelSource, load_model
-
-__all__ = ["ModelSource", "load_model"]

@@ -1,0 +1,22 @@
+"""Attention. `onnx.reference` lays the causal mask over a broadcast one as if it had one query."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.dtypes import Array
+from tensorkiln.graph.reference.registry import operator
+
+
+@operator("Attention", since=23, widens=False)
+def attention(
+    q: Array, k: Array, v: Array, mask: Array | None = None, *caches: Any, **options: Any
+) -> Any:
+    from onnx.reference.ops.op_attention import _compute_attention  # slow to import
+
+    if mask is not None and mask.ndim:
+        mask = np.broadcast_to(mask, (*mask.shape[:-2], q.shape[-2], mask.shape[-1]))
+    options["_validate_attention25"] = False
+    return _compute_attention(q, k, v, mask, *caches, **options)

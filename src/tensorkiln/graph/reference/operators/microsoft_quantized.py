@@ -1,0 +1,149 @@
+"""The operators that ONNX Runtime's quantizers write, other than attention."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.dtypes import Array
+from tensorkiln.graph.reference.arithmetic import (
+    as_matrix,
+    sigmoid,
+    softmax,
+)
+from tensorkiln.graph.reference.operators.elementwise import leaky_relu
+from tensorkiln.graph.reference.operators.quantized import (
+    dequantize,
+    dynamic_quantize,
+    matmul_integer,
+    quantize,
+    rounded,
+)
+from tensorkiln.graph.reference.operators.windows import average_pool, global_average_pool
+from tensorkiln.graph.reference.registry import MICROSOFT, operator
+
+
+def _requantized(y: Array, like: Array, scale: Array, zero: Array | None = None) -> Any:
+    return quantize(y, scale, np.zeros((), like.dtype) if zero is None else zero)
+
+
+def _define_qlinear(op_type: str, operands: int, function: Callable[..., Any]) -> None:
+    """An operator whose operands, and then result, each come with a scale and a zero point."""
+
+    @operator(op_type, domain=MICROSOFT)
+    def qlinear(*inputs: Any, **attributes: Any) -> Any:
+        reals = (dequantize(*inputs[3 * i : 3 * i + 3]) for i in range(operands))
+        return _requantized(function(*reals, **attributes), inputs[0], *inputs[3 * operands :])
+
+
+def _in_either_layout(pool: Callable[..., Any]) -> Callable[..., Any]:
+    def pooled(x: Array, *, channels_last: int = 0, **options: Any) -> Any:
+        channels = -1 if channels_last else 1
+        return np.moveaxis(pool(np.moveaxis(x, channels, 1), **options), 1, channels)
+
+    return pooled
+
+
+def _softmax(x: Array, *, opset: int, axis: int = -1) -> Any:
+    return softmax(x, axis) if opset >= 13 else softmax(as_matrix(x, axis)).reshape(x.shape)
+
+
+_define_qlinear("QLinearAdd", 2, np.add)
+_define_qlinear("QLinearMul", 2, np.multiply)
+_define_qlinear("QLinearSigmoid", 1, sigmoid)
+_define_qlinear("QLinearLeakyRelu", 1, leaky_relu)
+_define_qlinear("QLinearSoftmax", 1, _softmax)
+_define_qlinear("QLinearAveragePool", 1, _in_either_layout(average_pool))
+_define_qlinear("QLinearGlobalAveragePool", 1, _in_either_layout(global_average_pool))
+
+
+@operator("QLinearConcat", domain=MICROSOFT)
+def qlinear_concat(scale: Array, zero: Array, *inputs: Array, axis: int) -> Any:
+    parts = [dequantize(*inputs[i : i + 3]) for i in range(0, len(inputs), 3)]
+    return _requantized(np.concatenate(parts, axis), inputs[0], scale, zero)
+
+
+@operator("QLinearWhere", domain=MICROSOFT)
+def qlinear_where(condition: Array, *inputs: Array) -> Any:
+    chosen = np.where(condition, dequantize(*inputs[:3]), dequantize(*inputs[3:6]))
+    return _requantized(chosen, inputs[0], *inputs[6:])
+
+
+@operator("QGemm", domain=MICROSOFT)
+def qgemm(
+    a: Array,
+    a_scale: Array,
+    a_zero: Array,
+    b: Array,
+    b_scale: Array,
+    b_zero: Array,
+    c: Array | None = None,
+    y_scale: Array | None = None,
+    y_zero: Array | None = None,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Any:
+    total = matmul_integer(a.T if transA else a, b.T if transB else b, a_zero, b_zero)
+    real = (total if c is None else total + c).astype(np.float32)
+    if y_scale is None:
+        return real * (alpha * a_scale * b_scale)
+    dtype = a.dtype if y_zero is None else y_zero.dtype
+    return rounded(real * (alpha * a_scale * b_scale / y_scale), y_zero, dtype)
+
+
+@operator("MatMulIntegerToFloat", domain=MICROSOFT)
+def matmul_integer_to_float(
+    a: Array,
+    b: Array,
+    a_scale: Array,
+    b_scale: Array,
+    a_zero: Array | None = None,
+    b_zero: Array | None = None,
+    bias: Array | None = None,
+) -> Any:
+    y = matmul_integer(a, b, a_zero, b_zero).astype(np.float32) * (a_scale * b_scale)
+    return y if bias is None else y + bias
+
+
+@operator("DynamicQuantizeMatMul", domain=MICROSOFT)
+def dynamic_quantize_matmul(
+    a: Array, b: Array, b_scale: Array, b_zero: Array | None = None, bias: Array | None = None
+) -> Any:
+    steps, a_scale, a_zero = dynamic_quantize(a)
+    return matmul_integer_to_float(steps, b, a_scale, b_scale, a_zero, b_zero, bias)
+
+
+@operator("MatMulNBits", domain=MICROSOFT)
+def matmul_n_bits(
+    a: Array,
+    b: Array,
+    scales: Array,
+    zeros: Array | None = None,
+    blocks: Array | None = None,
+    bias: Array | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,
+    weight_prepacked: int = 0,
+) -> Any:
+    def unpacked(packed: Array) -> Array:
+        fields = packed.reshape(N, -1, 1) >> np.arange(0, 8, bits, dtype=np.uint8)
+        return (fields & ((1 << bits) - 1)).reshape(N, -1)
+
+    if weight_prepacked or bits not in (2, 4, 8):
+        raise NotImplementedError("its weights must have 2, 4 or 8 bits, in the portable packing")
+    blocks = np.arange(K) // block_size if blocks is None else blocks[:K]
+    weights = unpacked(b)[:, :K].astype(a.dtype)
+    if zeros is None:
+        weights -= 1 << (bits - 1)
+    else:
+        weights -= (unpacked(zeros) if zeros.dtype == np.uint8 else zeros.reshape(N, -1))[:, blocks]
+    weights *= scales.reshape(N, -1)[:, blocks]
+    return a @ weights.T if bias is None else a @ weights.T + bias

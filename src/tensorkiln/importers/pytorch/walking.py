@@ -1,0 +1,147 @@
+"""Translating the nodes of an FX graph in order, and noting all that cannot be."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import HigherOrderOperator, OpOverload
+from torch.utils import _pytree as pytree
+
+from tensorkiln.errors import UnsupportedError
+from tensorkiln.importers.pytorch import calls, control, mutation, registry, sizes, tensors
+from tensorkiln.importers.pytorch.builder import Builder
+from tensorkiln.importers.pytorch.complex_calls import call_on_complex
+from tensorkiln.importers.pytorch.decomposition import decompose
+from tensorkiln.importers.pytorch.failures import Failures
+from tensorkiln.importers.pytorch.folding import known_results
+from tensorkiln.importers.pytorch.values import Complex, Value, refuse, tensor
+
+_CHECKS = re.compile(r"aten::(_assert|_functional_assert|sym_constrain|_linalg_check)|profiler::")
+_DEEPEST_DECOMPOSITION = 12
+# Stands for the result of a failed node, where no value can.
+_UNKNOWN = object()
+
+
+class Walker:
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
+        self.failures = Failures()
+        self._depth = 0
+
+    def run(self, module: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
+        """The graph's results. Numbers stay numbers wherever they are known."""
+        placeholders = module.graph.find_nodes(op="placeholder")
+        values: dict[fx.Node, Any] = dict(zip(placeholders, inputs, strict=True))
+        for node in module.graph.nodes:
+            args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+            if node.op == "get_attr":
+                held = operator.attrgetter(node.target)(module)
+                values[node] = tensors.constant(held) if torch.is_tensor(held) else held
+            elif node.op == "call_function":
+                values[node] = self._attempt(node, args, kwargs)
+        return list(pytree.tree_leaves(args))
+
+    def _attempt(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        if self._depth:
+            return self._translate(node, args, kwargs)
+        if modules := node.meta.get("nn_module_stack"):
+            self.builder.place = next(reversed(modules.values()))[0]
+        try:
+            if any(leaf is _UNKNOWN for leaf in pytree.tree_leaves((args, kwargs))):
+                return self._stand_in(node.meta.get("val"))
+            return self._translate(node, args, kwargs)
+        except UnsupportedError as error:
+            self.failures.add(node, str(error))
+            return self._stand_in(node.meta.get("val"))
+
+    def _stand_in(self, expected: Any) -> Any:
+        """What takes a failed node's place, so that those after it are tried too."""
+        if isinstance(expected, list | tuple):
+            return [self._stand_in(each) for each in expected]
+        if tensors.is_complex(expected):
+            return _UNKNOWN
+        try:
+            return self.builder.input(
+                "failed", tensors.type_of(expected), tensors.dims_of(expected)
+            )
+        except UnsupportedError:
+            return _UNKNOWN
+
+    def _translate(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        target, expected = node.target, node.meta.get("val")
+        if target is operator.getitem:
+            if args[0][args[1]] is None and node.users:
+                refuse("this result of the operator serves only training")
+            return args[0][args[1]]
+        if isinstance(target, OpOverload) and _CHECKS.match(target._schema.name):
+            return None
+        if (number := sizes.known_number(expected)) is not None:
+            return number
+        examples = fx.map_arg((node.args, node.kwargs), lambda each: each.meta.get("val"))
+        if isinstance(target, OpOverload):
+            made = self._operator(mutation.functional(target), (args, kwargs), examples, expected)
+        elif isinstance(target, HigherOrderOperator):
+            made = control.translate(target.__name__, self.run, args)
+        else:
+            made = sizes.translate(target, args, examples[0], expected)
+        return self._conformed(made, expected)
+
+    def _operator(self, target: OpOverload, given: Any, examples: Any, expected: Any) -> Any:
+        entry = registry.lookup(target._schema.name, target._schema.overload_name)
+        leaves = pytree.tree_leaves((examples, expected))
+        if any(map(tensors.is_complex, leaves)) and not (entry and entry.is_users):
+            return call_on_complex(target, given, examples, expected)
+        may_fold = entry is None or entry.folds
+        if may_fold and (known := known_results(target, given, expected)) is not None:
+            return known
+        reason = None
+        if entry is not None:
+            try:
+                arguments = calls.by_name(target, *given), calls.by_name(target, *examples)
+                return calls.call(entry, *arguments, expected)
+            except UnsupportedError as error:
+                if entry.is_users:
+                    raise
+                reason = error
+        try:
+            return self._decomposed(target, given, examples, expected)
+        except UnsupportedError as error:
+            raise reason or error from None
+
+    def _decomposed(self, target: OpOverload, given: Any, examples: Any, expected: Any) -> Any:
+        parts = decompose(target, *examples) if self._depth < _DEEPEST_DECOMPOSITION else None
+        if parts is None:
+            refuse(f"{target if self._depth else 'it'} has no translation")
+        pairs = zip(pytree.tree_leaves(given), pytree.tree_leaves(examples), strict=True)
+        inputs = [
+            x for x, example in pairs if isinstance(example, (torch.Tensor, *tensors.SYMBOLIC))
+        ]
+        self._depth += 1
+        try:
+            results = self.run(parts, inputs)
+        finally:
+            self._depth -= 1
+        return results if isinstance(expected, list | tuple) else results[0]
+
+    def _conformed(self, made: Any, expected: Any) -> Any:
+        """The results in the types that PyTorch gives them, and with its shapes."""
+        if made is None or expected is None:
+            return made
+        if isinstance(expected, list | tuple):
+            if not isinstance(made, list | tuple) or len(made) != len(expected):
+                refuse(f"its translation must give {len(expected)} values")
+            return [self._conformed(*pair) for pair in zip(made, expected, strict=True)]
+        if isinstance(made, Complex):
+            part = tensors.real_example(expected)
+            return Complex(self._conformed(made.real, part), self._conformed(made.imag, part))
+        if not isinstance(made, Value) and not isinstance(expected, torch.Tensor):
+            return made
+        dtype = tensors.type_of(expected)
+        if isinstance(made, Value) and (node := made.onnx.producer()) and node.domain:
+            made.dtype = made.onnx.dtype or dtype
+        return self.builder.declare(tensor(made, dtype), tensors.dims_of(expected))

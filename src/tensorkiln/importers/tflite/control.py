@@ -1,0 +1,117 @@
+"""Branches, loops and resource variables."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import onnx
+from onnx import helper
+
+from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.importers.tflite.file import Tensor
+from tensorkiln.importers.tflite.graph import Graph, ints, type_code
+from tensorkiln.importers.tflite.registry import Numbers, translates
+
+as_stored = functools.partial(translates, numbers=Numbers.STORED)
+
+
+def _call(g: Graph, number: int, arguments: Sequence[str]) -> list[str]:
+    """Write a subgraph's operators into `g`, and give its results."""
+    if number in g.shared.callers or not 0 < number < len(g.shared.subgraphs):
+        raise ModelError(f"it cannot call the subgraph {number}")
+    subgraph, before = g.shared.subgraphs[number], (g.operator, g.order, g.raw)
+    for tensor, value in zip(subgraph.inputs, arguments, strict=True):
+        g.define(tensor, value)
+    g.shared.callers.append(number)
+    g.shared.fill(g, subgraph)
+    g.shared.callers.pop()
+    g.operator, g.order, g.raw = before
+    return [g.op("Identity", g.stored(g.aliases.get(x, x))) for x in subgraph.outputs]
+
+
+def _typed(names: Sequence[str], tensors: Sequence[Tensor]) -> list[onnx.ValueInfoProto]:
+    pairs = zip(names, tensors, strict=True)
+    return [helper.make_tensor_value_info(name, type_code(x), None) for name, x in pairs]
+
+
+def _scalar(name: str, kind: int) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, kind, [])
+
+
+@as_stored("IF")
+def if_(
+    g: Graph, condition: Tensor, *inputs: Tensor, then_subgraph_index: int, else_subgraph_index: int
+) -> list[str]:
+    arguments = list(map(g.name_of, inputs))
+
+    def branch(number: int) -> onnx.GraphProto:
+        inner = Graph(g.shared, g)
+        return inner.finish([], _typed(_call(inner, number, arguments), g.operator.outputs))
+
+    yes, no = branch(then_subgraph_index), branch(else_subgraph_index)
+    return g.ops("If", len(g.operator.outputs), condition, then_branch=yes, else_branch=no)
+
+
+@as_stored("WHILE")
+def while_(
+    g: Graph, *inputs: Tensor, cond_subgraph_index: int, body_subgraph_index: int
+) -> list[str]:
+    def goes_on(graph: Graph, values: Sequence[str]) -> str:
+        return graph.op("Reshape", *_call(graph, cond_subgraph_index, values), ints())
+
+    inner, fresh, flag = Graph(g.shared, g), g.shared.fresh, onnx.TensorProto.BOOL
+    carried = [fresh(f"{tensor.name}/carried") for tensor in inputs]
+    results = _call(inner, body_subgraph_index, carried)
+    counters = [_scalar(fresh("iteration"), onnx.TensorProto.INT64), _scalar(fresh("go"), flag)]
+    outputs = [_scalar(goes_on(inner, results), flag), *_typed(results, inputs)]
+    body = inner.finish([*counters, *_typed(carried, inputs)], outputs)
+    first = list(map(g.name_of, inputs))
+    return g.ops("Loop", len(inputs), None, goes_on(g, first), *first, body=body)
+
+
+def _variable_name(container: str | None, shared_name: str | None) -> str:
+    return "/".join(filter(None, (container, shared_name))) or "variable"
+
+
+@as_stored("VAR_HANDLE")
+def var_handle(
+    g: Graph, *, container: str | None = None, shared_name: str | None = None
+) -> list[str]:
+    g.handles[g.result] = _variable_name(container, shared_name)
+    return []
+
+
+@as_stored("CALL_ONCE")
+def call_once(g: Graph, *, init_subgraph_index: int) -> list[str]:
+    """It gives variables their first values."""
+    names = {}
+    for operator in g.shared.subgraphs[init_subgraph_index].operators:
+        if operator.kind == "VAR_HANDLE":
+            options = operator.options
+            name = _variable_name(options.get("container"), options.get("shared_name"))
+            names[operator.outputs[0]] = name
+            continue
+        handle, value = operator.inputs if operator.kind == "ASSIGN_VARIABLE" else (None, None)
+        if handle is None or value is None or value.data is None:
+            raise UnsupportedError("it does more than give constants to variables")
+        g.shared.initial[names[handle]] = value
+    return []
+
+
+def _variable(g: Graph, handle: Tensor, like: Tensor) -> Tensor:
+    name = g.handles[handle]
+    state = dataclasses.replace(like, name=name, data=None, is_variable=True)
+    return g.shared.variables.setdefault(name, state)
+
+
+@as_stored("READ_VARIABLE")
+def read_variable(g: Graph, handle: Tensor) -> str:
+    return g.stored(_variable(g, handle, g.result))
+
+
+@as_stored("ASSIGN_VARIABLE")
+def assign_variable(g: Graph, handle: Tensor, value: Tensor) -> list[str]:
+    g.define(_variable(g, handle, value), g.stored(value))
+    return []

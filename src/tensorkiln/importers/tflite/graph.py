@@ -1,0 +1,218 @@
+"""The ONNX graph that translations write, and the values that stand for the file's tensors."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from tensorkiln.dtypes import Array
+from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.importers.tflite.file import Operator, Quantization, Subgraph, Tensor
+
+# The file's axes, in the order that a value has them.
+Order: TypeAlias = tuple[int, ...]
+# A value's name, a tensor of the file, or a constant. A bare number is a float32.
+Operand: TypeAlias = "str | Tensor | Array | np.generic | float | None"
+
+_CLAMPS = {2: (-1.0, 1.0), 3: (0.0, 6.0)}
+_ACTIVATIONS = {1: "Relu", 4: "Tanh"}
+
+
+def ints(*values: int) -> Array:
+    return np.array(values, np.int64)
+
+
+def channels_first(rank: int) -> Order:
+    return (0, rank - 1, *range(1, rank - 1))
+
+
+def type_code(tensor: Tensor) -> int:
+    return helper.np_dtype_to_tensor_dtype(tensor.dtype)
+
+
+@dataclass
+class Shared:
+    """What the graphs of one model have in common."""
+
+    subgraphs: Sequence[Subgraph]
+    # Translates the operators of a subgraph into a graph.
+    fill: Callable[[Graph, Subgraph], None]
+    names: set[str] = field(default_factory=set)
+    # The numbers of the subgraphs that are being translated, the outermost first.
+    callers: list[int] = field(default_factory=list)
+    # The model's inputs that carry something from one call to the next.
+    states: dict[Tensor, str] = field(default_factory=dict)
+    # The tensor that stands for each resource variable, and the value that it starts from.
+    variables: dict[str, Tensor] = field(default_factory=dict)
+    initial: dict[str, Tensor] = field(default_factory=dict)
+
+    def fresh(self, wish: str) -> str:
+        name, number = wish, 1
+        while name in self.names:
+            name = f"{wish}_{(number := number + 1)}"
+        self.names.add(name)
+        return name
+
+
+class Graph:
+    """`operator`, `order` and `raw` say what is being translated, and on which form of values."""
+
+    def __init__(self, shared: Shared, parent: Graph | None = None) -> None:
+        self.shared, self.parent = shared, parent
+        self.operator: Operator = parent.operator if parent else Operator("", (), (), {})
+        self.order: Order | None = None
+        self.raw = False
+        # Tensors that stand for others: widened constants, and the handles of variables.
+        self.aliases: dict[Tensor, Tensor] = {}
+        self.handles: dict[Tensor, str] = {}
+        self._nodes: list[onnx.NodeProto] = []
+        self._initializers: list[onnx.TensorProto] = []
+        # A tensor's values by the order of their axes. The first is the one that was computed.
+        self._values: dict[Tensor, dict[Order, str]] = {}
+
+    @property
+    def result(self) -> Tensor:
+        return self.operator.outputs[0]
+
+    def op(self, kind: str, *inputs: Operand, **attributes: Any) -> str:
+        return self.ops(kind, 1, *inputs, **attributes)[0]
+
+    def ops(self, kind: str, count: int, /, *inputs: Operand, **attributes: Any) -> list[str]:
+        """Add a node with `count` results."""
+        names = list(map(self.name_of, inputs))
+        while names and not names[-1]:
+            names.pop()
+        stem = self.result.name if self.operator.outputs else self.operator.kind
+        outputs = [self.shared.fresh(f"{stem}/{kind}".lstrip("/")) for _ in range(count)]
+        label = outputs[0] if outputs else None
+        self._nodes.append(helper.make_node(kind, names, outputs, label, **attributes))
+        return outputs
+
+    def name_of(self, operand: Operand) -> str:
+        if operand is None or isinstance(operand, str):
+            return operand or ""
+        if isinstance(operand, Tensor):
+            return (self.stored if self.raw else self.real)(operand, self.order)
+        bare = not isinstance(operand, np.ndarray | np.generic)
+        return self._constant(np.asarray(operand, np.float32 if bare else None), "constant")
+
+    def stored(self, tensor: Tensor, order: Order | None = None) -> str:
+        """The tensor's own elements. A constant gains leading axes if `order` has more."""
+        order = order or tuple(range(tensor.rank))
+        if tensor.data is not None:
+            data = np.expand_dims(tensor.data, tuple(range(len(order) - tensor.rank)))
+            return self._constant(data.transpose(order), tensor.name)
+        if tensor.is_variable and tensor not in self._values:
+            self._open_state(tensor)
+        if tensor not in self._values:
+            raise ModelError(f"nothing computes {tensor.name!r} before it is read")
+        values = self._values[tensor]
+        if order not in values:
+            own, name = next(iter(values.items()))
+            values[order] = self.op("Transpose", name, perm=[own.index(axis) for axis in order])
+        return values[order]
+
+    def real(self, tensor: Tensor, order: Order | None = None) -> str:
+        """The numbers that the tensor stands for."""
+        if tensor.data is not None and tensor.kind == "INT64" and tensor.quantization:
+            # ONNX dequantizes nothing this wide.
+            scaled = tensor.data * np.array(tensor.quantization.scale)
+            return self._constant(scaled.astype(np.float32), tensor.name)
+        return self.dequantized(self.stored(tensor, order), tensor, order)
+
+    def dequantized(self, value: str, like: Tensor, order: Order | None = None) -> str:
+        if like.quantization is None:
+            return value
+        return self._convert("DequantizeLinear", value, like, order)
+
+    def quantized(self, value: str, like: Tensor, order: Order | None = None) -> str:
+        if like.quantization is None:
+            return value
+        if like.dtype.itemsize <= 2:
+            return self._convert("QuantizeLinear", value, like, order)
+        (scale,), (zero_point,) = like.quantization.scale, like.quantization.zero_point
+        steps = self.op("Round", self.op("Div", value, scale))
+        return self.op("Cast", self.op("Add", steps, zero_point), to=type_code(like))
+
+    def activated(self, value: str, function: int) -> str:
+        if function in _CLAMPS:
+            dtype = np.float32 if self.result.quantization else self.result.dtype
+            return self.op("Clip", value, *(np.array(end, dtype) for end in _CLAMPS[function]))
+        if function and function not in _ACTIVATIONS:
+            raise UnsupportedError(f"its activation has the number {function}")
+        return self.op(_ACTIVATIONS[function], value) if function else value
+
+    def define(self, tensor: Tensor, value: str, order: Order | None = None) -> None:
+        if tensor.is_variable and tensor not in self._values:
+            self._open_state(tensor)
+        self._values[tensor] = {order or tuple(range(tensor.rank)): value}
+
+    def has_channels_first(self, tensor: Tensor) -> bool:
+        orders = self._values.get(tensor, ())
+        return tensor.rank > 2 and next(iter(orders), None) == channels_first(tensor.rank)
+
+    def axis(self, axis: int, rank: int) -> int:
+        """Where an axis of the file is in the values of this translation."""
+        if not -rank <= axis < rank:
+            raise ModelError(f"it has no axis {axis}")
+        return self.order.index(axis % rank) if self.order else axis % rank
+
+    def known(self, tensor: Tensor) -> Array:
+        if tensor.data is None:
+            raise UnsupportedError(f"{tensor.name!r} must be a constant")
+        return tensor.data
+
+    def int64(self, tensor: Tensor) -> str:
+        """Sizes, axes or indices, in the type that ONNX wants."""
+        if tensor.data is not None:
+            return self._constant(tensor.data.astype(np.int64), tensor.name)
+        return self.op("Cast", self.stored(tensor), to=onnx.TensorProto.INT64)
+
+    def as_result(self, value: str, number: int = 0) -> str:
+        return self.op("Cast", value, to=type_code(self.operator.outputs[number]))
+
+    def expose(self, value: str, name: str) -> None:
+        """Give a value the name that it has outside the graph."""
+        self._nodes.append(helper.make_node("Identity", [value], [name]))
+
+    def finish(
+        self, inputs: Sequence[onnx.ValueInfoProto], outputs: Sequence[onnx.ValueInfoProto]
+    ) -> onnx.GraphProto:
+        name = self.shared.fresh("body" if self.parent else "main")
+        return helper.make_graph(self._nodes, name, inputs, outputs, self._initializers)
+
+    def _constant(self, array: Array, name: str) -> str:
+        name = self.shared.fresh(name or "constant")
+        self._initializers.append(numpy_helper.from_array(array, name))
+        return name
+
+    def _convert(self, kind: str, value: str, like: Tensor, order: Order | None) -> str:
+        assert like.quantization is not None
+        scale = np.array(like.quantization.scale, np.float32)
+        zero_point = np.array(like.quantization.zero_point, like.dtype)
+        if scale.size == 1:
+            return self.op(kind, value, scale[0], zero_point.reshape(()))
+        axis = like.quantization.axis
+        axis = order.index(axis + len(order) - like.rank) if order else axis
+        return self.op(kind, value, scale, zero_point, axis=axis)
+
+    def _open_state(self, tensor: Tensor) -> None:
+        if self.parent is not None:
+            raise UnsupportedError(f"the state {tensor.name!r} is used inside a branch or loop")
+        self.shared.states[tensor] = name = self.shared.fresh(tensor.name or "state")
+        self._values[tensor] = {tuple(range(tensor.rank)): name}
+
+
+def bias_of(bias: Tensor | None, x: Tensor, weights: Tensor) -> Tensor | None:
+    """An integer bias counts in the steps of the products, whatever scale the file gives it."""
+    if bias is None or bias.dtype.kind != "i" or not (x.quantization and weights.quantization):
+        return bias
+    scale = np.float32(x.quantization.scale[0]) * np.array(weights.quantization.scale, np.float32)
+    quantization = Quantization(tuple(scale.tolist()), (0,) * scale.size)
+    return dataclasses.replace(bias, quantization=quantization)

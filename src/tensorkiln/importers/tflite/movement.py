@@ -1,0 +1,276 @@
+"""Operators that rearrange elements, or make tensors from shapes."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensorkiln.errors import UnsupportedError
+from tensorkiln.importers.tflite.file import Tensor
+from tensorkiln.importers.tflite.graph import Graph, Operand, ints
+from tensorkiln.importers.tflite.registry import Channels, Numbers, translates
+
+# Beyond the end of any axis.
+_FAR = np.iinfo(np.int64).max
+
+moves = functools.partial(translates, numbers=Numbers.MOVED)
+
+
+@moves("RESHAPE")
+def reshape(
+    g: Graph, x: Tensor, shape: Tensor | None = None, *, new_shape: Sequence[int] = ()
+) -> str:
+    if shape is not None and shape.rank == 1:
+        return g.op("Reshape", x, g.int64(shape))
+    # Old files write a scalar's shape as [0].
+    return g.op("Reshape", x, ints() if tuple(new_shape) == (0,) else ints(*new_shape))
+
+
+@moves("SQUEEZE")
+def squeeze(g: Graph, x: Tensor, *, squeeze_dims: Sequence[int] = ()) -> str:
+    return g.op("Squeeze", x, ints(*squeeze_dims) if squeeze_dims else None)
+
+
+@moves("EXPAND_DIMS")
+def expand_dims(g: Graph, x: Tensor, axis: Tensor) -> str:
+    return g.op("Unsqueeze", x, ints(g.known(axis).item()))
+
+
+@moves("TRANSPOSE")
+def transpose(g: Graph, x: Tensor, order: Tensor) -> str:
+    return g.op("Transpose", x, perm=[g.axis(axis, x.rank) for axis in g.known(order).tolist()])
+
+
+@moves("CONCATENATION", channels=Channels.EITHER)
+def concatenation(g: Graph, *parts: Tensor, axis: int = 0) -> str:
+    return g.op("Concat", *parts, axis=g.axis(axis, parts[0].rank))
+
+
+@moves("PACK")
+def pack(g: Graph, *parts: Tensor, axis: int = 0) -> str:
+    return g.op("Concat", *(g.op("Unsqueeze", part, ints(axis)) for part in parts), axis=axis)
+
+
+@moves("UNPACK")
+def unpack(g: Graph, x: Tensor, *, axis: int = 0) -> list[str]:
+    return [g.op("Gather", x, np.int64(n), axis=axis) for n in range(len(g.operator.outputs))]
+
+
+@moves("SPLIT", channels=Channels.EITHER)
+def split(g: Graph, axis: Tensor, x: Tensor) -> list[str]:
+    count = len(g.operator.outputs)
+    return g.ops("Split", count, x, axis=g.axis(g.known(axis).item(), x.rank), num_outputs=count)
+
+
+@moves("SPLIT_V", channels=Channels.EITHER)
+def split_v(g: Graph, x: Tensor, sizes: Tensor, axis: Tensor) -> list[str]:
+    along, given = g.known(axis).item(), g.known(sizes).tolist()
+    rest = x.shape[along] - sum(size for size in given if size >= 0)
+    lengths = ints(*(rest if size < 0 else size for size in given))
+    return g.ops("Split", len(given), x, lengths, axis=g.axis(along, x.rank))
+
+
+@moves("SLICE")
+def slice_(g: Graph, x: Tensor, begin: Tensor, size: Tensor) -> str:
+    starts, sizes = g.int64(begin), g.int64(size)
+    to_the_end = g.op("Less", sizes, np.int64(0))
+    return g.op(
+        "Slice", x, starts, g.op("Where", to_the_end, ints(_FAR), g.op("Add", starts, sizes))
+    )
+
+
+@moves("STRIDED_SLICE")
+def strided_slice(
+    g: Graph,
+    x: Tensor,
+    begin: Tensor,
+    end: Tensor,
+    strides: Tensor,
+    *,
+    begin_mask: int = 0,
+    end_mask: int = 0,
+    ellipsis_mask: int = 0,
+    new_axis_mask: int = 0,
+    shrink_axis_mask: int = 0,
+    offset: bool = False,
+) -> str:
+    """NumPy's indexing, an entry at a time. Those after an ellipsis count from the last axis."""
+    steps = g.known(strides).tolist()
+    entries = range(len(steps))
+    ellipsis = next((n for n in entries if ellipsis_mask >> n & 1), len(steps))
+    starts = g.int64(begin)
+    ends = g.op("Add", starts, g.int64(end)) if offset else g.int64(end)
+    value = g.name_of(x)
+    # From the middle outwards, so that no entry shifts the axis of one that is still to come.
+    for n in (*reversed(range(ellipsis)), *range(ellipsis + 1, len(steps))):
+        ahead = range(n) if n < ellipsis else range(n + 1, len(steps))
+        axis = sum(not new_axis_mask >> other & 1 for other in ahead)
+        axis = axis if n < ellipsis else -1 - axis
+        if new_axis_mask >> n & 1:
+            value = g.op("Unsqueeze", value, ints(axis))
+        elif shrink_axis_mask >> n & 1:
+            position = np.int64(0) if begin_mask >> n & 1 else g.op("Gather", starts, np.int64(n))
+            value = g.op("Gather", value, position, axis=axis)
+        elif not (begin_mask & end_mask) >> n & 1 or steps[n] != 1:
+            widest = (0, _FAR) if steps[n] > 0 else (-1, -_FAR)
+            first = ints(widest[0]) if begin_mask >> n & 1 else g.op("Gather", starts, ints(n))
+            last = ints(widest[1]) if end_mask >> n & 1 else g.op("Gather", ends, ints(n))
+            value = g.op("Slice", value, first, last, ints(axis), ints(steps[n]))
+    return value
+
+
+@moves("REVERSE_V2")
+def reverse(g: Graph, x: Tensor, axes: Tensor) -> str:
+    listed = ints(*g.known(axes).ravel())
+    backwards = np.full_like(listed, -1)
+    return g.op("Slice", x, backwards, backwards * _FAR, listed, backwards)
+
+
+def _zero(g: Graph, x: Tensor) -> Operand:
+    """What stands for zero among the tensor's elements, in the form that they are moved in."""
+    if x.quantization is None:
+        return np.zeros((), x.dtype)
+    return np.array(x.quantization.zero_point[0], x.dtype) if g.raw else 0.0
+
+
+def _pads(g: Graph, paddings: Tensor) -> Operand:
+    """From a pair for each axis to all starts and then all ends."""
+    if paddings.data is None:
+        return g.op("Reshape", g.op("Transpose", g.int64(paddings)), ints(-1))
+    return ints(*paddings.data[list(g.order or range(paddings.shape[0]))].T.ravel())
+
+
+@moves("PAD", "PADV2", channels=Channels.EITHER)
+def pad(g: Graph, x: Tensor, paddings: Tensor, value: Tensor | None = None) -> str:
+    fill = _zero(g, x) if value is None else g.op("Reshape", value, ints())
+    return g.op("Pad", x, _pads(g, paddings), fill)
+
+
+@moves("MIRROR_PAD", channels=Channels.EITHER)
+def mirror_pad(g: Graph, x: Tensor, paddings: Tensor, *, mode: int = 0) -> str:
+    if not mode:
+        return g.op("Pad", x, _pads(g, paddings), mode="reflect")
+    # This mirror repeats the edge.
+    value = g.name_of(x)
+    for number, (before, after) in enumerate(g.known(paddings).tolist()):
+        axis, back = g.axis(number, x.rank), ints(-1)
+        head = (
+            g.op("Slice", value, ints(before - 1), ints(-_FAR), ints(axis), back) if before else ""
+        )
+        tail = g.op("Slice", value, back, ints(-1 - after), ints(axis), back) if after else ""
+        value = g.op("Concat", *filter(None, (head, value, tail)), axis=axis)
+    return value
+
+
+@moves("GATHER")
+def gather(g: Graph, x: Tensor, indices: Tensor, *, axis: int = 0, batch_dims: int = 0) -> str:
+    if not batch_dims:
+        return g.op("Gather", x, g.int64(indices), axis=axis)
+    batch_dims += indices.rank * (batch_dims < 0)
+    if g.axis(axis, x.rank) != batch_dims:
+        raise UnsupportedError("its axis does not follow its batch dimensions")
+    return g.op("GatherND", x, g.op("Unsqueeze", g.int64(indices), ints(-1)), batch_dims=batch_dims)
+
+
+@moves("GATHER_ND")
+def gather_nd(g: Graph, x: Tensor, indices: Tensor) -> str:
+    return g.op("GatherND", x, g.int64(indices))
+
+
+@translates("EMBEDDING_LOOKUP")
+def embedding_lookup(g: Graph, indices: Tensor, table: Tensor) -> list[str]:
+    """A quantized table gives real numbers unless the result is of the table's own type."""
+    rows = g.stored(table) if g.result.kind == table.kind else g.real(table)
+    g.define(g.result, g.op("Gather", rows, g.int64(indices)))
+    return []
+
+
+@moves("TILE")
+def tile(g: Graph, x: Tensor, repeats: Tensor) -> str:
+    return g.op("Tile", x, g.int64(repeats))
+
+
+@moves("BROADCAST_TO")
+def broadcast_to(g: Graph, x: Tensor, shape: Tensor) -> str:
+    return g.op("Expand", x, g.int64(shape))
+
+
+@moves("FILL")
+def fill(g: Graph, shape: Tensor, value: Tensor) -> str:
+    return g.op("Expand", value, g.int64(shape))
+
+
+@moves("ZEROS_LIKE")
+def zeros_like(g: Graph, x: Tensor) -> str:
+    return g.op("Expand", _zero(g, x), g.op("Shape", x))
+
+
+@translates("SHAPE", numbers=Numbers.STORED)
+def shape_of(g: Graph, x: Tensor) -> str:
+    return g.as_result(g.op("Shape", x))
+
+
+@translates("RANK")
+def rank_of(g: Graph, x: Tensor) -> str:
+    return g.name_of(np.int32(x.rank))
+
+
+@translates("BROADCAST_ARGS")
+def broadcast_args(g: Graph, a: Tensor, b: Tensor) -> str:
+    both = g.op("Expand", g.op("Expand", 0.0, g.int64(a)), g.int64(b))
+    return g.as_result(g.op("Shape", both))
+
+
+@translates("RANGE")
+def range_(g: Graph, start: Tensor, limit: Tensor, delta: Tensor) -> str:
+    return g.op("Range", start, limit, delta)
+
+
+@translates("ONE_HOT")
+def one_hot(
+    g: Graph, indices: Tensor, depth: Tensor, on: Tensor, off: Tensor, *, axis: int = 0
+) -> str:
+    """Unlike in ONNX, a negative index selects nothing."""
+    axis = g.axis(axis, indices.rank + 1)
+    classes = np.arange(g.known(depth).item()).reshape(-1, *[1] * (indices.rank - axis))
+    chosen = g.op("Equal", g.op("Unsqueeze", g.int64(indices), ints(axis)), classes)
+    return g.op("Where", chosen, on, off)
+
+
+@moves("SPACE_TO_DEPTH", "DEPTH_TO_SPACE", channels=Channels.FIRST)
+def between_space_and_depth(g: Graph, x: Tensor, *, block_size: int) -> str:
+    kind = "SpaceToDepth" if g.operator.kind == "SPACE_TO_DEPTH" else "DepthToSpace"
+    return g.op(kind, x, blocksize=block_size)
+
+
+def _fixed_sizes(x: Tensor) -> tuple[int, ...]:
+    if x.varying - {0}:
+        raise UnsupportedError("a size other than its batch varies")
+    return x.shape[1:]
+
+
+@moves("SPACE_TO_BATCH_ND")
+def space_to_batch(g: Graph, x: Tensor, block: Tensor, paddings: Tensor) -> str:
+    blocks, pads, sizes = g.known(block).tolist(), g.known(paddings), _fixed_sizes(x)
+    count, spatial = len(blocks), range(1, len(blocks) + 1)
+    padded = g.op("Pad", x, ints(*pads.T.ravel()), _zero(g, x), ints(*spatial))
+    tiles = [(sizes[n] + int(pads[n].sum())) // blocks[n] for n in range(count)]
+    pairs = [size for pair in zip(tiles, blocks, strict=True) for size in pair]
+    cut = g.op("Reshape", padded, ints(-1, *pairs, math.prod(sizes[count:])))
+    order = [*(2 * n for n in spatial), 0, *(2 * n - 1 for n in spatial), 2 * count + 1]
+    return g.op("Reshape", g.op("Transpose", cut, perm=order), ints(-1, *tiles, *sizes[count:]))
+
+
+@moves("BATCH_TO_SPACE_ND")
+def batch_to_space(g: Graph, x: Tensor, block: Tensor, crops: Tensor) -> str:
+    blocks, cropped, sizes = g.known(block).tolist(), g.known(crops), _fixed_sizes(x)
+    count = len(blocks)
+    cut = g.op("Reshape", x, ints(*blocks, -1, *sizes[:count], math.prod(sizes[count:])))
+    order = [count, *(axis for n in range(count) for axis in (count + 1 + n, n)), 2 * count + 1]
+    whole = ints(*sizes[:count]) * blocks
+    joined = g.op("Reshape", g.op("Transpose", cut, perm=order), ints(-1, *whole, *sizes[count:]))
+    starts, ends = ints(*cropped[:, 0]), whole - cropped[:, 1]
+    return g.op("Slice", joined, starts, ends, ints(*range(1, count + 1)))

@@ -1,7 +1,0 @@
-"""What a model needs and costs, and why it does not compile: as data, and as a page."""
-
-from tensorkiln.report.inspection import Inspection, inspect
-from tensorkiln.report.measurements import add_profile, add_quantization_error
-from tensorkiln.report.page import write_page
-
-__all__ = ["Inspection", "add_profile", "add_quantization_error", "inspect", "write_page"]

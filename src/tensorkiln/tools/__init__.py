@@ -1,0 +1,1 @@
+"""What is built on the compiler: verify, bench, tune, inspect and quantize."""

@@ -1,0 +1,1 @@
+"""Timing compiled code, alone and beside other runtimes."""

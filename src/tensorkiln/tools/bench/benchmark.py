@@ -1,0 +1,107 @@
+"""Timing a compiled model beside other runtimes, whose results must agree with it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tensorkiln.runtime.guest import Image
+from tensorkiln.tools import calls, peers
+from tensorkiln.tools.bench.emulation import Emulation, emulate
+from tensorkiln.tools.bench.profile import Profile, profile, profiled
+from tensorkiln.tools.bench.timing import time_interleaved
+from tensorkiln.tools.samples import sample_inputs
+from tensorkiln.tools.subject import Subject, built
+from tensorkiln.tools.verify.comparison import compare_all
+from tensorkiln.tools.verify.precision import precisions
+
+OURS = "tensorkiln"
+
+
+@dataclass(frozen=True)
+class Timing:
+    runtime: str
+    seconds: float | None = None
+    # Its time over ours.
+    ratio: float | None = None
+    agrees: bool | None = None
+    problem: str = ""
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    target: str
+    threads: int
+    shapes: dict[str, list[int]]
+    timings: list[Timing]
+    profile: Profile | None
+    # In place of our time and the profile, for a target that this processor does not run.
+    emulation: Emulation | None = None
+
+    @property
+    def passed(self) -> bool:
+        """A peer can be wrong too, so one that agrees is enough."""
+        votes = [timing.agrees for timing in self.timings if timing.agrees is not None]
+        return any(votes) or not votes
+
+
+def benchmark(
+    subject: Subject,
+    inputs: Mapping[str, Any] | None = None,
+    against: Sequence[str] | None = None,
+    *,
+    seconds: float = 2.0,
+    per_kernel: bool = False,
+) -> Benchmark:
+    """Time one call on `inputs`, or else on seeded ones of the largest sizes."""
+    if against is None:
+        against = [name for name in ["onnxruntime"] if peers.is_installed(name)]
+    for name in against:
+        peers.require(name)
+    observer, threads = subject.observer, subject.options.machine.threads
+    model = built(subject.compiled, observer)
+    given = sample_inputs(model.manifest, subject.graph) if inputs is None else inputs
+    given, _ = calls.completed(model.manifest, given)
+    got = calls.call(model, given)
+    if calls.grows(model.manifest):
+        observer.note("our time includes putting the state back before each call")
+
+    callables: dict[str, peers.Peer] = {OURS: calls.repeatable(model, given)}
+    timings = {OURS: Timing(OURS)}
+    for name in against:
+        observer.progress(f"Preparing {name}")
+        try:
+            callables[name] = peers.make_peer(name, subject.path, subject.feeds(given), threads)
+            timings[name] = _checked(name, got, callables[name](), subject)
+        except peers.PeerError as error:
+            timings[name] = Timing(name, problem=str(error))
+    shapes = {name: list(x.shape) for name, x in given.items() if hasattr(x, "shape")}
+    observer.progress("Timing")
+    if isinstance(model.code, Image):
+        # The peers run on another machine than ours does, so only their results compare.
+        found = emulate(model, profiled(subject) if per_kernel else None, given, seconds)
+        timings[OURS] = Timing(OURS, found.seconds)
+        return Benchmark(model.manifest.target, threads, shapes, [*timings.values()], None, found)
+    medians = time_interleaved(callables, seconds)
+    for name, median in medians.items():
+        ratio = median / medians[OURS]
+        timings[name] = dataclasses.replace(timings[name], seconds=median, ratio=ratio)
+
+    kernels = profile(profiled(subject), given, seconds / 2) if per_kernel else None
+    return Benchmark(model.manifest.target, threads, shapes, list(timings.values()), kernels)
+
+
+def _checked(
+    name: str, got: Mapping[str, Any], theirs: Mapping[str, Any], subject: Subject
+) -> Timing:
+    known = precisions(subject.graph)
+    wrong = [each for each in compare_all(got, theirs, known) if not each.passed]
+    if not wrong:
+        return Timing(name, agrees=True)
+    if all(each.name in known and known[each.name].random for each in wrong):
+        return Timing(name, problem="not compared: the outputs depend on random numbers")
+    first = wrong[0]
+    detail = first.problem or f"differs by {first.max_error:.2g}"
+    return Timing(name, agrees=False, problem=f"{first.name}: {detail}")

@@ -1,0 +1,65 @@
+"""Calling a model as its graph would be called: states go in with the inputs, and come out too."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.codegen.emit import Manifest
+from tensorkiln.runtime import Model, arguments
+
+
+def completed(
+    manifest: Manifest, values: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, int]]:
+    """A caller's values, checked, with all that may be left out; and their varying sizes."""
+    optionals = [x.name for x in manifest.inputs if x.container and x.container.optional]
+    full = dict.fromkeys(optionals) | dict(values)
+    states = [port.name for port in manifest.states]
+    arguments.check_names([name for name in full if name not in states], manifest.inputs)
+    dims, sizes = {dim.name: dim for dim in manifest.dims}, dict[str, int]()
+    for port in manifest.inputs + manifest.states:
+        if port.container:
+            arguments.as_tensors(full[port.name], port)
+        elif port.name in full:
+            shape = arguments.as_array(full[port.name], port).shape
+            arguments.bind_sizes(shape, port, dims, sizes)
+            full[port.name] = np.asarray(full[port.name], port.element_type.numpy)
+    for port in manifest.states:
+        least = [n if isinstance(n, int) else sizes.setdefault(n, dims[n].min) for n in port.shape]
+        full.setdefault(port.name, np.zeros(least, port.element_type.numpy))
+    return full, sizes
+
+
+def call(model: Model, values: Mapping[str, Any]) -> dict[str, Any]:
+    """The outputs, and each state's next value under the name of its output."""
+    outputs = repeatable(model, values)()
+    state = model.state
+    return outputs | {port.source: state[port.name] for port in model.manifest.states}
+
+
+def repeatable(model: Model, values: Mapping[str, Any]) -> Callable[[], dict[str, Any]]:
+    """A call to time. A state that grows is put back each time, since it would overflow."""
+    inputs, _ = completed(model.manifest, values)
+    state = {port.name: inputs.pop(port.name) for port in model.manifest.states}
+    model.reset(state)
+
+    def from_the_start() -> dict[str, Any]:
+        model.reset(state)
+        return model.run(inputs)
+
+    return from_the_start if grows(model.manifest) else lambda: model.run(inputs)
+
+
+def grows(manifest: Manifest) -> bool:
+    return any(dim.updated for dim in manifest.dims)
+
+
+def states_fit(manifest: Manifest, outputs: Mapping[str, Any]) -> bool:
+    return all(
+        size <= room
+        for port in manifest.states
+        for size, room in zip(outputs[port.source].shape, manifest.largest_shape(port), strict=True)
+    )

@@ -1,0 +1,27 @@
+"""What a compiled model takes of a device."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tensorkiln.codegen.emit import Manifest
+from tensorkiln.codegen.emit.containers import port_bytes
+
+
+@dataclass(frozen=True)
+class Costs:
+    # The arena, and all that the caller passes beside it at its largest size.
+    ram_bytes: int
+    arena_bytes: int
+    weight_bytes: int
+    operations: int
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> Costs:
+        ram = manifest.arena_bytes + sum(map(port_bytes, manifest.ports))
+        return cls(ram, manifest.arena_bytes, manifest.weight_bytes, manifest.operations)
+
+    @property
+    def ram_text(self) -> str:
+        arguments = self.ram_bytes - self.arena_bytes
+        return f"{self.ram_bytes:,} bytes (arena {self.arena_bytes:,}, arguments {arguments:,})"

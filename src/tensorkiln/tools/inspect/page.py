@@ -1,0 +1,110 @@
+"""An inspection as one HTML file that needs nothing else.
+
+All that comes from the model is in the page as JSON, and its scripts show that only as text. The
+page's policy also forbids any other script, and every request.
+"""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+import gzip
+import hashlib
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from jinja2.utils import htmlsafe_json_dumps
+
+from tensorkiln.files import json_safe, replacing
+from tensorkiln.tools.inspect.inspection import Inspection
+from tensorkiln.tools.inspect.layout import lay_out
+
+# In the order that they build on each other.
+_SCRIPTS = ("basics", "table", "details", "overview", "graph", "lists", "arena", "roofline", "main")
+
+
+def write_page(found: Inspection, path: Path) -> None:
+    with replacing(path) as partial:
+        partial.write_text(_page(found), encoding="utf-8", errors="replace", newline="\n")
+
+
+def _page(found: Inspection) -> str:
+    data = found.as_json()
+    data["nodes"] = [dataclasses.asdict(node) for node in found.nodes]
+    data["titles"] = [kernel.operators for kernel in found.kernels]
+    data["has_other_fault"] = found.has_other_fault
+    data["drawings"] = {"kernel": _kernel_drawing(found), "node": _node_drawing(found)}
+    script = "\n".join(_asset(f"{name}.js") for name in _SCRIPTS)
+    style = _asset("page.css")
+    template = jinja2.Environment(autoescape=True).from_string(_asset("page.html.jinja"))
+    return template.render(
+        title=found.source.file,
+        data=_embedded(data),
+        code=_packed(found.code),
+        script=script,
+        style=style,
+        policy=f"default-src 'none'; script-src {_digest(script)}; style-src {_digest(style)}",
+    )
+
+
+def _kernel_drawing(found: Inspection) -> dict[str, Any]:
+    # A border is filled once and may be read often, but one edge says enough about it.
+    drawn: set[int] = set()
+    steps = []
+    for kernel in found.kernels:
+        steps.append(([x for x in kernel.after if x not in drawn], kernel.reads, kernel.writes))
+        drawn.update(x for x in kernel.after if found.kernels[x].schedule == "fill")
+    return _drawing(found, steps)
+
+
+def _node_drawing(found: Inspection) -> dict[str, Any]:
+    return _drawing(
+        found,
+        [
+            (node.after, [x.name for x in node.inputs], [x.name for x in node.outputs])
+            for node in found.nodes
+        ],
+    )
+
+
+def _drawing(
+    found: Inspection, steps: Iterable[tuple[Sequence[int], Sequence[str], Sequence[str]]]
+) -> dict[str, Any]:
+    """Boxes for the inputs, the steps and the outputs, in that order.
+
+    A step has the steps that it comes after, and the names that it reads and writes.
+    """
+    given, results = found.states + found.inputs, found.outputs + found.states
+    boxes = {argument.name: box for box, argument in enumerate(given)}
+    after: list[list[int]] = [[] for _ in given]
+    writers = defaultdict(list)
+    for sources, reads, writes in steps:
+        for name in writes:
+            writers[name].append(len(after))
+        from_outside = {boxes[name] for name in reads if name in boxes}
+        after.append([*from_outside, *(len(given) + source for source in sources)])
+    after += [writers[result.name] for result in results]
+    return {"after": after, **dataclasses.asdict(lay_out(after))}
+
+
+def _embedded(data: Mapping[str, Any]) -> str:
+    """JSON in which nothing can end the element around it."""
+    return htmlsafe_json_dumps(json_safe(data), separators=(",", ":"))
+
+
+def _packed(code: Mapping[str, str]) -> str:
+    """Unrolled C shrinks about tenfold, and the page unpacks it only when it is asked for."""
+    return base64.b64encode(gzip.compress(json.dumps(code).encode(), 6, mtime=0)).decode()
+
+
+def _digest(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+
+
+def _asset(name: str) -> str:
+    return resources.files(__package__).joinpath("assets", name).read_text(encoding="utf-8")

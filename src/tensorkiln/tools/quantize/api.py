@@ -1,0 +1,112 @@
+"""`tk.quantize`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from tensorkiln import builds, rewrite
+from tensorkiln.compiler import Observer
+from tensorkiln.errors import BudgetError, ModelError
+from tensorkiln.importers import ModelSource, load_model
+from tensorkiln.lower.bindings import Bindings, Extent
+from tensorkiln.tools.quantize import pipeline
+from tensorkiln.tools.quantize.reading import Data
+from tensorkiln.tools.quantize.saving import Companions
+from tensorkiln.tools.quantize.settings import Settings
+
+
+def quantize(
+    model: ModelSource,
+    batches: Data | None = None,
+    weights: str = "int8",
+    activations: str = "int8",
+    *,
+    granularity: str | None = None,
+    block_size: int | None = None,
+    symmetric_weights: bool = True,
+    full_range: bool = False,
+    symmetric_activations: bool = False,
+    calibration: str = "auto",
+    percentile: float = 99.99,
+    rounding: str | None = None,
+    equalize: bool | None = None,
+    correct_bias: bool = True,
+    integer_inputs: bool = False,
+    integer_outputs: bool = False,
+    keep_float: Sequence[str] = (),
+    eval_data: Data | None = None,
+    labels: Any = None,
+    analyze: bool = False,
+    min_sqnr: float | None = None,
+    max_drop: float | None = None,
+    raise_to: str = "float",
+    report: Callable[[dict[str, Any]], object] | None = None,
+    encodings: str | os.PathLike[str] | None = None,
+    write_encodings: str | os.PathLike[str] | None = None,
+    encodings_version: str = "2.0.0",
+    write_float: str | os.PathLike[str] | None = None,
+    dims: Mapping[str, Extent] | None = None,
+    shapes: Mapping[str, Sequence[Extent]] | None = None,
+    consts: Mapping[str, Any] | None = None,
+    max_size: int | None = None,
+    patterns: Iterable[rewrite.Pattern] = (),
+) -> onnx.ModelProto:
+    """Quantize a float model into standard QDQ ONNX.
+
+    `batches` holds typical inputs: an iterable of dicts by input name, which is gone through once,
+    or arrays, or a path. `activations="float"` quantizes the weights alone, and needs none.
+    `report` is called with what the result costs, as `tensorkiln quantize --json` prints it.
+    The other arguments are that command's options.
+    """
+    settings = Settings(
+        weights=weights,
+        activations=activations,
+        granularity=granularity,
+        block_size=block_size,
+        symmetric_weights=symmetric_weights,
+        full_range=full_range,
+        symmetric_activations=symmetric_activations,
+        calibration=calibration,
+        percentile=percentile,
+        rounding=rounding,
+        equalize=equalize,
+        correct_bias=correct_bias,
+        integer_inputs=integer_inputs,
+        integer_outputs=integer_outputs,
+        keep_float=keep_float,
+        min_sqnr=min_sqnr,
+        max_drop=max_drop,
+        raise_to=raise_to,
+        analyze=analyze,
+    )
+    if report is not None and not callable(report):
+        raise ModelError("report takes a function, such as print or a dict's update")
+    graph = load_model(model)
+    companions = Companions(_path(write_encodings), encodings_version, _path(write_float))
+    companions.check(model, [batches, eval_data, labels, encodings])
+    job = pipeline.Job(
+        settings,
+        batches,
+        eval_data,
+        labels,
+        _path(encodings),
+        Bindings(dims or {}, shapes or {}, consts or {}, max_size=max_size),
+        tuple(dict.fromkeys((*patterns, *rewrite.BUILT_IN))),
+        measure=report is not None,
+    )
+    result = pipeline.quantize(graph, job, Observer(note=builds.log.info))
+    if report is not None:
+        report(result.report.as_json())
+    if not result.report.meets_floor:
+        raise BudgetError(pipeline.UNMET)
+    companions.save(result, builds.log.info)
+    return rewrite.to_proto(result.model)
+
+
+def _path(given: str | os.PathLike[str] | None) -> Path | None:
+    return None if given is None else Path(given)

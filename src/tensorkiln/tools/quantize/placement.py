@@ -1,0 +1,173 @@
+"""Which nodes run in integers, and so which tensors get a quantizer."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from tensorkiln.graph import infer
+from tensorkiln.tools.quantize import rules
+from tensorkiln.tools.quantize.graphs import array_of, is_constant, kind_of, only_reader, operand
+from tensorkiln.tools.quantize.layers import Layer
+
+_JOINS = frozenset({"Add", "Sub", "Mul", "Concat", "MatMul"})
+_FUSING = rules.PRODUCTS | rules.ARITHMETIC
+_LIGHT = _JOINS | rules.ARITHMETIC | rules.CLAMPS | rules.FUNCTIONS | rules.MOVEMENTS
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """Nodes that become one integer kernel, with no quantizer between them."""
+
+    nodes: tuple[ir.Node, ...]
+    # The activations that it reads, and the constants that are neither weights nor a bias.
+    inputs: tuple[ir.Value, ...]
+    constants: tuple[ir.Value, ...]
+    outputs: tuple[ir.Value, ...]
+    layer: Layer | None = None
+
+    @property
+    def name(self) -> str:
+        return self.nodes[0].name or ""
+
+    @property
+    def kind(self) -> str:
+        return self.nodes[0].op_type
+
+    @property
+    def only_moves(self) -> bool:
+        return self.layer is None and self.kind in rules.MOVEMENTS
+
+
+class Placement:
+    """Layers with weights always run in integers, and lighter nodes where they join two of them.
+
+    So the first and last steps of a model, attention, and a residual stream that only norms read
+    all stay in float, where they cost little time and keep their accuracy. Integer inputs or
+    outputs carry the integers as far as they can go.
+    """
+
+    def __init__(
+        self, model: ir.Model, integer_inputs: bool = False, integer_outputs: bool = False
+    ) -> None:
+        self._facts = infer(model)
+        candidates = list(self._candidates(model.graph))
+        has_products = any(group.layer and group.inputs for group in candidates)
+        inputs, outputs = (
+            [value for value in ports if self.is_float(value)]
+            for ports in (model.graph.inputs, model.graph.outputs)
+        )
+        self.inputs = inputs if integer_inputs else []
+        self.outputs = outputs if integer_outputs else []
+        self.groups = _connected(
+            candidates,
+            sources=self.inputs if has_products else inputs,
+            sinks=self.outputs if has_products else outputs,
+        )
+        self.producers = {value: group for group in self.groups for value in group.outputs}
+        if not has_products:
+            # Only a product turns integers into floats by itself.
+            self.outputs = [x for x in outputs if integer_outputs or x in self.producers]
+
+        # A root is a tensor with a range of its own. Others have that of the root they come from.
+        self.roots = {value: value for value in self.inputs}
+        self.readers: dict[ir.Value, list[Group]] = defaultdict(list)
+        for group in self.groups:
+            for value in group.inputs:
+                root = self.roots.setdefault(value, value)
+                self.readers[root] += [] if group.only_moves else [group]
+            if group.only_moves:
+                self.roots.update(dict.fromkeys(group.outputs, self.roots[group.inputs[0]]))
+        for value in self.outputs:
+            self.roots.setdefault(value, value)
+
+    @property
+    def computing(self) -> list[Group]:
+        """The groups that have a precision of their own."""
+        return [group for group in self.groups if not group.only_moves]
+
+    def is_float(self, value: ir.Value) -> bool:
+        return (self._facts[value].dtype or value.dtype) == ir.DataType.FLOAT
+
+    def _candidates(self, graph: ir.Graph) -> Iterator[Group]:
+        taken: set[ir.Node] = set()
+        for node in graph:
+            if node not in taken and (group := self._group(node)):
+                taken.update(group.nodes)
+                yield group
+
+    def _group(self, node: ir.Node) -> Group | None:
+        layer, kind = Layer.of(node), kind_of(node)
+        if layer is not None and layer.source is None:
+            return Group((node,), (), (), (), layer)
+        if layer is None and not _is_light(node):
+            return None
+        operands = [x for x in node.inputs[: None if kind in _JOINS and not layer else 1] if x]
+        inputs = tuple(dict.fromkeys(x for x in operands if not is_constant(x)))
+        constants = tuple(x for x in operands if is_constant(x))
+        if not inputs or not (layer or all(map(self.is_float, operands))):
+            return None
+        if not all(x.size and np.isfinite(x).all() for x in map(array_of, constants)):
+            return None
+        nodes = layer.nodes if layer else [node]
+        after = only_reader(nodes[-1].outputs[0])
+        if after is not None and _fuses(node, after):
+            nodes.append(after)
+        return Group(tuple(nodes), inputs, constants, results_of(nodes[-1]), layer)
+
+
+def results_of(node: ir.Node) -> tuple[ir.Value, ...]:
+    """Without MaxPool's indices."""
+    return tuple(node.outputs if node.op_type == "Split" else node.outputs[:1])
+
+
+def moves_codes(node: ir.Node) -> bool:
+    return node.op_type in rules.MOVEMENTS and _is_light(node)
+
+
+def _is_light(node: ir.Node) -> bool:
+    kind, mode = kind_of(node), node.attributes.get("mode")
+    settings = [x for x in node.inputs[1:] if x is not None]
+    if kind == "Clip":
+        return all(map(is_constant, settings))
+    if kind == "Pad":
+        filling = operand(node, 2)
+        return filling is None or (is_constant(filling) and not array_of(filling).any())
+    if kind == "Resize":
+        return (mode is None or mode.value == "nearest") and not any(
+            each.value == "tf_crop_and_resize" for each in node.attributes.values()
+        )
+    return kind in _LIGHT
+
+
+def _fuses(first: ir.Node, after: ir.Node) -> bool:
+    if first.op_type == "Sigmoid":
+        # x * sigmoid(x) is one function of x.
+        return kind_of(after) == "Mul" and first.inputs[0] in after.inputs
+    return first.op_type in _FUSING and kind_of(after) in rules.CLAMPS and _is_light(after)
+
+
+def _connected(groups: list[Group], sources: list[ir.Value], sinks: list[ir.Value]) -> list[Group]:
+    """Leave out light groups until each has integers to read, and a reader that wants integers."""
+    read_by_layers = [value for group in groups if group.layer for value in group.inputs]
+    while True:
+        available, fed = {*sources, *read_by_layers}, []
+        for group in groups:
+            if available.issuperset(group.inputs):
+                available.update(group.outputs)
+                fed.append(group)
+        wanted, ending, kept = set(sinks), set(sinks), []
+        for group in reversed(fed):
+            # Within a model, a softmax's many small results would all round to 0.
+            if group.layer or (ending if group.kind == "Softmax" else wanted) & {*group.outputs}:
+                wanted.update(group.inputs)
+                if group.only_moves and ending & {*group.outputs}:
+                    ending.update(group.inputs)
+                kept.append(group)
+        if len(kept) == len(groups):
+            return groups
+        groups = kept[::-1]

@@ -1,0 +1,136 @@
+"""Writing a plan into a graph as QuantizeLinear and DequantizeLinear nodes."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+
+from tensorkiln.dtypes import INT32, Array
+from tensorkiln.graph import infer, is_used
+from tensorkiln.tools.quantize.encoding import Encoding
+from tensorkiln.tools.quantize.graphs import (
+    Names,
+    array_of,
+    assign,
+    drop_unused,
+    is_constant,
+    name_of,
+    values_by_name,
+)
+
+# Integers of 4 bits need this version of the file format.
+_IR_VERSION = 10
+
+
+@dataclass
+class Plan:
+    """All that turns a float graph into a quantized one. Tensors and nodes go by their names."""
+
+    encodings: dict[str, Encoding] = field(default_factory=dict)
+    # Float constants with other elements: rounded weights and corrected biases.
+    constants: dict[str, Array] = field(default_factory=dict)
+    # The nodes that read a tensor's codes, where some others read it as it was. "" is the caller.
+    readers: dict[str, set[str]] = field(default_factory=dict)
+
+
+def with_constants(model: ir.Model, plan: Plan) -> ir.Model:
+    """A copy of the float model with the plan's constants."""
+    model = model.clone()
+    for name, array in plan.constants.items():
+        assign(model.graph.initializers[name], array)
+    return model
+
+
+def quantized(
+    model: ir.Model, plan: Plan, integer_inputs: bool = False, integer_outputs: bool = False
+) -> ir.Model:
+    """A copy of the model in QDQ form. Its inputs and outputs keep their names."""
+    model = with_constants(model, plan)
+    model.ir_version = max(model.ir_version, _IR_VERSION)
+    _declare_outputs(model)
+    writer = _Writer(model, integer_inputs, integer_outputs)
+    for name, value in values_by_name(model.graph).items():
+        if name in plan.encodings:
+            writer.quantize(value, plan.encodings[name], plan.readers.get(name))
+    drop_unused(model.graph)
+    model.graph.sort()
+    return model
+
+
+def _declare_outputs(model: ir.Model) -> None:
+    if any(value.type is None or value.shape is None for value in model.graph.outputs):
+        facts = infer(model)
+        for value in model.graph.outputs:
+            dtype, shape = facts[value].dtype, facts[value].shape
+            if value.type is None and dtype is not None:
+                value.dtype = dtype
+            if value.shape is None and shape is not None:
+                value.shape = ir.Shape([x if isinstance(x, int) else None for x in shape])
+
+
+class _Writer:
+    def __init__(self, model: ir.Model, integer_inputs: bool, integer_outputs: bool) -> None:
+        self._graph, self._names = model.graph, Names(model)
+        self._integer_inputs, self._integer_outputs = integer_inputs, integer_outputs
+        self._stored: dict[Hashable, ir.Value] = {}
+
+    def quantize(self, value: ir.Value, encoding: Encoding, readers: set[str] | None) -> None:
+        name, uses = name_of(value), list(value.uses())
+        is_port = value.is_graph_input() and self._integer_inputs
+        if readers is not None and not is_port:
+            uses = [use for use in uses if use.node.name in readers]
+        grid = self._grid(name, encoding)
+        if is_constant(value):
+            codes = self._constant(f"{name}_quantized", encoding.quantize(array_of(value)))
+        elif is_port:
+            codes = value
+            value.dtype = ir.DataType(encoding.dtype.onnx)
+        else:
+            codes = self._node("QuantizeLinear", f"{name}_quantized", [value, *grid], encoding)
+        real = self._node("DequantizeLinear", f"{name}_dequantized", [codes, *grid], encoding)
+        for node, position in uses:
+            node.replace_input_with(position, real)
+        if value.is_graph_output() and value.producer() and (readers is None or "" in readers):
+            self._export(value, codes if self._integer_outputs else real, encoding)
+        if not is_used(real):
+            self._graph.remove(real.producer() or (), safe=True)
+
+    def _export(self, value: ir.Value, result: ir.Value, encoding: Encoding) -> None:
+        """Make `result` the model's output, under the name of `value`."""
+        name = name_of(value)
+        value.name = self._names.fresh(f"{name}_float")
+        result.name, result.shape = name, value.shape
+        result.dtype = (
+            ir.DataType(encoding.dtype.onnx) if self._integer_outputs else ir.DataType.FLOAT
+        )
+        for position, output in enumerate(self._graph.outputs):
+            if output is value:
+                self._graph.outputs[position] = result
+
+    def _grid(self, name: str, encoding: Encoding) -> list[ir.Value]:
+        scale = self._constant(f"{name}_scale", encoding.scale)
+        if (encoding.block_size or encoding.dtype is INT32) and not encoding.zero_point.any():
+            return [scale]
+        zero_point = encoding.zero_point.astype(encoding.dtype.numpy)
+        return [scale, self._constant(f"{name}_zero_point", zero_point)]
+
+    def _constant(self, name: str, array: Array) -> ir.Value:
+        """Equal constants are stored once, so weights that were tied stay so."""
+        key = array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()
+        if key not in self._stored:
+            self._stored[key] = self._names.constant(name, np.asarray(array))
+        return self._stored[key]
+
+    def _node(self, kind: str, name: str, inputs: list[ir.Value], encoding: Encoding) -> ir.Value:
+        attributes = {} if encoding.axis is None else {"axis": encoding.axis}
+        if encoding.block_size:
+            attributes["block_size"] = encoding.block_size
+        if kind == "QuantizeLinear" and len(inputs) < 3:
+            attributes["output_dtype"] = encoding.dtype.onnx
+        result = ir.Value(name=self._names.fresh(name))
+        self._graph.append(ir.node(kind, inputs, attributes, outputs=[result], name=result.name))
+        return result

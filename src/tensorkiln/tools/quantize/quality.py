@@ -1,0 +1,212 @@
+"""How far a quantized model's results are from the float model's, and from the truth."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.dtypes import Array
+from tensorkiln.errors import InputError
+from tensorkiln.tools.archives import read_array, read_inputs
+from tensorkiln.tools.quantize.reading import opened
+from tensorkiln.tools.quantize.running import Run
+from tensorkiln.tools.quantize.samples import Spool
+
+
+@dataclass
+class Noise:
+    """Sums over pairs of tensors. What is not finite in the float tensor does not count."""
+
+    signal: float = 0.0
+    error: float = 0.0
+    overlap: float = 0.0
+
+    def add(self, want: Array, got: Array) -> None:
+        want, finite = want.astype(np.float64), np.isfinite(want)
+        # Where quantizing changes how many results there are, all of them count as lost.
+        got = got if got.shape == want.shape else np.zeros_like(want)
+        want, got = want[finite], got[finite].astype(np.float64)
+        with np.errstate(all="ignore"):
+            self.signal += float(want @ want)
+            self.error += float(np.square(got - want).sum())
+            self.overlap += float(want @ got)
+
+    @property
+    def sqnr_db(self) -> float:
+        if self.error == 0:
+            return math.inf
+        ratio = self.signal / self.error
+        return 10 * math.log10(ratio) if ratio > 0 else -math.inf
+
+    @property
+    def cosine(self) -> float:
+        norms = self.signal * (self.error - self.signal + 2 * self.overlap)
+        return min(self.overlap / math.sqrt(norms), 1.0) if norms > 0 else float(self.error == 0)
+
+
+@dataclass(frozen=True)
+class OutputQuality:
+    name: str
+    # None if the output is not float. Infinite if it is exact.
+    sqnr_db: float | None
+    # The percentage of equal answers, if the output is scores of classes, or whole numbers.
+    top1_agreement: float | None
+
+
+@dataclass(frozen=True)
+class Quality:
+    samples: int
+    outputs: list[OutputQuality]
+    # Percentages, if there are labels.
+    accuracy_before: float | None = None
+    accuracy_after: float | None = None
+
+    @property
+    def worst_sqnr_db(self) -> float:
+        return min((x.sqnr_db for x in self.outputs if x.sqnr_db is not None), default=math.inf)
+
+    @property
+    def drop(self) -> float | None:
+        """The points of accuracy that are lost, or without labels the most that could be."""
+        if self.accuracy_before is not None and self.accuracy_after is not None:
+            return self.accuracy_before - self.accuracy_after
+        agreements = [x.top1_agreement for x in self.outputs if x.top1_agreement is not None]
+        return 100 - min(agreements) if agreements else None
+
+
+class Judge:
+    """Keeps the float model's results, to hold any number of quantized models against them."""
+
+    def __init__(self, run: Run, samples: Spool, labels: Array | None = None) -> None:
+        self._samples, self._wanted = samples, Spool()
+        answers: dict[str, int] = defaultdict(int)
+        for inputs in samples:
+            outputs = {name: x for name, x in run(inputs).items() if _is_numeric(x)}
+            self._wanted.append(outputs)
+            for name, x in outputs.items():
+                answers[name] += 0 if (given := _answers(x)) is None else given.size
+        self._labels = labels
+        self._labelled = None if labels is None else _labelled_output(answers, labels)
+        if labels is not None and self._labelled is not None:
+            classes = _classes(next(iter(self._wanted))[self._labelled])
+            if classes and labels.max() >= classes:
+                raise InputError(
+                    f"there is a label {labels.max()}, but {self._labelled!r} scores the classes "
+                    f"from 0 to {classes - 1}"
+                )
+
+    def assess(self, run: Run, most: int | None = None) -> Quality:
+        """On all the samples, or on `most` that are evenly spaced, which leaves out accuracy."""
+        step = 1 if most is None else -(-len(self._samples) // most)
+        pairs = itertools.islice(zip(self._samples, self._wanted, strict=True), 0, None, step)
+        noises: dict[str, Noise] = defaultdict(Noise)
+        agreements: dict[str, _Share] = defaultdict(_Share)
+        before, after = _Share(), _Share()
+        wanted: Mapping[str, Array] = {}
+        for inputs, wanted in pairs:
+            results = run(inputs)
+            for name, want in wanted.items():
+                if want.dtype.kind == "f":
+                    noises[name].add(want, results[name])
+                if (expected := _answers(want)) is None:
+                    continue
+                answers = _answers(results[name])
+                agreements[name].add(expected, answers)
+                if name == self._labelled and self._labels is not None and most is None:
+                    truth = self._labels[before.count : before.count + expected.size]
+                    before.add(truth, expected)
+                    after.add(truth, answers)
+        outputs = [
+            OutputQuality(name, noises[name].sqnr_db if name in noises else None, share.percent)
+            for name in wanted
+            for share in [agreements[name]]
+        ]
+        return Quality(-(-len(self._samples) // step), outputs, before.percent, after.percent)
+
+
+@dataclass
+class _Share:
+    equal: int = 0
+    count: int = 0
+
+    def add(self, want: Array, got: Array | None) -> None:
+        self.count += want.size
+        if got is not None and got.shape == want.shape:
+            self.equal += int((got == want).sum())
+
+    @property
+    def percent(self) -> float | None:
+        return 100 * self.equal / self.count if self.count else None
+
+
+def _is_numeric(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+
+
+def _answers(output: Array) -> Array | None:
+    """The best class of each sample. Whole numbers are answers as they are."""
+    if output.dtype.kind != "f":
+        return output.ravel()
+    classes = _classes(output)
+    return np.asarray(output.reshape(-1, classes).argmax(1)) if classes else None
+
+
+def _classes(output: Array) -> int:
+    """The classes of scores [batch, classes] with any more axes of size 1, and otherwise 0."""
+    sizes = [size for size in output.shape[output.ndim > 1 :] if size != 1]
+    return sizes[0] if len(sizes) == 1 and output.dtype.kind == "f" else 0
+
+
+def _labelled_output(answers: Mapping[str, int], labels: Array) -> str:
+    for name, count in answers.items():
+        if count == labels.size:
+            return name
+    if counts := [count for count in answers.values() if count]:
+        raise InputError(
+            f"there are {labels.size} labels for {counts[0]} samples. Give one class for each "
+            "sample that is scored, in the same order."
+        )
+    raise InputError("labels need an output of scores [batch, classes], and the model has none")
+
+
+def labels_beside(data: Path | None, name: str) -> Array | Path:
+    """The array of that name in the data's own .npz, or else the file of that name."""
+    if data is not None and data.is_file():
+        with opened(data) as arrays:
+            if name in arrays:
+                return arrays[name].whole()
+    return Path(name)
+
+
+def _stored_labels(path: Path) -> Array:
+    """In a file that holds the samples too, they are the only list of whole numbers."""
+    arrays = read_inputs(path, {})
+    lists = [x for x in arrays.values() if np.ndim(x) == 1 and np.asarray(x).dtype.kind in "iu"]
+    if len(arrays) > 1 and len(lists) != 1:
+        raise InputError(
+            f"{path} holds {', '.join(arrays)}. Give --labels the name of one of them."
+        )
+    return np.asarray(lists[0]) if lists else read_array(path)
+
+
+def read_labels(source: Any, note: Callable[[str], None]) -> Array:
+    """The class of each sample, from numbers or from one-hot rows."""
+    try:
+        is_file = isinstance(source, str | os.PathLike)
+        labels = _stored_labels(Path(source)) if is_file else np.asarray(source)
+    except (TypeError, ValueError):
+        labels = np.array(None)
+    if labels.dtype.kind not in "biuf" or not np.array_equal(labels, np.rint(labels).clip(0)):
+        raise InputError("the labels must be the numbers of classes, from 0")
+    if labels.ndim == 2 and labels.shape[1] > 1 and (labels.sum(1) == 1).all():
+        note("the labels are taken as one-hot rows")
+        return np.asarray(labels.argmax(1))
+    return labels.astype(np.int64).ravel()

@@ -1,0 +1,1 @@
+"""Checking compiled code against an oracle."""

@@ -1,0 +1,95 @@
+"""Finding the first node at which compiled code departs from the oracle."""
+
+from __future__ import annotations
+
+import bisect
+import dataclasses
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+
+from tensorkiln import builds, graph
+from tensorkiln.compiler import Observer
+from tensorkiln.rewrite import to_proto
+from tensorkiln.tools.subject import Subject
+from tensorkiln.tools.verify.comparison import Difference, compare_all
+from tensorkiln.tools.verify.oracles import make_oracle
+from tensorkiln.tools.verify.precision import precisions
+
+
+@dataclass(frozen=True)
+class NodeResult:
+    node: str
+    difference: Difference
+
+
+@dataclass(frozen=True)
+class NodeReport:
+    nodes: list[NodeResult]
+    first_diverging: str | None
+    # The node is right on its own, and wrong once it is fused with those before it.
+    only_when_fused: bool = False
+
+
+def compare_nodes(
+    subject: Subject, oracle: str, inputs: Mapping[str, Any], known_wrong: bool
+) -> NodeReport:
+    """Compare every tensor that the main graph computes from its inputs.
+
+    Making each one an output undoes fusion. If that hides a fault that is known to be there, the
+    graph is cut short at ever closer nodes instead.
+    """
+    subject.observer.progress("Comparing every node")
+    probe = _Probe(subject, oracle, inputs)
+    differences = probe.compare(probe.owners)
+    results = [NodeResult(probe.owners[each.name], each) for each in differences]
+    first = next((each.node for each in results if not each.difference.passed), None)
+    if first is not None or not known_wrong:
+        return NodeReport(results, first)
+
+    def is_wrong(name: str) -> bool:
+        subject.observer.progress(f"Cutting the graph after {probe.owners[name]}")
+        return not all(each.passed for each in probe.compare([name]))
+
+    names = list(probe.owners)
+    position = bisect.bisect_left(names, True, key=is_wrong)
+    if position == len(names):
+        return NodeReport(results, None)
+    return NodeReport(results, probe.owners[names[position]], only_when_fused=True)
+
+
+class _Probe:
+    """Compiles the model with inner values as its outputs."""
+
+    def __init__(self, subject: Subject, oracle: str, inputs: Mapping[str, Any]) -> None:
+        bindings = dataclasses.replace(subject.options.bindings, states={})
+        self._options = dataclasses.replace(subject.options, bindings=bindings)
+        self._inputs = inputs
+        self._precisions = precisions(subject.graph)
+        self._model = to_proto(subject.load())
+        owners = {
+            value.name: graph.describe(node)
+            for node in subject.graph
+            for value in node.outputs
+            if value.name in self._precisions and graph.is_used(value)
+        }
+        self._want = make_oracle(oracle, self._exposing(owners)).run(subject.feeds(inputs))
+        self.owners = {name: node for name, node in owners.items() if self._is_numeric(name)}
+
+    def compare(self, names: Collection[str]) -> list[Difference]:
+        if not names:
+            return []
+        model = builds.generate(self._exposing(names), self._options, Observer())
+        return compare_all(model.run(self._inputs), self._want, self._precisions)
+
+    def _is_numeric(self, name: str) -> bool:
+        value = self._want[name]
+        return isinstance(value, np.ndarray) and not value.dtype.hasobject
+
+    def _exposing(self, names: Collection[str]) -> onnx.ModelProto:
+        del self._model.graph.output[:]
+        self._model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+        return self._model

@@ -1,0 +1,279 @@
+"""Whole files: states, control flow, varying sizes, the commands, and what is refused."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from flatbuffers import flexbuffers
+
+import tensorkiln as tk
+from harness import assert_same, floats
+from lite_files import (
+    RELU,
+    TANH,
+    Op,
+    T,
+    blank,
+    classifier,
+    constant,
+    file_of,
+    i32,
+    interpreter_of,
+    invoke,
+    weights,
+)
+from tensorkiln import te
+from tensorkiln.importers.tflite import TRANSLATIONS
+from zoo import MODELS
+
+
+def assert_same_over_calls(content, draw, steps=None, **first):
+    """LiteRT keeps its states between calls, and here they are passed on."""
+    interpreter, model = interpreter_of(content), tk.compile(content)
+    source, *ports = model._manifest.inputs
+    states = {x.name: np.full(x.shape, first.get(x.name, 0), x.dtype) for x in ports}
+    assert states
+    for call in range(5):
+        (want,) = invoke(interpreter, [draw(call)])
+        got = model.run({source.name: draw(call), **states})
+        states = {name: got[f"{name}_next"] for name in states}
+        result = next(iter(got.values()))
+        if steps is None:
+            assert_same({"y": result}, {"y": want})
+        else:
+            assert np.abs(result.astype(int) - want).max() <= steps
+
+
+def test_svdf():
+    inputs = [T(floats(2, 5)), weights(6, 5), weights(6, 4), weights(3), blank(2, 24, role="state")]
+    fields = {"rank": 2, "fusedActivationFunction": RELU}
+    content = file_of([Op("SVDF", inputs, [blank(2, 3)], "SVDF", fields)])
+    assert_same_over_calls(content, lambda call: floats(2, 5, seed=call))
+
+
+def test_svdf_in_integers():
+    def steps(*shape, dtype=np.int8, seed=0):
+        return (floats(*shape, seed=seed) * 40).clip(-127, 127).astype(dtype)
+
+    inputs = [
+        T(steps(1, 5), scale=0.02, zero_point=3),
+        constant(steps(6, 5), scale=0.01),
+        constant(steps(6, 4, dtype=np.int16), scale=0.01),
+        constant(steps(3, dtype=np.int32), scale=0.001 * 0.01),
+        blank(1, 24, dtype=np.int16, role="state", scale=0.001),
+    ]
+    result = blank(1, 3, dtype=np.int8, scale=0.02, zero_point=-128)
+    fields = {"rank": 2, "fusedActivationFunction": RELU}
+    content = file_of([Op("SVDF", inputs, [result], "SVDF", fields)])
+    assert_same_over_calls(content, lambda call: steps(1, 5, seed=call), steps=1)
+
+
+@pytest.mark.parametrize("fancy", [False, True])
+def test_lstm(fancy):
+    """The fancy one couples two gates, and has peepholes, layer norms and a projection."""
+    width, shape = (3, (4, 2, 5)) if fancy else (6, (2, 4, 5))
+
+    def by_gate(*sizes, seed):
+        return [None if fancy and not n else weights(*sizes, seed=seed + n) for n in range(4)]
+
+    inputs = [T(floats(*shape)), *by_gate(6, 5, seed=0), *by_gate(6, width, seed=0)]
+    inputs += by_gate(6, seed=10)[:3] if fancy else [None] * 3
+    inputs += by_gate(6, seed=20) + ([weights(3, 6), weights(3)] if fancy else [None] * 2)
+    inputs += [blank(2, width, role="state"), blank(2, 6, role="state")]
+    inputs += by_gate(6, seed=30) if fancy else []
+    fields = {"fusedActivationFunction": TANH, "cellClip": 0.8, "projClip": 0.7, "timeMajor": fancy}
+    result = blank(*shape[:2], width)
+    kind, options = "UNIDIRECTIONAL_SEQUENCE_LSTM", "UnidirectionalSequenceLSTM"
+    content = file_of([Op(kind, inputs, [result], options, fields)])
+    assert_same_over_calls(content, lambda call: floats(*shape, seed=call))
+
+
+def test_lstm_in_integers():
+    def steps(*shape, dtype=np.int8, seed=0):
+        return (floats(*shape, seed=seed) * 40).clip(-127, 127).astype(dtype)
+
+    def by_gate(*shape, scale, dtype=np.int8):
+        return [constant(steps(*shape, dtype=dtype, seed=n), scale=scale) for n in range(4)]
+
+    hidden = {"dtype": np.int8, "scale": 1 / 128}
+    inputs = [T(steps(1, 4, 5), scale=0.02), *by_gate(6, 5, scale=0.01), *by_gate(6, 6, scale=0.01)]
+    inputs += [None] * 3 + by_gate(6, scale=0.0002, dtype=np.int32) + [None] * 2
+    inputs += [blank(1, 6, role="state", **hidden)]
+    inputs += [blank(1, 6, role="state", dtype=np.int16, scale=2**-12), *[None] * 4]
+    kind, options = "UNIDIRECTIONAL_SEQUENCE_LSTM", "UnidirectionalSequenceLSTM"
+    fields = {"fusedActivationFunction": TANH, "cellClip": 10.0}
+    layer = Op(kind, inputs, [blank(1, 4, 6, **hidden)], options, fields)
+    layer.intermediates = [blank(0, **hidden) for _ in range(5)]
+    assert_same_over_calls(file_of([layer]), lambda call: steps(1, 4, 5, seed=call), steps=1)
+
+
+def test_a_resource_variable_is_a_state():
+    def handle():
+        tensor = blank(role="handle", kind="RESOURCE")
+        return tensor, Op("VAR_HANDLE", [], [tensor], "VarHandle", {"sharedName": "total"})
+
+    (here, opening), (there, reopening) = handle(), handle()
+    x, old, new, y = T(floats(3)), blank(3), blank(3), blank(3)
+    main = [
+        Op("CALL_ONCE", [], [], "CallOnce", {"initSubgraphIndex": 1}),
+        opening,
+        Op("READ_VARIABLE", [here], [old]),
+        Op("ADD", [old, x], [new], "Add"),
+        Op("ASSIGN_VARIABLE", [here, new], []),
+        Op("MUL", [old, new], [y], "Mul"),
+    ]
+    start = [reopening, Op("ASSIGN_VARIABLE", [there, constant([2, 2, 2], np.float32)], [])]
+    content = file_of(main, start)
+    assert_same_over_calls(content, lambda call: floats(3, seed=call), total=2)
+    results = tk.evaluate(content, {"t0": floats(3), "total": floats(3)})
+    assert results["total_initial"].tolist() == [2, 2, 2]
+    assert len(tk.compile(content, states={"total_next": "total"})._manifest.states) == 1
+
+
+def test_a_loop_around_a_branch():
+    def carried():
+        return T(np.zeros(1, np.int32)), T(floats(4))
+
+    def counted(kind, count, number, dtype):
+        return Op(kind, [count, i32(number)], [blank(1, dtype=dtype)], "Add" * (kind == "ADD"))
+
+    (n, x), (tested, unused), (count, value) = carried(), carried(), carried()
+    results = [blank(1, dtype=np.int32), blank(4)]
+    loop = Op("WHILE", [n, x], results, "While", {"condSubgraphIndex": 1, "bodySubgraphIndex": 2})
+    test, early = counted("LESS", tested, 5, bool), counted("LESS", count, 2, bool)
+    step, arms = (
+        counted("ADD", count, 1, np.int32),
+        {"thenSubgraphIndex": 3, "elseSubgraphIndex": 4},
+    )
+    branch = Op("IF", [*early.outputs, value], [blank(4)], "If", arms)
+    content = file_of(
+        [loop],
+        ([tested, unused], [test], test.outputs),
+        ([count, value], [early, branch, step], step.outputs + branch.outputs),
+        [Op("EXP", [T(floats(4))], [blank(4)])],
+        [Op("SQRT", [T(floats(4))], [blank(4)])],
+    )
+    wanted = invoke(interpreter_of(content), [n.array, x.array])
+    assert_same(dict(enumerate(tk.compile(content)(n.array, x.array))), dict(enumerate(wanted)))
+
+
+def test_varying_sizes():
+    content = classifier(varying=(0, 1))
+    model = tk.compile(content, dims={"batch": (1, 3), "image_1": (3, 12)})
+    for image in floats(3, 12, 6, 3), floats(2, 7, 6, 3):
+        (want,) = invoke(interpreter_of(content), [image])
+        assert_same(model.run({"image": image}), {"scores": want})
+
+
+def test_the_commands(tensorkiln):
+    Path("net.tflite").write_bytes(classifier())
+    tensorkiln("compile net.tflite -o out --testbench")
+    assert json.loads(Path("out/net.json").read_text())["inputs"][0]["name"] == "image"
+    assert "against onnxruntime" in tensorkiln("verify net.tflite --per-node").out
+    assert "against litert" in tensorkiln("verify net.tflite --against litert").out
+    assert "litert" in tensorkiln("bench net.tflite --against litert --seconds 0.01").out
+    tensorkiln("optimize net.tflite -o net.onnx")
+    assert "only TensorFlow Lite" in tensorkiln("verify net.onnx --against litert", status=3).err
+
+
+def test_names_need_be_neither_distinct_nor_there():
+    x, between, y = T(floats(3), name="a"), blank(3, name=""), blank(3, name="a")
+    content = file_of(([x], [Op("ABS", [x], [between]), Op("NEG", [between], [y])], [y, x]))
+    assert_same(tk.compile(content).run({"a": x.array}), {"a_2": -abs(x.array), "a_3": x.array})
+
+
+def test_all_unsupported_operators_are_named():
+    between, last = blank(3), blank(3)
+    operators = [Op("MATRIX_DIAG", [T(floats(3))], [between]), Op("AudioMagic", [between], [last])]
+    with pytest.raises(tk.UnsupportedError, match=r"(?s)tflite\.AudioMagic.*tflite\.MATRIX_DIAG"):
+        tk.compile(file_of(operators))
+
+
+def test_a_plugin_defines_a_custom_operator(own_operators):
+    @tk.operator("tflite", "Gain")
+    def gain(x, *, factor: float):
+        return te.compute(x.shape, lambda i: x[i] * factor)
+
+    options = bytes(flexbuffers.Dumps({"factor": 2.5}))
+    content = file_of([Op("Gain", [T(floats(3))], [blank(3)], custom=options)])
+    np.testing.assert_allclose(tk.compile(content)(floats(3)), floats(3) * 2.5)
+
+
+@pytest.mark.parametrize(
+    ("operator", "error", "message"),
+    [
+        (
+            Op("MEAN", [T(floats(3)), T(np.zeros(1, np.int32))], [blank()]),
+            "Unsupported",
+            "constant",
+        ),
+        (
+            Op("ABS", [blank(3, role="input", kind="COMPLEX64")], [blank(3)]),
+            "Unsupported",
+            "COMPLEX",
+        ),
+        (Op("CONV_2D", [T(floats(3))], [blank(3)]), "Model", "CONV_2D 't1' has tensors"),
+        (Op("ABS", [blank(3)], [blank(3)]), "Model", "nothing computes 't0'"),
+        (Op("WHILE", [T(floats(3))], [blank(3)], "While"), "Model", "cannot call the subgraph 0"),
+    ],
+)
+def test_refusals_say_why(operator, error, message):
+    with pytest.raises(getattr(tk, f"{error}Error"), match=message):
+        tk.compile(file_of([operator]))
+
+
+def test_the_schema_package_is_an_extra(monkeypatch):
+    content = classifier()
+    monkeypatch.setitem(sys.modules, "tflite", None)
+    with pytest.raises(tk.UnsupportedError, match="pip install tflite"):
+        tk.compile(content)
+
+
+def test_truncated_files_are_refused():
+    content = classifier()
+    for length in range(8, len(content) - 8, 37):
+        with pytest.raises(tk.ModelError, match="truncated or damaged"):
+            tk.compile(content[:length])
+
+
+def test_damage_never_ends_in_a_traceback():
+    content, random, refused = classifier(), np.random.default_rng(0), 0
+    for _ in range(80):
+        damaged = np.frombuffer(content, np.uint8).copy()
+        damaged[random.integers(8, len(content), 3)] = random.integers(0, 256, 3)
+        try:
+            tk.compile(damaged.tobytes(), target="portable")
+        except tk.Error:
+            refused += 1
+    assert refused > 25
+
+
+@pytest.mark.parametrize("name", ["kws", "vww", "resnet8", "ad"])
+def test_real_models_mean_what_their_onnx_twins_do(name):
+    path = MODELS / f"{name}_int8.tflite"
+    if not path.exists():
+        pytest.skip(f"{path} is absent")
+    (port,) = interpreter_of(path.read_bytes()).get_input_details()
+    inputs = {port["name"]: np.random.default_rng(0).integers(-128, 128, port["shape"], np.int8)}
+    (got,), (want,) = (tk.evaluate(x, inputs).values() for x in (path, path.with_suffix(".onnx")))
+    assert np.abs(got.astype(int) - want).max() <= 1
+
+
+@pytest.mark.slow
+def test_keyword_spotting_is_as_accurate_as_under_litert():
+    path = MODELS / "kws_int8.tflite"
+    if not path.exists():
+        pytest.skip(f"{path} is absent")
+    data, model = np.load(MODELS / "kws_1000.npz"), tk.compile(path)
+    interpreter, clips = interpreter_of(path.read_bytes()), data["x"].reshape(-1, 1, 49, 10, 1)
+    ours = np.array([model(clip).argmax() for clip in clips])
+    theirs = np.array([invoke(interpreter, [clip])[0].argmax() for clip in clips])
+    print(np.mean(ours == data["y"]), np.mean(theirs == data["y"]), np.mean(ours == theirs))
+    assert np.mean(ours == data["y"]) >= np.mean(theirs == data["y"]) - 0.005
+
+
+def test_the_manual_lists_every_operator():
+    page = (Path(__file__).parents[3] / "docs" / "tflite.md").read_text()
+    assert [kind for kind in TRANSLATIONS if f"`{kind}`" not in page] == []

@@ -1,0 +1,59 @@
+"""The float operators of `com.microsoft`, on the cases that also try the evaluator."""
+
+import numpy as np
+import pytest
+
+import tensorkiln as tk
+from graph.reference.single_node import Draw, node_model
+from graph.reference.test_microsoft_operators import CASES
+from harness import assert_same, floats, model_of, node, onnx_runtime
+
+QUANTIZED = ("QLinear", "QGemm", "QAtt", "Quantize", "Dequantize", "Dynamic", "MatMul")
+FLOAT = [case for case in CASES if not case.id.startswith(QUANTIZED)]
+SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 8))]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(("make", "op_type"), FLOAT)
+def test_against_onnx_runtime(make, op_type, seed):
+    inputs, options = make(Draw(seed), op_type)
+    model, feeds = node_model(op_type, 1, inputs, domain="com.microsoft", **options)
+    assert_same(tk.compile(model).run(feeds), onnx_runtime(model, feeds))
+
+
+def decoding(fresh, old, total=None):
+    total = total or fresh + old
+    return {
+        "q": floats(1, fresh, 128),
+        "k": floats(1, 2, old, 16),
+        "v": floats(1, 2, old, 16, seed=1),
+        "last": np.int32([total - 1]),
+        "total": np.array(total, np.int32),
+    }
+
+
+def test_group_query_attention_prefills_and_decodes_with_one_build():
+    attention = node(
+        "GroupQueryAttention",
+        "q _ _ k v last total cos sin",
+        "y keys values",
+        domain="com.microsoft",
+        num_heads=4,
+        kv_num_heads=2,
+        do_rotary=1,
+    )
+    shapes = {"q": (1, "new", 128), "k": (1, 2, "old", 16), "v": (1, 2, "old", 16)}
+    caches = {"cos": floats(32, 8), "sin": floats(32, 8, seed=1)}
+    model = model_of([attention], decoding(1, 1), caches, shapes=shapes)
+    compiled = tk.compile(model, dims={"new": (1, 9), "old": (0, 20)})
+    for inputs in (decoding(9, 0), decoding(1, 20), decoding(3, 4), decoding(1, 6, total=4)):
+        got, want = compiled.run(inputs), onnx_runtime(model, inputs)
+        assert_same(got, want)
+    with pytest.raises(tk.InputError):
+        compiled.run(decoding(1, 3, total=9))
+
+
+def test_an_unknown_attribute_is_refused():
+    fused = node("FusedGemm", "a b", domain="com.microsoft", activation="Relu", gain=2.0)
+    with pytest.raises(tk.UnsupportedError, match="'gain'"):
+        tk.compile(model_of([fused], {"a": floats(2, 2), "b": floats(2, 2)}))
