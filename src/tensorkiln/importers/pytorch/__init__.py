@@ -38,16 +38,21 @@ def export(
     *,
     dynamic_shapes: Any = None,
     largest: Mapping[str, int] | None = None,
+    ranges: Mapping[str, tuple[int, int]] | None = None,
     opset: int = DEFAULT_OPSET,
     input_names: Sequence[str] = (),
     output_names: Sequence[str] = (),
 ) -> Exported:
-    """Translate a module, an `ExportedProgram`, or the path or the bytes of a .pt2 file."""
+    """Translate a module, an `ExportedProgram`, or the path or the bytes of a .pt2 file.
+
+    `ranges` has the least and the greatest value of sizes that `dynamic_shapes` names by strings.
+    """
     if importlib.util.find_spec("torch") is None:
         what = source if isinstance(source, str | Path) else "this model"
         raise UnsupportedError(f"{what} needs PyTorch. Run `pip install 'tensorkiln[torch]'`.")
     from tensorkiln.importers.pytorch import builder, capture, programs
 
     builder.check_opset(opset)
-    program, size_names = capture.program_of(source, args, kwargs, dynamic_shapes, largest or {})
+    ranges = ranges or {name: (0, hi) for name, hi in (largest or {}).items()}
+    program, size_names = capture.program_of(source, args, kwargs, dynamic_shapes, ranges)
     return programs.translate(program, opset, size_names, input_names, output_names)

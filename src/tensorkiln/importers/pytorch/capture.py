@@ -38,11 +38,11 @@ def program_of(
     args: object,
     kwargs: Mapping[str, Any] | None,
     dynamic_shapes: Any,
-    largest: Mapping[str, int],
+    ranges: Mapping[str, tuple[int, int]],
 ) -> tuple[ExportedProgram, dict[str, str]]:
     """The program, and the user's name for each symbol of its sizes that has one.
 
-    `largest` bounds the sizes that `dynamic_shapes` gives as strings.
+    `ranges` bounds the sizes that `dynamic_shapes` gives as strings.
     """
     if isinstance(source, torch.nn.Module):
         if args is None and kwargs is None:
@@ -51,7 +51,7 @@ def program_of(
         examples = pytree.tree_map_only(
             np.ndarray, torch.tensor, (tuple(positional), dict(kwargs or {}))
         )
-        return _capture(source, examples[0], examples[1], dynamic_shapes, largest)
+        return _capture(source, examples[0], examples[1], dynamic_shapes, ranges)
     if not isinstance(source, ExportedProgram | str | os.PathLike | bytes):
         raise ModelError(
             "a PyTorch model is a torch.nn.Module, an ExportedProgram or a .pt2 file, "
@@ -96,9 +96,9 @@ def _capture(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     given_shapes: Any,
-    largest: Mapping[str, int],
+    ranges: Mapping[str, tuple[int, int]],
 ) -> tuple[ExportedProgram, dict[str, str]]:
-    dynamic_shapes, bounded_shapes = _as_dims(given_shapes, {}), _as_dims(given_shapes, largest)
+    dynamic_shapes, bounded_shapes = _as_dims(given_shapes, {}), _as_dims(given_shapes, ranges)
     # Tracing takes one tensor that is given twice for one input.
     args, kwargs = pytree.tree_map_only(torch.Tensor, torch.detach, (args, kwargs))
     try:
@@ -118,12 +118,13 @@ def _capture(
     return program, _size_names(program, module, args, kwargs, dynamic_shapes)
 
 
-def _as_dims(dynamic_shapes: Any, largest: Mapping[str, int]) -> Any:
+def _as_dims(dynamic_shapes: Any, ranges: Mapping[str, tuple[int, int]]) -> Any:
     @functools.cache
     def as_dim(name: str) -> Dim:
         if not name.isidentifier():
             raise ModelError(f"the name of a dimension must be an identifier, not {name!r}")
-        return Dim(name, max=largest.get(name))
+        lo, hi = ranges.get(name, (0, 0))
+        return Dim(name, min=lo, max=hi) if lo < hi else Dim(name)
 
     return pytree.tree_map_only(str, as_dim, dynamic_shapes)
 

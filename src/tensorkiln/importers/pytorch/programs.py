@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import ModelError, UnsupportedError
-from tensorkiln.importers import ranges
+from tensorkiln.importers import ranges, states
 from tensorkiln.importers.pytorch import mutation, tensors
 from tensorkiln.importers.pytorch.builder import Builder
 from tensorkiln.importers.pytorch.tracing import tracing
@@ -89,12 +89,12 @@ class _Translation:
         self._builder.place = ""
         outputs = [self._output(results[index], name) for index, name in returned.items()]
         seen = [results[index] for index in returned]
-        states = {}
+        pairs = {}
         for spec, result in zip(self._signature.output_specs, results, strict=True):
             if spec.target in self._buffers:
                 name = self._buffers[spec.target].onnx.name or ""
                 outputs.append(self._output(result, self._builder.fresh_name(f"{name}_next")))
-                states[outputs[-1].onnx.name or ""] = name
+                pairs[outputs[-1].onnx.name or ""] = name
             elif spec.kind == OutputKind.USER_INPUT_MUTATION and result not in seen:
                 name = self._inputs[spec.target or ""].onnx.name or ""
                 outputs.append(self._output(result, self._builder.fresh_name(f"{name}_next")))
@@ -105,7 +105,10 @@ class _Translation:
             for target, x in self._buffers.items()
         }
         inputs = [*self._inputs.values(), *self._buffers.values()]
-        return Exported(self._builder.finish(inputs, outputs), states, initial)
+        model = self._builder.finish(inputs, outputs)
+        own = {name: states.OwnState(source, initial[name]) for source, name in pairs.items()}
+        model.metadata_props.update(states.as_metadata(own))
+        return Exported(model, pairs, initial)
 
     def _input(self, name: str, example: Any) -> Value:
         try:
