@@ -87,10 +87,12 @@ def samples(operators):
     return [tensor.array for tensor in _with_ports(operators)[0]]
 
 
-def interpreter_of(content, reference=True):
+def interpreter_of(content, reference=True, **options):
     kinds = litert.OpResolverType
     kernels = kinds.BUILTIN_REF if reference else kinds.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-    interpreter = litert.Interpreter(model_content=content, experimental_op_resolver_type=kernels)
+    interpreter = litert.Interpreter(
+        model_content=content, experimental_op_resolver_type=kernels, **options
+    )
     interpreter.allocate_tensors()
     return interpreter
 

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 from flatbuffers import flexbuffers
 
@@ -25,20 +26,25 @@ from lite_files import (
     weights,
 )
 from tensorkiln import te
-from tensorkiln.importers.tflite import TRANSLATIONS
+from tensorkiln.importers import load_model
+from tensorkiln.importers.states import recorded
+from tensorkiln.importers.tflite import TRANSLATIONS, inner_tensors
 from zoo import MODELS
 
 
-def assert_same_over_calls(content, draw, steps=None, **first):
-    """LiteRT keeps its states between calls, and here they are passed on."""
-    interpreter, model = interpreter_of(content), tk.compile(content)
-    source, *ports = model._manifest.inputs
-    states = {x.name: np.full(x.shape, first.get(x.name, 0), x.dtype) for x in ports}
+def assert_same_over_calls(content, draw, steps=None):
+    """LiteRT keeps its states between calls. Here they start as recorded, and are passed on."""
+    interpreter, loaded = interpreter_of(content), load_model(content)
+    own = recorded(loaded)
+    source, *ports = loaded.graph.inputs
+    states = {x.name: np.full(x.shape.numpy(), own[x.name].first) for x in ports}
     assert states
+    loaded.metadata_props.clear()
+    model = tk.compile(ir.to_proto(loaded))
     for call in range(5):
         (want,) = invoke(interpreter, [draw(call)])
         got = model.run({source.name: draw(call), **states})
-        states = {name: got[f"{name}_next"] for name in states}
+        states = {name: got[own[name].source] for name in states}
         result = next(iter(got.values()))
         if steps is None:
             assert_same({"y": result}, {"y": want})
@@ -97,7 +103,7 @@ def test_lstm_in_integers():
     def by_gate(*shape, scale, dtype=np.int8):
         return [constant(steps(*shape, dtype=dtype, seed=n), scale=scale) for n in range(4)]
 
-    hidden = {"dtype": np.int8, "scale": 1 / 128}
+    hidden = {"dtype": np.int8, "scale": 1 / 128, "zero_point": -20}
     inputs = [T(steps(1, 4, 5), scale=0.02), *by_gate(6, 5, scale=0.01), *by_gate(6, 6, scale=0.01)]
     inputs += [None] * 3 + by_gate(6, scale=0.0002, dtype=np.int32) + [None] * 2
     inputs += [blank(1, 6, role="state", **hidden)]
@@ -126,9 +132,7 @@ def test_a_resource_variable_is_a_state():
     ]
     start = [reopening, Op("ASSIGN_VARIABLE", [there, constant([2, 2, 2], np.float32)], [])]
     content = file_of(main, start)
-    assert_same_over_calls(content, lambda call: floats(3, seed=call), total=2)
-    results = tk.evaluate(content, {"t0": floats(3), "total": floats(3)})
-    assert results["total_initial"].tolist() == [2, 2, 2]
+    assert_same_over_calls(content, lambda call: floats(3, seed=call))
     assert len(tk.compile(content, states={"total_next": "total"})._manifest.states) == 1
 
 
@@ -165,6 +169,22 @@ def test_varying_sizes():
     for image in floats(3, 12, 6, 3), floats(2, 7, 6, 3):
         (want,) = invoke(interpreter_of(content), [image])
         assert_same(model.run({"image": image}), {"scores": want})
+
+
+def test_inner_tensors_keep_their_names_and_can_be_found():
+    x, a, b, y = T(floats(1, 4, 4, 4)), blank(1, 4, 4, 4), blank(4, 16, name="rows"), blank(4, 16)
+    convolution = Op("CONV_2D", [x, weights(4, 1, 1, 4), weights(4)], [a], "Conv2D")
+    convolution.fields = {"strideH": 1, "strideW": 1}
+    content = file_of([convolution, Op("RESHAPE", [a, i32(4, 16)], [b]), Op("ABS", [b], [y])])
+    inner, model = inner_tensors(content, "the model"), load_model(content)
+    assert [each.value for each in inner[:2]] == ["t3/channels_first", "rows"]
+    values = {value.name: value for node in model.graph for value in node.outputs}
+    model.graph.outputs.extend(values[each.value] for each in inner)
+    got = tk.evaluate(ir.to_proto(model), {"t0": x.array})
+    interpreter = interpreter_of(content, experimental_preserve_all_tensors=True)
+    invoke(interpreter, [x.array])
+    for number, value, order in inner:
+        assert_same({value: got[value]}, {value: interpreter.get_tensor(number).transpose(order)})
 
 
 def test_the_commands(tensorkiln):

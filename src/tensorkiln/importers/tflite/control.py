@@ -10,7 +10,7 @@ import onnx
 from onnx import helper
 
 from tensorkiln.errors import ModelError, UnsupportedError
-from tensorkiln.importers.tflite.file import Tensor
+from tensorkiln.importers.tflite.file import Operator, Tensor
 from tensorkiln.importers.tflite.graph import Graph, ints, type_code
 from tensorkiln.importers.tflite.registry import Numbers, translates
 
@@ -71,15 +71,14 @@ def while_(
     return g.ops("Loop", len(inputs), None, goes_on(g, first), *first, body=body)
 
 
-def _variable_name(container: str | None, shared_name: str | None) -> str:
-    return "/".join(filter(None, (container, shared_name))) or "variable"
+def variable_name(handle: Operator) -> str:
+    parts = handle.options.get("container"), handle.options.get("shared_name")
+    return "/".join(filter(None, parts)) or "variable"
 
 
 @as_stored("VAR_HANDLE")
-def var_handle(
-    g: Graph, *, container: str | None = None, shared_name: str | None = None
-) -> list[str]:
-    g.handles[g.result] = _variable_name(container, shared_name)
+def var_handle(g: Graph) -> list[str]:
+    g.handles[g.result] = variable_name(g.operator)
     return []
 
 
@@ -89,14 +88,12 @@ def call_once(g: Graph, *, init_subgraph_index: int) -> list[str]:
     names = {}
     for operator in g.shared.subgraphs[init_subgraph_index].operators:
         if operator.kind == "VAR_HANDLE":
-            options = operator.options
-            name = _variable_name(options.get("container"), options.get("shared_name"))
-            names[operator.outputs[0]] = name
+            names[operator.outputs[0]] = variable_name(operator)
             continue
         handle, value = operator.inputs if operator.kind == "ASSIGN_VARIABLE" else (None, None)
         if handle is None or value is None or value.data is None:
             raise UnsupportedError("it does more than give constants to variables")
-        g.shared.initial[names[handle]] = value
+        g.shared.initial[names[handle]] = value.data
     return []
 
 

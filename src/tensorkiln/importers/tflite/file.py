@@ -19,6 +19,7 @@ from tensorkiln.errors import ModelError, UnsupportedError
 
 _SCHEMA_VERSION = 3
 _ABSENT = -1
+_BUILTIN_CODE_SLOT = 10
 _NUMPY_TYPES = {
     name.upper(): np.dtype(getattr(ml_dtypes, name, name))
     for name in (
@@ -73,6 +74,7 @@ class Operator:
 
 @dataclass(frozen=True)
 class Subgraph:
+    tensors: tuple[Tensor, ...]
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     operators: tuple[Operator, ...]
@@ -110,7 +112,7 @@ class _Reader:
         return graphs
 
     def _subgraph(self, graph: Any) -> Subgraph:
-        tensors = [self._tensor(each) for each in _tables(graph, "Tensors")]
+        tensors = tuple(map(self._tensor, _tables(graph, "Tensors")))
         codes = _tables(self._model, "OperatorCodes")
 
         def listed(table: Any, field: str) -> tuple[Tensor, ...]:
@@ -123,10 +125,14 @@ class _Reader:
             return Operator(kind, inputs, listed(table, "Outputs"), self._options(table))
 
         operators = tuple(map(operator, _tables(graph, "Operators")))
-        return Subgraph(listed(graph, "Inputs"), listed(graph, "Outputs"), operators)
+        return Subgraph(tensors, listed(graph, "Inputs"), listed(graph, "Outputs"), operators)
 
     def _kind(self, code: Any) -> str:
-        number = code.BuiltinCode()
+        # Writers set the old one-byte field, the new field or both, so the larger one counts.
+        # The generated accessor ignores the new field below 127.
+        offset = code._tab.Offset(_BUILTIN_CODE_SLOT)
+        new = struct.unpack_from("<i", self._content, code._tab.Pos + offset)[0] if offset else 0
+        number = max(code.DeprecatedBuiltinCode(), new)
         name = _names(self._schema.BuiltinOperator).get(number, f"BUILTIN_{number}")
         return _text(code.CustomCode()) or name if name == "CUSTOM" else name
 

@@ -50,7 +50,9 @@ class Shared:
     states: dict[Tensor, str] = field(default_factory=dict)
     # The tensor that stands for each resource variable, and the value that it starts from.
     variables: dict[str, Tensor] = field(default_factory=dict)
-    initial: dict[str, Tensor] = field(default_factory=dict)
+    initial: dict[str, Array] = field(default_factory=dict)
+    # The names that are kept for the values of the main graph's inner tensors.
+    titles: dict[Tensor, str] = field(default_factory=dict)
 
     def fresh(self, wish: str) -> str:
         name, number = wish, 1
@@ -75,6 +77,9 @@ class Graph:
         self._initializers: list[onnx.TensorProto] = []
         # A tensor's values by the order of their axes. The first is the one that was computed.
         self._values: dict[Tensor, dict[Order, str]] = {}
+        # The last node's results that stand for no tensor yet, and so may still be renamed.
+        self._unclaimed: set[str] = set()
+        self._annotations: list[onnx.TensorAnnotation] = []
 
     @property
     def result(self) -> Tensor:
@@ -92,6 +97,7 @@ class Graph:
         outputs = [self.shared.fresh(f"{stem}/{kind}".lstrip("/")) for _ in range(count)]
         label = outputs[0] if outputs else None
         self._nodes.append(helper.make_node(kind, names, outputs, label, **attributes))
+        self._unclaimed = set(outputs)
         return outputs
 
     def name_of(self, operand: Operand) -> str:
@@ -116,6 +122,7 @@ class Graph:
         if order not in values:
             own, name = next(iter(values.items()))
             values[order] = self.op("Transpose", name, perm=[own.index(axis) for axis in order])
+            self._unclaimed.clear()
         return values[order]
 
     def real(self, tensor: Tensor, order: Order | None = None) -> str:
@@ -151,7 +158,18 @@ class Graph:
     def define(self, tensor: Tensor, value: str, order: Order | None = None) -> None:
         if tensor.is_variable and tensor not in self._values:
             self._open_state(tensor)
-        self._values[tensor] = {order or tuple(range(tensor.rank)): value}
+        plain = tuple(range(tensor.rank))
+        order = order or plain
+        if value in self._unclaimed and (title := self.shared.titles.pop(tensor, None)):
+            outputs = self._nodes[-1].output
+            name = title if order == plain else self.shared.fresh(f"{title}/channels_first")
+            outputs[list(outputs).index(value)], value = name, name
+        self._unclaimed.discard(value)
+        self._values[tensor] = {order: value}
+
+    def computed(self, tensor: Tensor) -> tuple[Order, str] | None:
+        """The value that was computed for a tensor, and the order of its axes."""
+        return next(iter(self._values.get(tensor, {}).items()), None)
 
     def has_channels_first(self, tensor: Tensor) -> bool:
         orders = self._values.get(tensor, ())
@@ -181,11 +199,26 @@ class Graph:
         """Give a value the name that it has outside the graph."""
         self._nodes.append(helper.make_node("Identity", [value], [name]))
 
+    def annotate(self, name: str, tensor: Tensor) -> None:
+        """Record the scale and zero point of a port, whose codes the graph may only move."""
+        if (quantization := tensor.quantization) is None or len(quantization.scale) > 1:
+            return
+        annotation = onnx.TensorAnnotation(tensor_name=name)
+        for key, role, array in (
+            ("SCALE_TENSOR", "scale", np.array(quantization.scale[0], np.float32)),
+            ("ZERO_POINT_TENSOR", "zero_point", np.array(quantization.zero_point[0], tensor.dtype)),
+        ):
+            constant = self._constant(array, f"{name}/{role}")
+            annotation.quant_parameter_tensor_names.add(key=key, value=constant)
+        self._annotations.append(annotation)
+
     def finish(
         self, inputs: Sequence[onnx.ValueInfoProto], outputs: Sequence[onnx.ValueInfoProto]
     ) -> onnx.GraphProto:
         name = self.shared.fresh("body" if self.parent else "main")
-        return helper.make_graph(self._nodes, name, inputs, outputs, self._initializers)
+        graph = helper.make_graph(self._nodes, name, inputs, outputs, self._initializers)
+        graph.quantization_annotation.extend(self._annotations)
+        return graph
 
     def _constant(self, array: Array, name: str) -> str:
         name = self.shared.fresh(name or "constant")

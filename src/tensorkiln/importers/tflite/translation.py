@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 from onnx import helper
 
+from tensorkiln.dtypes import Array
 from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.importers.states import OwnState, as_metadata
+from tensorkiln.importers.tflite.control import variable_name
 from tensorkiln.importers.tflite.file import Operator, Subgraph, Tensor, read
 from tensorkiln.importers.tflite.graph import Graph, Order, Shared, channels_first, type_code
 from tensorkiln.importers.tflite.registry import TRANSLATIONS, Channels, Numbers, Translation
@@ -20,10 +23,34 @@ _OPSET, _IR_VERSION = 21, 10
 _ACTIVATION = "fused_activation_function"
 
 
+class InnerTensor(NamedTuple):
+    """Where a tensor of the file's main graph is in the translated graph."""
+
+    # Its place among the file's tensors, which is what LiteRT's `get_tensor` takes.
+    number: int
+    value: str
+    # The value is the file's tensor transposed by this permutation.
+    order: Order
+
+
 def translate(content: bytes, label: str) -> onnx.ModelProto:
+    return _translated(content, label)[0]
+
+
+def inner_tensors(content: bytes, label: str) -> list[InnerTensor]:
+    """The results of the main graph's operators, in the order that they are computed."""
+    graph = _translated(content, label)[1]
+    main = graph.shared.subgraphs[0]
+    numbers = {tensor: number for number, tensor in enumerate(main.tensors)}
+    found = [(x, graph.computed(x)) for operator in main.operators for x in operator.outputs]
+    return [InnerTensor(numbers[x], each[1], each[0]) for x, each in found if each]
+
+
+def _translated(content: bytes, label: str) -> tuple[onnx.ModelProto, Graph]:
     subgraphs = read(content, label)
+    graph = Graph(Shared(subgraphs, _fill))
     try:
-        graph = _main_graph(Shared(subgraphs, _fill))
+        main, own = _main_graph(graph)
     except ModelError as error:
         raise ModelError(f"{label} is not valid: {error}") from error
     except UnsupportedError as error:
@@ -31,34 +58,47 @@ def translate(content: bytes, label: str) -> onnx.ModelProto:
     kinds = {operator.kind for each in subgraphs for operator in each.operators}
     imports = [helper.make_opsetid("", _OPSET)]
     imports += [] if kinds <= set(TRANSLATIONS) else [helper.make_opsetid(_DOMAIN, 1)]
-    return helper.make_model(
-        graph, opset_imports=imports, ir_version=_IR_VERSION, producer_name="tensorkiln"
+    model = helper.make_model(
+        main, opset_imports=imports, ir_version=_IR_VERSION, producer_name="tensorkiln"
     )
+    helper.set_model_props(model, as_metadata(own))
+    return model, graph
 
 
-def _main_graph(shared: Shared) -> onnx.GraphProto:
-    graph, main = Graph(shared), shared.subgraphs[0]
+def _main_graph(graph: Graph) -> tuple[onnx.GraphProto, dict[str, OwnState]]:
+    shared = graph.shared
+    main = shared.subgraphs[0]
     inputs = [(shared.fresh(tensor.name or "input"), tensor) for tensor in main.inputs]
     outputs = [(shared.fresh(tensor.name or "output"), tensor) for tensor in main.outputs]
+    # States have the first claim to a name, since options refer to them by it.
+    taken = {x.name for x in main.tensors if x.is_variable}
+    taken |= {variable_name(each) for each in main.operators if each.kind == "VAR_HANDLE"}
+    inner = [x for each in main.operators for x in each.outputs if x not in main.outputs]
+    shared.titles = {x: shared.fresh(x.name) for x in inner if x.name and x.name not in taken}
     for name, tensor in inputs:
         graph.define(tensor, name)
     _fill(graph, main)
-    inputs += [(name, tensor) for tensor, name in shared.states.items()]
-    outputs += [(shared.fresh(f"{name}_next"), tensor) for tensor, name in shared.states.items()]
-    for key, first in shared.initial.items():
-        if (state := shared.variables.get(key)) in shared.states and not _is_zero(first):
-            outputs.append((shared.fresh(f"{shared.states[state]}_initial"), first))
+    own = {}
+    for tensor, name in shared.states.items():
+        own[name] = OwnState(shared.fresh(f"{name}_next"), _first_value(shared, tensor))
+        inputs.append((name, tensor))
+        outputs.append((own[name].source, tensor))
     for name, tensor in outputs:
         graph.expose(graph.stored(graph.aliases.get(tensor, tensor)), name)
+    for name, tensor in (*inputs, *outputs):
+        graph.annotate(name, tensor)
     return graph.finish(
         [_declared(name, tensor, is_input=True) for name, tensor in inputs],
         [_declared(name, tensor, is_input=False) for name, tensor in outputs],
-    )
+    ), own
 
 
-def _is_zero(constant: Tensor) -> bool:
-    zero = constant.quantization.zero_point[0] if constant.quantization else 0
-    return bool(np.all(constant.data == zero))
+def _first_value(shared: Shared, state: Tensor) -> Array:
+    if shared.variables.get(state.name) is state and state.name in shared.initial:
+        return shared.initial[state.name]
+    # LiteRT fills an int8 state with its zero point, and a state of any other type with zeros.
+    shifted = state.quantization if state.kind == "INT8" else None
+    return np.array(shifted.zero_point[0] if shifted else 0, state.dtype)
 
 
 def _declared(name: str, tensor: Tensor, is_input: bool) -> onnx.ValueInfoProto:
