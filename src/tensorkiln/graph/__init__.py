@@ -1,6 +1,7 @@
-"""Checking and tidying an `onnx_ir` graph, inferring its shapes and folding its constants."""
+"""Building, checking and tidying an `onnx_ir` graph, inferring shapes and folding constants."""
 
 from tensorkiln.graph.boundary import boundary_quantization
+from tensorkiln.graph.building import GraphBuilder, Names
 from tensorkiln.graph.check import check_structure
 from tensorkiln.graph.facts import Facts
 from tensorkiln.graph.folding import fold
@@ -10,7 +11,9 @@ from tensorkiln.graph.normalize import constant_array, is_used, normalize
 
 __all__ = [
     "Facts",
+    "GraphBuilder",
     "Inference",
+    "Names",
     "boundary_quantization",
     "check_structure",
     "constant_array",

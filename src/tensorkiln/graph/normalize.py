@@ -18,9 +18,13 @@ def normalize(model: ir.Model) -> None:
     except (ir.passes.PassError, ValueError, RecursionError) as error:
         raise ModelError(f"the model's local functions cannot be inlined: {error}") from error
     for graph in model.graphs():
-        for node in reversed(graph):
-            if not any(map(is_used, node.outputs)):
-                graph.remove(node, safe=True)
+        remove_dead_nodes(graph)
+
+
+def remove_dead_nodes(graph: ir.Graph) -> None:
+    for node in reversed(graph):
+        if not any(map(is_used, node.outputs)):
+            graph.remove(node, safe=True)
 
 
 def constant_array(tensor: ir.TensorProtocol) -> Array:

@@ -1,4 +1,4 @@
-"""Reading a node's arguments by name, whichever version of its operator it uses.
+"""What ONNX's schemas say of an operator, and a node's arguments by name at any opset.
 
 Over the years ONNX turned many attributes (`axes`, `pads`, `min`) into inputs of the same name.
 """
@@ -6,13 +6,14 @@ Over the years ONNX turned many attributes (`axes`, `pads`, `min`) into inputs o
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
+from onnx.defs import OpSchema
 
 from tensorkiln.dtypes import Array
 
@@ -20,6 +21,7 @@ NEWEST_OPSET: int = onnx.defs.onnx_opset_version()
 # The most elements of a tensor whose contents inference follows.
 TINY = 64
 
+_TENSOR_TYPES = {f"tensor({dtype.name.lower()})": dtype for dtype in ir.DataType}
 _INPUT_FOR_ATTRIBUTE = {("Pad", "value"): "constant_value", ("TopK", "k"): "K"}
 
 
@@ -27,26 +29,86 @@ _INPUT_FOR_ATTRIBUTE = {("Pad", "value"): "constant_value", ("TopK", "k"): "K"}
 class Signature:
     """One version of an operator, and how it maps to the newest."""
 
-    schema: onnx.defs.OpSchema
+    schema: OpSchema
     inputs: tuple[str, ...]
     """The names of the inputs in the newest version."""
     input_types: tuple[str, ...]
     """The type variable of each input in this version."""
+    output_types: tuple[str, ...]
+    allowed: Mapping[str, frozenset[ir.DataType]]
+    """The element types that each type variable stands for."""
     attributes: Mapping[str, ir.AttributeType]
     defaults: Mapping[str, Any]
     moved: Mapping[str, int]
     """The attributes that later became inputs, with their positions."""
 
-    def input_type(self, position: int) -> str | None:
+    def input_type(self, position: int) -> str:
         """The last input may repeat."""
-        return self.input_types[min(position, len(self.input_types) - 1)] if self.inputs else None
+        return self.input_types[min(position, len(self.input_types) - 1)] if self.inputs else ""
+
+    def output_type(self, position: int) -> str:
+        return self.output_types[min(position, len(self.output_types) - 1)]
+
+    def only_type(self, variable: str) -> ir.DataType | None:
+        """The element type of a variable that leaves no choice."""
+        allowed = self.allowed.get(variable, frozenset())
+        return next(iter(allowed)) if len(allowed) == 1 else None
+
+    def bound_types(self, dtypes: Sequence[ir.DataType | None]) -> dict[str, ir.DataType]:
+        """What the inputs of known type make of the type variables. The first one decides."""
+        known = [(self.input_type(at), dtype) for at, dtype in enumerate(dtypes) if dtype]
+        return dict(reversed(known))
+
+    def respelled(
+        self,
+        given: Sequence[Any],
+        settings: Mapping[str, Any],
+        constant: Callable[[str, Any], Any],
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """The inputs and attributes of this version, from a call that is written for a newer one.
+
+        An input may be among the settings, by name. Where an input has to become an attribute,
+        `constant(name, input)` gives its value. What this version cannot say is left as it is.
+        """
+        inputs, attributes = list(given), dict(settings)
+        for position, name in enumerate(self.inputs):
+            if name in attributes:
+                inputs += [None] * (position + 1 - len(inputs))
+                inputs[position] = attributes.pop(name)
+        for name, position in self.moved.items():
+            if position < len(inputs) and inputs[position] is not None:
+                value, inputs[position] = plain(constant(name, inputs[position])), None
+                is_list = self.attributes[name].name.endswith("S")
+                attributes[name] = value if is_list else np.asarray(value).item()
+        for name in attributes.keys() - self.attributes.keys():
+            if name in self.defaults and attributes[name] == self.defaults[name]:
+                del attributes[name]
+        return inputs, attributes
+
+
+@functools.cache
+def schema_of(domain: str, op_type: str, opset: int) -> OpSchema | None:
+    try:
+        return onnx.defs.get_schema(op_type, opset, domain)
+    except onnx.defs.SchemaError:
+        return None
+
+
+def all_schemas() -> list[OpSchema]:
+    """Every version of every operator, the oldest first."""
+    return sorted(onnx.defs.get_all_schemas_with_history(), key=lambda each: each.since_version)
+
+
+def first_opset(op_type: str, start: int = 1) -> int | None:
+    """The first opset from `start` on that has this standard operator."""
+    later = range(start, max(start, NEWEST_OPSET) + 1)
+    return next((opset for opset in later if schema_of("", op_type, opset)), None)
 
 
 @functools.cache
 def signature(domain: str, op_type: str, version: int) -> Signature | None:
-    if not onnx.defs.has(op_type, version, domain):
+    if (schema := schema_of(domain, op_type, version)) is None:
         return None
-    schema = onnx.defs.get_schema(op_type, version, domain)
     newest = onnx.defs.get_schema(op_type, domain)
     # Resize-10 has no `roi`, so its inputs are not a prefix of the later ones.
     reordered = (op_type, schema.since_version) == ("Resize", 10)
@@ -57,6 +119,11 @@ def signature(domain: str, op_type: str, version: int) -> Signature | None:
         schema,
         inputs,
         tuple(formal.type_str for formal in schema.inputs),
+        tuple(formal.type_str for formal in schema.outputs),
+        {
+            formal.type_str: frozenset(_TENSOR_TYPES[x] for x in formal.types if x in _TENSOR_TYPES)
+            for formal in (*schema.inputs, *schema.outputs)
+        },
         {name: ir.AttributeType(int(formal.type)) for name, formal in formals.items()},
         {
             name: plain(onnx.helper.get_attribute_value(formal.default_value))

@@ -8,7 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from tensorkiln.errors import ModelError
-from tensorkiln.graph import describe
+from tensorkiln.graph import Names, describe
+from tensorkiln.graph.building import make_constant
 
 DOMAIN = "spconv"
 _OPERATORS = ("SparseConvolution", "ScatterDense")
@@ -70,7 +71,7 @@ class _Sites:
 
     def __init__(self, graph: ir.Graph) -> None:
         self._graph = graph
-        self._names = set(ir.convenience.create_value_mapping(graph))
+        self._fresh = Names(graph).fresh
         self._indices: dict[ir.Value | None, ir.Value] = {}
         self._reached: dict[Hashable, ir.Value] = {}
 
@@ -153,14 +154,8 @@ class _Sites:
         if node.op_type == "Transpose" and "dims" in node.attributes:
             node.attributes.add(ir.AttrInt64s("perm", node.attributes.pop("dims").as_ints()))
         if node.op_type == "Reshape" and "dims" in node.attributes:
-            sizes = ir.tensor(np.array(node.attributes.pop("dims").as_ints(), np.int64))
-            shape = ir.val(self._fresh("shape"), const_value=sizes)
+            sizes = np.array(node.attributes.pop("dims").as_ints(), np.int64)
+            shape = make_constant(sizes, self._fresh("shape"))
             self._graph.register_initializer(shape)
             node.resize_inputs(2)
             node.replace_input_with(1, shape)
-
-    def _fresh(self, name: str) -> str:
-        while name in self._names:
-            name += "_"
-        self._names.add(name)
-        return name

@@ -10,8 +10,8 @@ import onnx_ir as ir
 from onnx.defs import OpSchema
 
 from tensorkiln.errors import ModelError
+from tensorkiln.graph.signatures import all_schemas, schema_of
 from tensorkiln.lower import ops
-from tensorkiln.lower.nodes import schema_of
 from tensorkiln.te import Tensor
 
 
@@ -24,10 +24,10 @@ def is_supported(domain: str, op_type: str, opset: int) -> bool:
 def inlined_operators() -> list[tuple[str, str, int]]:
     """The domain, name and first opset of each operator that is supported with no definition."""
     first = {("", "Constant"): 1}
-    for schema in onnx.defs.get_all_schemas_with_history():
+    for schema in all_schemas():
         key, since = (schema.domain, schema.name), schema.since_version
         if has_body(schema) and ops.lookup(*key, since) is None:
-            first[key] = min(since, first.get(key, since))
+            first.setdefault(key, since)
     return [(*key, since) for key, since in sorted(first.items())]
 
 

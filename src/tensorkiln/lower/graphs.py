@@ -13,7 +13,7 @@ import onnx_ir as ir
 from tensorkiln import limits, te
 from tensorkiln.errors import Error, ModelError, UnsupportedError
 from tensorkiln.graph import constant_array, describe, reference
-from tensorkiln.graph.signatures import NEWEST_OPSET, opset_of, subgraphs
+from tensorkiln.graph.signatures import NEWEST_OPSET, opset_of, schema_of, subgraphs
 from tensorkiln.lower import functions, narrow, nodes, ops
 from tensorkiln.lower.flow import Optional, Region, Value
 from tensorkiln.lower.flow.values import content_of
@@ -102,14 +102,14 @@ class Lowering:
 
     def _node(self, node: ir.Node, inputs: Sequence[Any]) -> list[Any]:
         opset = opset_of(node, self.opsets)
-        schema = nodes.schema_of(node.domain, node.op_type, opset)
+        schema = schema_of(node.domain, node.op_type, opset)
         if any(isinstance(x, Optional) for x in inputs) and not nodes.takes_optionals(schema):
             # A loop that starts from an optional value may end with a plain one.
             with tracing() as trace:
                 inputs = [x and content_of(x) for x in inputs]
             self.region.replay(trace)
         # Exporters use some operators in opsets from before the standard had them.
-        if rules := schema or nodes.schema_of(node.domain, node.op_type, NEWEST_OPSET):
+        if rules := schema or schema_of(node.domain, node.op_type, NEWEST_OPSET):
             nodes.check_against(rules, node, inputs)
         if (node.domain, node.op_type) == ("", "Constant"):
             return [Constant(nodes.constant_value(node), node.outputs[0].name or "")]
@@ -147,7 +147,7 @@ class Lowering:
     def _undefined(self, node: ir.Node, opset: int, inputs: Sequence[Any]) -> list[Any]:
         if self._can_fold(node, inputs):
             return self._fold(node, opset, inputs)
-        schema = nodes.schema_of(node.domain, node.op_type, opset)
+        schema = schema_of(node.domain, node.op_type, opset)
         if schema is None or not functions.has_body(schema):
             self._refused[node] = None
             raise NotComputedError(describe(node))

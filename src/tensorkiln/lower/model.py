@@ -10,7 +10,7 @@ import onnx_ir as ir
 from tensorkiln import dtypes, limits, te
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.graph.families import is_quantized
-from tensorkiln.graph.signatures import opset_of
+from tensorkiln.graph.signatures import opset_of, schema_of
 from tensorkiln.importers import ranges
 from tensorkiln.loops.program import Port, Program
 from tensorkiln.loops.statements import Assign
@@ -20,7 +20,6 @@ from tensorkiln.lower.flow import Region, Value
 from tensorkiln.lower.flow.values import content_of
 from tensorkiln.lower.graphs import Lowering
 from tensorkiln.lower.integers import Integers, float_nodes
-from tensorkiln.lower.nodes import schema_of
 from tensorkiln.lower.ops.registry import OLDEST_OPSET
 from tensorkiln.lower.ports import as_stored, receive
 from tensorkiln.lower.states import States

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,14 +15,6 @@ from tensorkiln.lower.flow import Optional, TensorList, Value
 from tensorkiln.te import Tensor
 
 _OPTIONAL = onnx.defs.OpSchema.FormalParameterOption.Optional
-
-
-@functools.cache
-def schema_of(domain: str, op_type: str, opset: int) -> onnx.defs.OpSchema | None:
-    try:
-        return onnx.defs.get_schema(op_type, opset, domain)
-    except onnx.defs.SchemaError:
-        return None
 
 
 def attribute_values(node: ir.Node) -> dict[str, Any]:

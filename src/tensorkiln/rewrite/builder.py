@@ -11,9 +11,10 @@ import onnx_ir as ir
 
 from tensorkiln.dtypes import Array
 from tensorkiln.graph import Facts, Inference, constant_array
-from tensorkiln.graph.signatures import NEWEST_OPSET, Signature, plain, signature, signature_of
+from tensorkiln.graph.building import make_constant, make_node
+from tensorkiln.graph.signatures import Signature, first_opset, plain, signature, signature_of
 from tensorkiln.graph.symbolic import Shape
-from tensorkiln.rewrite.constants import loose_constant, uniform
+from tensorkiln.rewrite.constants import uniform
 from tensorkiln.rewrite.notation import Arithmetic, Operators
 from tensorkiln.rewrite.rule import Mismatch, require
 
@@ -109,17 +110,10 @@ class Builder(Operators):
         version = self._version(domain, op_type)
         known = signature(domain, op_type, version)
         if known:
-            self._arrange(known, arguments, settings)
-        while arguments and arguments[-1] is None:
-            arguments.pop()
-        node = ir.Node(
-            domain,
-            op_type,
-            self._values(known, arguments),
-            [_attribute(known, *item) for item in settings.items() if item[1] is not None],
-            num_outputs=count or 1,
-            version=None if self.portable else version,
-        )
+            arguments, settings = known.respelled(arguments, settings, _constant_for)
+        values = self._values(known, arguments)
+        node = make_node(op_type, values, settings, count or 1, domain=domain, opset=version)
+        node.version = None if self.portable else version
         self.nodes.append(node)
         complaint = self.facts.visit(node)
         require(complaint is None, f"the new {op_type} would not be valid: {complaint}")
@@ -134,7 +128,7 @@ class Builder(Operators):
             natural = np.asarray(data).dtype if np.size(data) else np.dtype(np.int64)
             dtype = np.float32 if natural.kind == "f" else natural
         with np.errstate(over="ignore"):
-            return Operand(loose_constant(np.asarray(data).astype(dtype or data.dtype)), self)
+            return Operand(make_constant(np.asarray(data).astype(dtype or data.dtype)), self)
 
     def discard(self) -> None:
         for node in self.nodes:
@@ -143,31 +137,12 @@ class Builder(Operators):
     def _version(self, domain: str, op_type: str) -> int:
         if domain:
             return self.facts.opsets.get(domain, 1)
-        if signature("", op_type, self.opset):
-            return self.opset
-        later = range(self.opset, NEWEST_OPSET + 1)
-        first = next((version for version in later if signature("", op_type, version)), None)
+        first = first_opset(op_type, self.opset)
         if first is None:
             raise ValueError(f"ONNX has no operator {op_type}; give the domain of one of your own")
-        require(not self.portable, f"{op_type} needs opset {first}. Add --opset {first}.")
+        available = first == self.opset or not self.portable
+        require(available, f"{op_type} needs opset {first}. Add --opset {first}.")
         return first
-
-    @staticmethod
-    def _arrange(known: Signature, arguments: list[Any], settings: dict[str, Any]) -> None:
-        for position, name in enumerate(known.inputs):
-            if name in settings:
-                arguments += [None] * (position + 1 - len(arguments))
-                arguments[position] = settings.pop(name)
-        for name, position in known.moved.items():
-            if position < len(arguments) and arguments[position] is not None:
-                given, arguments[position] = arguments[position], None
-                if isinstance(given, Operand):
-                    require(given.is_constant, f"this opset wants a constant for {name}")
-                    given = given.constant
-                settings[name] = plain(given)
-        for name in [name for name in settings if name not in known.attributes]:
-            if name in known.defaults and settings[name] == known.defaults[name]:
-                del settings[name]
 
     def _values(self, known: Signature | None, arguments: Sequence[Any]) -> list[ir.Value | None]:
         variables = [known and known.input_type(position) for position in range(len(arguments))]
@@ -192,14 +167,8 @@ def detach(node: ir.Node) -> None:
     node.resize_inputs(0)
 
 
-def _attribute(known: Signature | None, name: str, setting: Any) -> ir.Attr:
-    kind = known.attributes.get(name) if known else None
-    if kind == ir.AttributeType.TENSOR and isinstance(setting, np.ndarray):
-        setting = ir.Tensor(setting)
-    elif isinstance(setting, np.ndarray | np.generic):
-        setting = setting.tolist()
-    if kind == ir.AttributeType.FLOAT:
-        setting = float(np.float32(setting))
-    elif isinstance(setting, bool):
-        setting = int(setting)
-    return ir.convenience.convert_attribute(name, setting, kind)
+def _constant_for(name: str, given: Any) -> Any:
+    if not isinstance(given, Operand):
+        return given
+    require(given.is_constant, f"this opset wants a constant for {name}")
+    return given.constant

@@ -7,16 +7,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from tensorkiln.dtypes import Array, type_info
+from tensorkiln.dtypes import type_info
 from tensorkiln.graph import constant_array
 from tensorkiln.graph.folding import LARGE
 
 FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE)
-
-
-def loose_constant(array: Array) -> ir.Value:
-    """A constant that belongs to no graph yet."""
-    return ir.Value(const_value=ir.Tensor(array))
 
 
 def uniform(tensor: ir.TensorProtocol | None) -> Any:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import copy
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
-from tensorkiln.graph import Inference, constant_array, is_used
+from tensorkiln.graph import Inference, Names, constant_array, is_used
+from tensorkiln.graph.building import make_node, remove_unused_constants, values_of
 from tensorkiln.graph.signatures import is_tiny, subgraphs
 from tensorkiln.rewrite.builder import detach
 
@@ -21,8 +22,7 @@ class Editor:
         self.facts = Inference(model)
         # A new node's place extends that of the node it replaces, so places compare as nodes do.
         self.places: dict[ir.Node, tuple[int, ...]] = {}
-        self._taken: set[str] = set()
-        self._suffixes: Counter[str] = Counter()
+        self._fresh = Names(model.graph).fresh
         self._node_names: set[str | None] = set()
         self._removed: dict[ir.Node, None] = {}
         self._make_names_unique()
@@ -115,27 +115,13 @@ class Editor:
         self._removed.clear()
 
     def drop_unused_constants(self, graph: ir.Graph) -> None:
-        for name, value in list(graph.initializers.items()):
-            if not is_used(value) and not value.is_graph_input():
-                del graph.initializers[name]
-                self.facts.forget(value)
-
-    def _fresh(self, stem: str) -> str:
-        name = stem
-        while name in self._taken or name in self._node_names:
-            self._suffixes[stem] += 1
-            name = f"{stem}_{self._suffixes[stem]}"
-        self._taken.add(name)
-        return name
+        for value in remove_unused_constants(graph):
+            self.facts.forget(value)
 
     def _make_names_unique(self) -> None:
         """Sibling subgraphs may reuse a name, which would clash once a value moves."""
-        values: dict[ir.Value, None] = {}
-        for graph in self.model.graphs():
-            results = (value for node in graph for value in node.outputs)
-            values.update(dict.fromkeys((*graph.inputs, *graph.initializers.values(), *results)))
+        values = dict.fromkeys(x for graph in self.model.graphs() for x in values_of(graph))
         owners = {value.name: value for value in reversed(values) if value.name}
-        self._taken.update(owners)
         for value in values:
             if value.name and owners[value.name] is not value:
                 if value.const_value is not None:
@@ -152,8 +138,8 @@ def can_become_output(value: ir.Value, graph: ir.Graph | None) -> bool:
 def _copy_of(value: ir.Value, dtype: ir.DataType | None) -> ir.Node:
     """Identity does not take the 6-bit floats."""
     if dtype is not None and dtype.name.startswith("FLOAT6"):
-        return ir.Node("", "Cast", [value], [ir.AttrInt64("to", dtype)])
-    return ir.Node("", "Identity", [value])
+        return make_node("Cast", [value], {"to": dtype})
+    return make_node("Identity", [value])
 
 
 def _renameable(tensor: ir.TensorProtocol) -> ir.TensorProtocol:

@@ -16,9 +16,10 @@ import onnx_ir as ir
 
 from tensorkiln.dtypes import type_info
 from tensorkiln.graph import Inference, constant_array
+from tensorkiln.graph.building import make_constant
 from tensorkiln.graph.folding import LARGE
 from tensorkiln.graph.signatures import as_input, is_tiny, plain, signature_of, tensor_key
-from tensorkiln.rewrite.constants import FLOATS, holds, is_close, loose_constant, uniform
+from tensorkiln.rewrite.constants import FLOATS, holds, is_close, uniform
 from tensorkiln.rewrite.terms import (
     COMMUTATIVE,
     POWERS,
@@ -183,7 +184,7 @@ class Matcher:
             if name in attributes:
                 dtype = self._facts[inputs[0]].dtype if inputs and inputs[0] else None
                 inputs += [None] * (position + 1 - len(inputs))
-                inputs[position] = loose_constant(as_input(attributes.pop(name), dtype))
+                inputs[position] = make_constant(as_input(attributes.pop(name), dtype))
 
         for name, wanted in call.keywords.items():
             if known and name in known.inputs:
@@ -316,7 +317,7 @@ class Matcher:
             inverse = np.asarray(np.reciprocal(constant_array(tensor)))
         limits = type_info(inverse.dtype)
         if ((limits.smallest_normal <= abs(inverse)) & (abs(inverse) <= limits.max)).all():
-            yield from self._value(term, loose_constant(inverse), match)
+            yield from self._value(term, make_constant(inverse), match)
 
     def _show(self, value: Any) -> str:
         if not isinstance(value, ir.Value):

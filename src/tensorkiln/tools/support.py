@@ -5,9 +5,8 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass, replace
 
-import onnx
-
 from tensorkiln import lower
+from tensorkiln.graph.signatures import all_schemas
 from tensorkiln.lower import ops
 from tensorkiln.lower.ops.registry import OLDEST_OPSET
 
@@ -68,5 +67,4 @@ def markdown() -> str:
 
 
 def _first_opsets() -> dict[tuple[str, str], int]:
-    schemas = sorted(onnx.defs.get_all_schemas_with_history(), key=lambda s: -s.since_version)
-    return {(schema.domain, schema.name): schema.since_version for schema in schemas}
+    return {(schema.domain, schema.name): schema.since_version for schema in all_schemas()[::-1]}

@@ -6,8 +6,8 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 
-import onnx
-from onnx import helper
+import onnx_ir as ir
+from onnx_ir import Value
 
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.importers.tflite.file import Operator, Tensor
@@ -17,7 +17,7 @@ from tensorkiln.importers.tflite.registry import Numbers, translates
 as_stored = functools.partial(translates, numbers=Numbers.STORED)
 
 
-def _call(g: Graph, number: int, arguments: Sequence[str]) -> list[str]:
+def _call(g: Graph, number: int, arguments: Sequence[Value]) -> list[Value]:
     """Write a subgraph's operators into `g`, and give its results."""
     if number in g.shared.callers or not 0 < number < len(g.shared.subgraphs):
         raise ModelError(f"it cannot call the subgraph {number}")
@@ -31,24 +31,21 @@ def _call(g: Graph, number: int, arguments: Sequence[str]) -> list[str]:
     return [g.op("Identity", g.stored(g.aliases.get(x, x))) for x in subgraph.outputs]
 
 
-def _typed(names: Sequence[str], tensors: Sequence[Tensor]) -> list[onnx.ValueInfoProto]:
-    pairs = zip(names, tensors, strict=True)
-    return [helper.make_tensor_value_info(name, type_code(x), None) for name, x in pairs]
-
-
-def _scalar(name: str, kind: int) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(name, kind, [])
+def _typed(values: Sequence[Value], tensors: Sequence[Tensor]) -> Sequence[Value]:
+    for value, tensor in zip(values, tensors, strict=True):
+        value.dtype = type_code(tensor)
+    return values
 
 
 @as_stored("IF")
 def if_(
     g: Graph, condition: Tensor, *inputs: Tensor, then_subgraph_index: int, else_subgraph_index: int
-) -> list[str]:
-    arguments = list(map(g.name_of, inputs))
+) -> list[Value]:
+    arguments = list(map(g.value_of, inputs))
 
-    def branch(number: int) -> onnx.GraphProto:
-        inner = Graph(g.shared, g)
-        return inner.finish([], _typed(_call(inner, number, arguments), g.operator.outputs))
+    def branch(number: int) -> ir.Graph:
+        inner = g.subgraph()
+        return inner.builder.finish([], _typed(_call(inner, number, arguments), g.operator.outputs))
 
     yes, no = branch(then_subgraph_index), branch(else_subgraph_index)
     return g.ops("If", len(g.operator.outputs), condition, then_branch=yes, else_branch=no)
@@ -57,17 +54,18 @@ def if_(
 @as_stored("WHILE")
 def while_(
     g: Graph, *inputs: Tensor, cond_subgraph_index: int, body_subgraph_index: int
-) -> list[str]:
-    def goes_on(graph: Graph, values: Sequence[str]) -> str:
+) -> list[Value]:
+    def goes_on(graph: Graph, values: Sequence[Value]) -> Value:
         return graph.op("Reshape", *_call(graph, cond_subgraph_index, values), ints())
 
-    inner, fresh, flag = Graph(g.shared, g), g.shared.fresh, onnx.TensorProto.BOOL
-    carried = [fresh(f"{tensor.name}/carried") for tensor in inputs]
+    inner, new = g.subgraph(), g.builder.value
+    counters = [new("iteration", ir.DataType.INT64, ()), new("go", ir.DataType.BOOL, ())]
+    carried = [new(f"{tensor.name}/carried", type_code(tensor)) for tensor in inputs]
     results = _call(inner, body_subgraph_index, carried)
-    counters = [_scalar(fresh("iteration"), onnx.TensorProto.INT64), _scalar(fresh("go"), flag)]
-    outputs = [_scalar(goes_on(inner, results), flag), *_typed(results, inputs)]
-    body = inner.finish([*counters, *_typed(carried, inputs)], outputs)
-    first = list(map(g.name_of, inputs))
+    again = goes_on(inner, results)
+    again.dtype, again.shape = ir.DataType.BOOL, ir.Shape(())
+    body = inner.builder.finish([*counters, *carried], [again, *_typed(results, inputs)])
+    first = list(map(g.value_of, inputs))
     return g.ops("Loop", len(inputs), None, goes_on(g, first), *first, body=body)
 
 
@@ -77,13 +75,13 @@ def variable_name(handle: Operator) -> str:
 
 
 @as_stored("VAR_HANDLE")
-def var_handle(g: Graph) -> list[str]:
+def var_handle(g: Graph) -> list[Value]:
     g.handles[g.result] = variable_name(g.operator)
     return []
 
 
 @as_stored("CALL_ONCE")
-def call_once(g: Graph, *, init_subgraph_index: int) -> list[str]:
+def call_once(g: Graph, *, init_subgraph_index: int) -> list[Value]:
     """It gives variables their first values."""
     names = {}
     for operator in g.shared.subgraphs[init_subgraph_index].operators:
@@ -104,11 +102,11 @@ def _variable(g: Graph, handle: Tensor, like: Tensor) -> Tensor:
 
 
 @as_stored("READ_VARIABLE")
-def read_variable(g: Graph, handle: Tensor) -> str:
+def read_variable(g: Graph, handle: Tensor) -> Value:
     return g.stored(_variable(g, handle, g.result))
 
 
 @as_stored("ASSIGN_VARIABLE")
-def assign_variable(g: Graph, handle: Tensor, value: Tensor) -> list[str]:
+def assign_variable(g: Graph, handle: Tensor, value: Tensor) -> list[Value]:
     g.define(_variable(g, handle, value), g.stored(value))
     return []

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 
 import numpy as np
+from onnx_ir import Value
 
 from tensorkiln.importers.tflite.file import Tensor
 from tensorkiln.importers.tflite.graph import Graph, ints
@@ -65,60 +66,60 @@ elementwise = functools.partial(translates, channels=Channels.EITHER)
 
 
 @elementwise(*_SAME_IN_ONNX)
-def same(g: Graph, *inputs: Tensor) -> str:
+def same(g: Graph, *inputs: Tensor) -> Value:
     return g.op(_SAME_IN_ONNX[g.operator.kind], *inputs)
 
 
 @elementwise(*_CHOICES, numbers=Numbers.MOVED)
-def choose(g: Graph, *inputs: Tensor) -> str:
+def choose(g: Graph, *inputs: Tensor) -> Value:
     return g.op(_CHOICES[g.operator.kind], *inputs)
 
 
 @elementwise(*_CLAMPS)
-def clamp(g: Graph, x: Tensor) -> str:
+def clamp(g: Graph, x: Tensor) -> Value:
     return g.op("Clip", x, *_CLAMPS[g.operator.kind])
 
 
 @elementwise("LEAKY_RELU")
-def leaky_relu(g: Graph, x: Tensor, *, alpha: float = 0.0) -> str:
+def leaky_relu(g: Graph, x: Tensor, *, alpha: float = 0.0) -> Value:
     return g.op("LeakyRelu", x, alpha=alpha)
 
 
 @elementwise("GELU")
-def gelu(g: Graph, x: Tensor, *, approximate: bool = False) -> str:
+def gelu(g: Graph, x: Tensor, *, approximate: bool = False) -> Value:
     return g.op("Gelu", x, approximate="tanh" if approximate else "none")
 
 
 @elementwise("RSQRT")
-def rsqrt(g: Graph, x: Tensor) -> str:
+def rsqrt(g: Graph, x: Tensor) -> Value:
     return g.op("Reciprocal", g.op("Sqrt", x))
 
 
 @elementwise("SQUARE", "SQUARED_DIFFERENCE")
-def square(g: Graph, x: Tensor, other: Tensor | None = None) -> str:
-    base = g.name_of(x) if other is None else g.op("Sub", x, other)
+def square(g: Graph, x: Tensor, other: Tensor | None = None) -> Value:
+    base = g.value_of(x) if other is None else g.op("Sub", x, other)
     return g.op("Mul", base, base)
 
 
 @elementwise("ADD_N")
-def add_n(g: Graph, *terms: Tensor) -> str:
-    return functools.reduce(functools.partial(g.op, "Add"), map(g.name_of, terms))
+def add_n(g: Graph, *terms: Tensor) -> Value:
+    return functools.reduce(functools.partial(g.op, "Add"), map(g.value_of, terms))
 
 
 @elementwise("NOT_EQUAL", numbers=Numbers.MOVED)
-def not_equal(g: Graph, a: Tensor, b: Tensor) -> str:
+def not_equal(g: Graph, a: Tensor, b: Tensor) -> Value:
     return g.op("Not", g.op("Equal", a, b))
 
 
 @elementwise("FLOOR_DIV")
-def floor_div(g: Graph, a: Tensor, b: Tensor) -> str:
+def floor_div(g: Graph, a: Tensor, b: Tensor) -> Value:
     if a.dtype.kind == "f" or a.quantization:
         return g.op("Floor", g.op("Div", a, b))
     return g.op("Div", g.op("Sub", a, g.op("Mod", a, b)), b)
 
 
 @elementwise("FLOOR_MOD")
-def floor_mod(g: Graph, a: Tensor, b: Tensor) -> str:
+def floor_mod(g: Graph, a: Tensor, b: Tensor) -> Value:
     if a.dtype.kind != "f" and not a.quantization:
         return g.op("Mod", a, b)
     rest = g.op("Mod", a, b, fmod=1)
@@ -127,7 +128,7 @@ def floor_mod(g: Graph, a: Tensor, b: Tensor) -> str:
 
 
 @translates("SELECT", numbers=Numbers.MOVED)
-def select(g: Graph, condition: Tensor, yes: Tensor, no: Tensor) -> str:
+def select(g: Graph, condition: Tensor, yes: Tensor, no: Tensor) -> Value:
     """A condition of one axis chooses along the first."""
     if condition.rank == 1 < yes.rank:
         return g.op("Where", g.op("Unsqueeze", condition, ints(*range(1, yes.rank))), yes, no)
@@ -135,19 +136,19 @@ def select(g: Graph, condition: Tensor, yes: Tensor, no: Tensor) -> str:
 
 
 @elementwise("CAST", numbers=Numbers.STORED)
-def cast(g: Graph, x: Tensor) -> str:
-    return g.as_result(g.name_of(x))
+def cast(g: Graph, x: Tensor) -> Value:
+    return g.as_result(g.value_of(x))
 
 
 @elementwise("QUANTIZE")
-def quantize(g: Graph, x: Tensor) -> str:
-    return g.name_of(x)
+def quantize(g: Graph, x: Tensor) -> Value:
+    return g.value_of(x)
 
 
 @elementwise("DEQUANTIZE")
-def dequantize(g: Graph, x: Tensor) -> str | list[str]:
+def dequantize(g: Graph, x: Tensor) -> Value | list[Value]:
     if x.data is None:
-        return g.name_of(x) if x.quantization else g.as_result(g.name_of(x))
+        return g.value_of(x) if x.quantization else g.as_result(g.value_of(x))
     # Weights stay constants, so that their readers can put their axes in order.
     if x.quantization is None:
         g.aliases[g.result] = dataclasses.replace(g.result, data=x.data.astype(g.result.dtype))
@@ -157,35 +158,35 @@ def dequantize(g: Graph, x: Tensor) -> str | list[str]:
 
 
 @translates("SOFTMAX")
-def softmax(g: Graph, x: Tensor, *, beta: float = 0.0) -> str:
+def softmax(g: Graph, x: Tensor, *, beta: float = 0.0) -> Value:
     return g.op("Softmax", x if beta == 1 else g.op("Mul", x, beta))
 
 
 @translates("LOG_SOFTMAX")
-def log_softmax(g: Graph, x: Tensor) -> str:
+def log_softmax(g: Graph, x: Tensor) -> Value:
     return g.op("LogSoftmax", x)
 
 
 @translates("L2_NORMALIZATION")
-def l2_normalization(g: Graph, x: Tensor) -> str:
+def l2_normalization(g: Graph, x: Tensor) -> Value:
     return g.op("Div", x, g.op("Max", g.op("ReduceL2", x, ints(-1)), _LEAST_NORM))
 
 
 @translates(*_REDUCTIONS)
-def reduce(g: Graph, x: Tensor, axes: Tensor, *, keep_dims: bool = False) -> str:
+def reduce(g: Graph, x: Tensor, axes: Tensor, *, keep_dims: bool = False) -> Value:
     listed = ints(*sorted({g.axis(axis, x.rank) for axis in g.known(axes).ravel().tolist()}))
     kind = _REDUCTIONS[g.operator.kind]
     return g.op(kind, x, listed, keepdims=keep_dims, noop_with_empty_axes=1)
 
 
 @translates("ARG_MAX", "ARG_MIN", numbers=Numbers.STORED)
-def arg_extreme(g: Graph, x: Tensor, axis: Tensor) -> str:
+def arg_extreme(g: Graph, x: Tensor, axis: Tensor) -> Value:
     kind = "ArgMax" if g.operator.kind == "ARG_MAX" else "ArgMin"
     return g.as_result(g.op(kind, x, axis=g.known(axis).item(), keepdims=0))
 
 
 @translates("TOPK_V2", numbers=Numbers.MOVED)
-def top_k(g: Graph, x: Tensor, k: Tensor) -> list[str]:
+def top_k(g: Graph, x: Tensor, k: Tensor) -> list[Value]:
     values, positions = g.ops("TopK", 2, x, g.op("Reshape", g.int64(k), ints(1)))
     return [values, g.as_result(positions, 1)]
 
@@ -193,6 +194,6 @@ def top_k(g: Graph, x: Tensor, k: Tensor) -> list[str]:
 @translates("CUMSUM")
 def cumsum(
     g: Graph, x: Tensor, axis: Tensor, *, exclusive: bool = False, reverse: bool = False
-) -> str:
+) -> Value:
     along = np.int64(g.known(axis).item())
     return g.op("CumSum", x, along, exclusive=exclusive, reverse=reverse)

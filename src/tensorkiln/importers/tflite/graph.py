@@ -8,17 +8,17 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
+from onnx_ir import DataType, Value
 
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.graph.building import ANNOTATION, GraphBuilder
 from tensorkiln.importers.tflite.file import Operator, Quantization, Subgraph, Tensor
 
 # The file's axes, in the order that a value has them.
 Order: TypeAlias = tuple[int, ...]
-# A value's name, a tensor of the file, or a constant. A bare number is a float32.
-Operand: TypeAlias = "str | Tensor | Array | np.generic | float | None"
+# A value, a tensor of the file, or a constant. A bare number is a float32.
+Operand: TypeAlias = Value | Tensor | Array | np.generic | float
 
 _CLAMPS = {2: (-1.0, 1.0), 3: (0.0, 6.0)}
 _ACTIVATIONS = {1: "Relu", 4: "Tanh"}
@@ -32,8 +32,8 @@ def channels_first(rank: int) -> Order:
     return (0, rank - 1, *range(1, rank - 1))
 
 
-def type_code(tensor: Tensor) -> int:
-    return helper.np_dtype_to_tensor_dtype(tensor.dtype)
+def type_code(tensor: Tensor) -> DataType:
+    return DataType.from_numpy(tensor.dtype)
 
 
 @dataclass
@@ -43,72 +43,63 @@ class Shared:
     subgraphs: Sequence[Subgraph]
     # Translates the operators of a subgraph into a graph.
     fill: Callable[[Graph, Subgraph], None]
-    names: set[str] = field(default_factory=set)
     # The numbers of the subgraphs that are being translated, the outermost first.
     callers: list[int] = field(default_factory=list)
     # The model's inputs that carry something from one call to the next.
-    states: dict[Tensor, str] = field(default_factory=dict)
+    states: dict[Tensor, Value] = field(default_factory=dict)
     # The tensor that stands for each resource variable, and the value that it starts from.
     variables: dict[str, Tensor] = field(default_factory=dict)
     initial: dict[str, Array] = field(default_factory=dict)
     # The names that are kept for the values of the main graph's inner tensors.
     titles: dict[Tensor, str] = field(default_factory=dict)
 
-    def fresh(self, wish: str) -> str:
-        name, number = wish, 1
-        while name in self.names:
-            name = f"{wish}_{(number := number + 1)}"
-        self.names.add(name)
-        return name
-
 
 class Graph:
     """`operator`, `order` and `raw` say what is being translated, and on which form of values."""
 
-    def __init__(self, shared: Shared, parent: Graph | None = None) -> None:
-        self.shared, self.parent = shared, parent
+    def __init__(self, shared: Shared, builder: GraphBuilder, parent: Graph | None = None) -> None:
+        self.shared, self.builder, self.parent = shared, builder, parent
         self.operator: Operator = parent.operator if parent else Operator("", (), (), {})
         self.order: Order | None = None
         self.raw = False
         # Tensors that stand for others: widened constants, and the handles of variables.
         self.aliases: dict[Tensor, Tensor] = {}
         self.handles: dict[Tensor, str] = {}
-        self._nodes: list[onnx.NodeProto] = []
-        self._initializers: list[onnx.TensorProto] = []
         # A tensor's values by the order of their axes. The first is the one that was computed.
-        self._values: dict[Tensor, dict[Order, str]] = {}
+        self._values: dict[Tensor, dict[Order, Value]] = {}
         # The last node's results that stand for no tensor yet, and so may still be renamed.
-        self._unclaimed: set[str] = set()
-        self._annotations: list[onnx.TensorAnnotation] = []
+        self._unclaimed: set[Value] = set()
 
     @property
     def result(self) -> Tensor:
         return self.operator.outputs[0]
 
-    def op(self, kind: str, *inputs: Operand, **attributes: Any) -> str:
+    def subgraph(self) -> Graph:
+        return Graph(self.shared, self.builder.subgraph(), self)
+
+    def op(self, kind: str, *inputs: Operand | None, **attributes: Any) -> Value:
         return self.ops(kind, 1, *inputs, **attributes)[0]
 
-    def ops(self, kind: str, count: int, /, *inputs: Operand, **attributes: Any) -> list[str]:
+    def ops(
+        self, kind: str, count: int, /, *inputs: Operand | None, domain: str = "", **attributes: Any
+    ) -> list[Value]:
         """Add a node with `count` results."""
-        names = list(map(self.name_of, inputs))
-        while names and not names[-1]:
-            names.pop()
+        values = [None if x is None else self.value_of(x) for x in inputs]
         stem = self.result.name if self.operator.outputs else self.operator.kind
-        outputs = [self.shared.fresh(f"{stem}/{kind}".lstrip("/")) for _ in range(count)]
-        label = outputs[0] if outputs else None
-        self._nodes.append(helper.make_node(kind, names, outputs, label, **attributes))
-        self._unclaimed = set(outputs)
-        return outputs
+        name = f"{stem}/{kind}".lstrip("/")
+        node = self.builder.node(kind, values, attributes, count, name=name, domain=domain)
+        self._unclaimed = set(node.outputs)
+        return list(node.outputs)
 
-    def name_of(self, operand: Operand) -> str:
-        if operand is None or isinstance(operand, str):
-            return operand or ""
+    def value_of(self, operand: Operand) -> Value:
+        if isinstance(operand, Value):
+            return operand
         if isinstance(operand, Tensor):
             return (self.stored if self.raw else self.real)(operand, self.order)
         bare = not isinstance(operand, np.ndarray | np.generic)
         return self._constant(np.asarray(operand, np.float32 if bare else None), "constant")
 
-    def stored(self, tensor: Tensor, order: Order | None = None) -> str:
+    def stored(self, tensor: Tensor, order: Order | None = None) -> Value:
         """The tensor's own elements. A constant gains leading axes if `order` has more."""
         order = order or tuple(range(tensor.rank))
         if tensor.data is not None:
@@ -120,12 +111,12 @@ class Graph:
             raise ModelError(f"nothing computes {tensor.name!r} before it is read")
         values = self._values[tensor]
         if order not in values:
-            own, name = next(iter(values.items()))
-            values[order] = self.op("Transpose", name, perm=[own.index(axis) for axis in order])
+            own, first = next(iter(values.items()))
+            values[order] = self.op("Transpose", first, perm=[own.index(axis) for axis in order])
             self._unclaimed.clear()
         return values[order]
 
-    def real(self, tensor: Tensor, order: Order | None = None) -> str:
+    def real(self, tensor: Tensor, order: Order | None = None) -> Value:
         """The numbers that the tensor stands for."""
         if tensor.data is not None and tensor.kind == "INT64" and tensor.quantization:
             # ONNX dequantizes nothing this wide.
@@ -133,12 +124,12 @@ class Graph:
             return self._constant(scaled.astype(np.float32), tensor.name)
         return self.dequantized(self.stored(tensor, order), tensor, order)
 
-    def dequantized(self, value: str, like: Tensor, order: Order | None = None) -> str:
+    def dequantized(self, value: Value, like: Tensor, order: Order | None = None) -> Value:
         if like.quantization is None:
             return value
         return self._convert("DequantizeLinear", value, like, order)
 
-    def quantized(self, value: str, like: Tensor, order: Order | None = None) -> str:
+    def quantized(self, value: Value, like: Tensor, order: Order | None = None) -> Value:
         if like.quantization is None:
             return value
         if like.dtype.itemsize <= 2:
@@ -147,7 +138,7 @@ class Graph:
         steps = self.op("Round", self.op("Div", value, scale))
         return self.op("Cast", self.op("Add", steps, zero_point), to=type_code(like))
 
-    def activated(self, value: str, function: int) -> str:
+    def activated(self, value: Value, function: int) -> Value:
         if function in _CLAMPS:
             dtype = np.float32 if self.result.quantization else self.result.dtype
             return self.op("Clip", value, *(np.array(end, dtype) for end in _CLAMPS[function]))
@@ -155,19 +146,18 @@ class Graph:
             raise UnsupportedError(f"its activation has the number {function}")
         return self.op(_ACTIVATIONS[function], value) if function else value
 
-    def define(self, tensor: Tensor, value: str, order: Order | None = None) -> None:
+    def define(self, tensor: Tensor, value: Value, order: Order | None = None) -> None:
         if tensor.is_variable and tensor not in self._values:
             self._open_state(tensor)
         plain = tuple(range(tensor.rank))
         order = order or plain
         if value in self._unclaimed and (title := self.shared.titles.pop(tensor, None)):
-            outputs = self._nodes[-1].output
-            name = title if order == plain else self.shared.fresh(f"{title}/channels_first")
-            outputs[list(outputs).index(value)], value = name, name
+            fresh = self.builder.names.fresh
+            value.name = title if order == plain else fresh(f"{title}/channels_first")
         self._unclaimed.discard(value)
         self._values[tensor] = {order: value}
 
-    def computed(self, tensor: Tensor) -> tuple[Order, str] | None:
+    def computed(self, tensor: Tensor) -> tuple[Order, Value] | None:
         """The value that was computed for a tensor, and the order of its axes."""
         return next(iter(self._values.get(tensor, {}).items()), None)
 
@@ -186,46 +176,30 @@ class Graph:
             raise UnsupportedError(f"{tensor.name!r} must be a constant")
         return tensor.data
 
-    def int64(self, tensor: Tensor) -> str:
+    def int64(self, tensor: Tensor) -> Value:
         """Sizes, axes or indices, in the type that ONNX wants."""
         if tensor.data is not None:
             return self._constant(tensor.data.astype(np.int64), tensor.name)
-        return self.op("Cast", self.stored(tensor), to=onnx.TensorProto.INT64)
+        return self.op("Cast", self.stored(tensor), to=DataType.INT64)
 
-    def as_result(self, value: str, number: int = 0) -> str:
+    def as_result(self, value: Value, number: int = 0) -> Value:
         return self.op("Cast", value, to=type_code(self.operator.outputs[number]))
 
-    def expose(self, value: str, name: str) -> None:
-        """Give a value the name that it has outside the graph."""
-        self._nodes.append(helper.make_node("Identity", [value], [name]))
-
-    def annotate(self, name: str, tensor: Tensor) -> None:
+    def annotate(self, port: Value, tensor: Tensor) -> None:
         """Record the scale and zero point of a port, whose codes the graph may only move."""
         if (quantization := tensor.quantization) is None or len(quantization.scale) > 1:
             return
-        annotation = onnx.TensorAnnotation(tensor_name=name)
-        for key, role, array in (
-            ("SCALE_TENSOR", "scale", np.array(quantization.scale[0], np.float32)),
-            ("ZERO_POINT_TENSOR", "zero_point", np.array(quantization.zero_point[0], tensor.dtype)),
-        ):
-            constant = self._constant(array, f"{name}/{role}")
-            annotation.quant_parameter_tensor_names.add(key=key, value=constant)
-        self._annotations.append(annotation)
+        scale = np.array(quantization.scale[0], np.float32)
+        zero_point = np.array(quantization.zero_point[0], tensor.dtype)
+        port.meta[ANNOTATION] = {
+            "SCALE_TENSOR": self._constant(scale, f"{port.name}/scale").name,
+            "ZERO_POINT_TENSOR": self._constant(zero_point, f"{port.name}/zero_point").name,
+        }
 
-    def finish(
-        self, inputs: Sequence[onnx.ValueInfoProto], outputs: Sequence[onnx.ValueInfoProto]
-    ) -> onnx.GraphProto:
-        name = self.shared.fresh("body" if self.parent else "main")
-        graph = helper.make_graph(self._nodes, name, inputs, outputs, self._initializers)
-        graph.quantization_annotation.extend(self._annotations)
-        return graph
+    def _constant(self, array: Array, name: str) -> Value:
+        return self.builder.constant(array, name or "constant")
 
-    def _constant(self, array: Array, name: str) -> str:
-        name = self.shared.fresh(name or "constant")
-        self._initializers.append(numpy_helper.from_array(array, name))
-        return name
-
-    def _convert(self, kind: str, value: str, like: Tensor, order: Order | None) -> str:
+    def _convert(self, kind: str, value: Value, like: Tensor, order: Order | None) -> Value:
         assert like.quantization is not None
         scale = np.array(like.quantization.scale, np.float32)
         zero_point = np.array(like.quantization.zero_point, like.dtype)
@@ -238,8 +212,8 @@ class Graph:
     def _open_state(self, tensor: Tensor) -> None:
         if self.parent is not None:
             raise UnsupportedError(f"the state {tensor.name!r} is used inside a branch or loop")
-        self.shared.states[tensor] = name = self.shared.fresh(tensor.name or "state")
-        self._values[tensor] = {tuple(range(tensor.rank)): name}
+        self.shared.states[tensor] = state = self.builder.value(tensor.name or "state")
+        self._values[tensor] = {tuple(range(tensor.rank)): state}
 
 
 def bias_of(bias: Tensor | None, x: Tensor, weights: Tensor) -> Tensor | None:

@@ -6,6 +6,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from onnx_ir import Value
+
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.importers.tflite.file import Tensor
 from tensorkiln.importers.tflite.graph import Graph, bias_of, ints
@@ -41,24 +43,24 @@ def _same_padding(size: int, span: int, stride: int) -> int:
     return max((size - 1) // stride * stride + span - size, 0)
 
 
-def _bias(g: Graph, bias: Tensor | None, x: Tensor, weights: Tensor) -> str | None:
+def _bias(g: Graph, bias: Tensor | None, x: Tensor, weights: Tensor) -> Value | None:
     return None if (scaled := bias_of(bias, x, weights)) is None else g.real(scaled)
 
 
 @on_images("CONV_2D")
-def conv_2d(g: Graph, x: Tensor, w: Tensor, bias: Tensor | None = None) -> str:
+def conv_2d(g: Graph, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Value:
     window, groups = _window(g, x, w.shape[1:3]), x.shape[3] // w.shape[3]
     return g.op("Conv", x, w, _bias(g, bias, x, w), group=groups, **window)
 
 
 @on_images("DEPTHWISE_CONV_2D")
-def depthwise_conv_2d(g: Graph, x: Tensor, w: Tensor, bias: Tensor | None = None) -> str:
+def depthwise_conv_2d(g: Graph, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Value:
     filters, window = g.real(w, (3, 0, 1, 2)), _window(g, x, w.shape[1:3])
     return g.op("Conv", x, filters, _bias(g, bias, x, w), group=x.shape[3], **window)
 
 
 @on_images("CONV_3D")
-def conv_3d(g: Graph, x: Tensor, w: Tensor, bias: Tensor | None = None) -> str:
+def conv_3d(g: Graph, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Value:
     filters, window = g.real(w, (4, 3, 0, 1, 2)), _window(g, x, w.shape[:3])
     return g.op("Conv", x, filters, _bias(g, bias, x, w), **window)
 
@@ -74,7 +76,7 @@ def transpose_conv(
     padding: int,
     stride_h: int,
     stride_w: int,
-) -> str:
+) -> Value:
     """It is padded like the convolution that leads from its result back to its input."""
     before, after = [], []
     for axis, stride in ((1, stride_h), (2, stride_w)):
@@ -96,7 +98,7 @@ def transpose_conv(
 
 
 @on_images("AVERAGE_POOL_2D", "MAX_POOL_2D", "L2_POOL_2D")
-def pool_2d(g: Graph, x: Tensor, *, filter_height: int, filter_width: int) -> str:
+def pool_2d(g: Graph, x: Tensor, *, filter_height: int, filter_width: int) -> Value:
     window = _window(g, x, (filter_height, filter_width))
     if g.operator.kind == "L2_POOL_2D":
         return g.op("Sqrt", g.op("AveragePool", g.op("Mul", x, x), **window))
@@ -112,7 +114,7 @@ def fully_connected(
     *,
     keep_num_dims: bool = False,
     weights_format: int = 0,
-) -> str:
+) -> Value:
     if weights_format:
         raise UnsupportedError("its weights are shuffled")
     rows = g.stored(x)
@@ -125,8 +127,8 @@ def fully_connected(
 @translates("BATCH_MATMUL")
 def batch_matmul(
     g: Graph, a: Tensor, b: Tensor, *, adj_x: bool = False, adj_y: bool = False
-) -> str:
-    def matrices(x: Tensor, adjoint: bool) -> str:
+) -> Value:
+    def matrices(x: Tensor, adjoint: bool) -> Value:
         return g.real(x, (*range(x.rank - 2), x.rank - 1, x.rank - 2) if adjoint else None)
 
     return g.op("MatMul", matrices(a, adj_x), matrices(b, adj_y))
@@ -140,7 +142,7 @@ def resize(
     *,
     align_corners: bool = False,
     half_pixel_centers: bool = False,
-) -> str:
+) -> Value:
     centred = "half_pixel" if half_pixel_centers else "asymmetric"
     return g.op(
         "Resize",
@@ -158,6 +160,6 @@ def resize(
 @on_images("LOCAL_RESPONSE_NORMALIZATION")
 def local_response_normalization(
     g: Graph, x: Tensor, *, radius: int, bias: float, alpha: float, beta: float
-) -> str:
+) -> Value:
     size = 2 * radius + 1
     return g.op("LRN", x, size=size, bias=bias, alpha=alpha * size, beta=beta)

@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from onnx_ir import Value
 
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.importers.tflite.file import Tensor
@@ -22,7 +23,7 @@ moves = functools.partial(translates, numbers=Numbers.MOVED)
 @moves("RESHAPE")
 def reshape(
     g: Graph, x: Tensor, shape: Tensor | None = None, *, new_shape: Sequence[int] = ()
-) -> str:
+) -> Value:
     if shape is not None and shape.rank == 1:
         return g.op("Reshape", x, g.int64(shape))
     # Old files write a scalar's shape as [0].
@@ -30,43 +31,43 @@ def reshape(
 
 
 @moves("SQUEEZE")
-def squeeze(g: Graph, x: Tensor, *, squeeze_dims: Sequence[int] = ()) -> str:
+def squeeze(g: Graph, x: Tensor, *, squeeze_dims: Sequence[int] = ()) -> Value:
     return g.op("Squeeze", x, ints(*squeeze_dims) if squeeze_dims else None)
 
 
 @moves("EXPAND_DIMS")
-def expand_dims(g: Graph, x: Tensor, axis: Tensor) -> str:
+def expand_dims(g: Graph, x: Tensor, axis: Tensor) -> Value:
     return g.op("Unsqueeze", x, ints(g.known(axis).item()))
 
 
 @moves("TRANSPOSE")
-def transpose(g: Graph, x: Tensor, order: Tensor) -> str:
+def transpose(g: Graph, x: Tensor, order: Tensor) -> Value:
     return g.op("Transpose", x, perm=[g.axis(axis, x.rank) for axis in g.known(order).tolist()])
 
 
 @moves("CONCATENATION", channels=Channels.EITHER)
-def concatenation(g: Graph, *parts: Tensor, axis: int = 0) -> str:
+def concatenation(g: Graph, *parts: Tensor, axis: int = 0) -> Value:
     return g.op("Concat", *parts, axis=g.axis(axis, parts[0].rank))
 
 
 @moves("PACK")
-def pack(g: Graph, *parts: Tensor, axis: int = 0) -> str:
+def pack(g: Graph, *parts: Tensor, axis: int = 0) -> Value:
     return g.op("Concat", *(g.op("Unsqueeze", part, ints(axis)) for part in parts), axis=axis)
 
 
 @moves("UNPACK")
-def unpack(g: Graph, x: Tensor, *, axis: int = 0) -> list[str]:
+def unpack(g: Graph, x: Tensor, *, axis: int = 0) -> list[Value]:
     return [g.op("Gather", x, np.int64(n), axis=axis) for n in range(len(g.operator.outputs))]
 
 
 @moves("SPLIT", channels=Channels.EITHER)
-def split(g: Graph, axis: Tensor, x: Tensor) -> list[str]:
+def split(g: Graph, axis: Tensor, x: Tensor) -> list[Value]:
     count = len(g.operator.outputs)
     return g.ops("Split", count, x, axis=g.axis(g.known(axis).item(), x.rank), num_outputs=count)
 
 
 @moves("SPLIT_V", channels=Channels.EITHER)
-def split_v(g: Graph, x: Tensor, sizes: Tensor, axis: Tensor) -> list[str]:
+def split_v(g: Graph, x: Tensor, sizes: Tensor, axis: Tensor) -> list[Value]:
     along, given = g.known(axis).item(), g.known(sizes).tolist()
     rest = x.shape[along] - sum(size for size in given if size >= 0)
     lengths = ints(*(rest if size < 0 else size for size in given))
@@ -74,7 +75,7 @@ def split_v(g: Graph, x: Tensor, sizes: Tensor, axis: Tensor) -> list[str]:
 
 
 @moves("SLICE")
-def slice_(g: Graph, x: Tensor, begin: Tensor, size: Tensor) -> str:
+def slice_(g: Graph, x: Tensor, begin: Tensor, size: Tensor) -> Value:
     starts, sizes = g.int64(begin), g.int64(size)
     to_the_end = g.op("Less", sizes, np.int64(0))
     return g.op(
@@ -96,14 +97,14 @@ def strided_slice(
     new_axis_mask: int = 0,
     shrink_axis_mask: int = 0,
     offset: bool = False,
-) -> str:
+) -> Value:
     """NumPy's indexing, an entry at a time. Those after an ellipsis count from the last axis."""
     steps = g.known(strides).tolist()
     entries = range(len(steps))
     ellipsis = next((n for n in entries if ellipsis_mask >> n & 1), len(steps))
     starts = g.int64(begin)
     ends = g.op("Add", starts, g.int64(end)) if offset else g.int64(end)
-    value = g.name_of(x)
+    value = g.value_of(x)
     # From the middle outwards, so that no entry shifts the axis of one that is still to come.
     for n in (*reversed(range(ellipsis)), *range(ellipsis + 1, len(steps))):
         ahead = range(n) if n < ellipsis else range(n + 1, len(steps))
@@ -123,7 +124,7 @@ def strided_slice(
 
 
 @moves("REVERSE_V2")
-def reverse(g: Graph, x: Tensor, axes: Tensor) -> str:
+def reverse(g: Graph, x: Tensor, axes: Tensor) -> Value:
     listed = ints(*g.known(axes).ravel())
     backwards = np.full_like(listed, -1)
     return g.op("Slice", x, backwards, backwards * _FAR, listed, backwards)
@@ -144,29 +145,30 @@ def _pads(g: Graph, paddings: Tensor) -> Operand:
 
 
 @moves("PAD", "PADV2", channels=Channels.EITHER)
-def pad(g: Graph, x: Tensor, paddings: Tensor, value: Tensor | None = None) -> str:
+def pad(g: Graph, x: Tensor, paddings: Tensor, value: Tensor | None = None) -> Value:
     fill = _zero(g, x) if value is None else g.op("Reshape", value, ints())
     return g.op("Pad", x, _pads(g, paddings), fill)
 
 
 @moves("MIRROR_PAD", channels=Channels.EITHER)
-def mirror_pad(g: Graph, x: Tensor, paddings: Tensor, *, mode: int = 0) -> str:
+def mirror_pad(g: Graph, x: Tensor, paddings: Tensor, *, mode: int = 0) -> Value:
     if not mode:
         return g.op("Pad", x, _pads(g, paddings), mode="reflect")
     # This mirror repeats the edge.
-    value = g.name_of(x)
+    value = g.value_of(x)
     for number, (before, after) in enumerate(g.known(paddings).tolist()):
         axis, back = g.axis(number, x.rank), ints(-1)
-        head = (
-            g.op("Slice", value, ints(before - 1), ints(-_FAR), ints(axis), back) if before else ""
-        )
-        tail = g.op("Slice", value, back, ints(-1 - after), ints(axis), back) if after else ""
-        value = g.op("Concat", *filter(None, (head, value, tail)), axis=axis)
+        parts = [value]
+        if before:
+            parts.insert(0, g.op("Slice", value, ints(before - 1), ints(-_FAR), ints(axis), back))
+        if after:
+            parts.append(g.op("Slice", value, back, ints(-1 - after), ints(axis), back))
+        value = g.op("Concat", *parts, axis=axis)
     return value
 
 
 @moves("GATHER")
-def gather(g: Graph, x: Tensor, indices: Tensor, *, axis: int = 0, batch_dims: int = 0) -> str:
+def gather(g: Graph, x: Tensor, indices: Tensor, *, axis: int = 0, batch_dims: int = 0) -> Value:
     if not batch_dims:
         return g.op("Gather", x, g.int64(indices), axis=axis)
     batch_dims += indices.rank * (batch_dims < 0)
@@ -176,12 +178,12 @@ def gather(g: Graph, x: Tensor, indices: Tensor, *, axis: int = 0, batch_dims: i
 
 
 @moves("GATHER_ND")
-def gather_nd(g: Graph, x: Tensor, indices: Tensor) -> str:
+def gather_nd(g: Graph, x: Tensor, indices: Tensor) -> Value:
     return g.op("GatherND", x, g.int64(indices))
 
 
 @translates("EMBEDDING_LOOKUP")
-def embedding_lookup(g: Graph, indices: Tensor, table: Tensor) -> list[str]:
+def embedding_lookup(g: Graph, indices: Tensor, table: Tensor) -> list[Value]:
     """A quantized table gives real numbers unless the result is of the table's own type."""
     rows = g.stored(table) if g.result.kind == table.kind else g.real(table)
     g.define(g.result, g.op("Gather", rows, g.int64(indices)))
@@ -189,50 +191,50 @@ def embedding_lookup(g: Graph, indices: Tensor, table: Tensor) -> list[str]:
 
 
 @moves("TILE")
-def tile(g: Graph, x: Tensor, repeats: Tensor) -> str:
+def tile(g: Graph, x: Tensor, repeats: Tensor) -> Value:
     return g.op("Tile", x, g.int64(repeats))
 
 
 @moves("BROADCAST_TO")
-def broadcast_to(g: Graph, x: Tensor, shape: Tensor) -> str:
+def broadcast_to(g: Graph, x: Tensor, shape: Tensor) -> Value:
     return g.op("Expand", x, g.int64(shape))
 
 
 @moves("FILL")
-def fill(g: Graph, shape: Tensor, value: Tensor) -> str:
+def fill(g: Graph, shape: Tensor, value: Tensor) -> Value:
     return g.op("Expand", value, g.int64(shape))
 
 
 @moves("ZEROS_LIKE")
-def zeros_like(g: Graph, x: Tensor) -> str:
+def zeros_like(g: Graph, x: Tensor) -> Value:
     return g.op("Expand", _zero(g, x), g.op("Shape", x))
 
 
 @translates("SHAPE", numbers=Numbers.STORED)
-def shape_of(g: Graph, x: Tensor) -> str:
+def shape_of(g: Graph, x: Tensor) -> Value:
     return g.as_result(g.op("Shape", x))
 
 
 @translates("RANK")
-def rank_of(g: Graph, x: Tensor) -> str:
-    return g.name_of(np.int32(x.rank))
+def rank_of(g: Graph, x: Tensor) -> Value:
+    return g.value_of(np.int32(x.rank))
 
 
 @translates("BROADCAST_ARGS")
-def broadcast_args(g: Graph, a: Tensor, b: Tensor) -> str:
+def broadcast_args(g: Graph, a: Tensor, b: Tensor) -> Value:
     both = g.op("Expand", g.op("Expand", 0.0, g.int64(a)), g.int64(b))
     return g.as_result(g.op("Shape", both))
 
 
 @translates("RANGE")
-def range_(g: Graph, start: Tensor, limit: Tensor, delta: Tensor) -> str:
+def range_(g: Graph, start: Tensor, limit: Tensor, delta: Tensor) -> Value:
     return g.op("Range", start, limit, delta)
 
 
 @translates("ONE_HOT")
 def one_hot(
     g: Graph, indices: Tensor, depth: Tensor, on: Tensor, off: Tensor, *, axis: int = 0
-) -> str:
+) -> Value:
     """Unlike in ONNX, a negative index selects nothing."""
     axis = g.axis(axis, indices.rank + 1)
     classes = np.arange(g.known(depth).item()).reshape(-1, *[1] * (indices.rank - axis))
@@ -241,7 +243,7 @@ def one_hot(
 
 
 @moves("SPACE_TO_DEPTH", "DEPTH_TO_SPACE", channels=Channels.FIRST)
-def between_space_and_depth(g: Graph, x: Tensor, *, block_size: int) -> str:
+def between_space_and_depth(g: Graph, x: Tensor, *, block_size: int) -> Value:
     kind = "SpaceToDepth" if g.operator.kind == "SPACE_TO_DEPTH" else "DepthToSpace"
     return g.op(kind, x, blocksize=block_size)
 
@@ -253,7 +255,7 @@ def _fixed_sizes(x: Tensor) -> tuple[int, ...]:
 
 
 @moves("SPACE_TO_BATCH_ND")
-def space_to_batch(g: Graph, x: Tensor, block: Tensor, paddings: Tensor) -> str:
+def space_to_batch(g: Graph, x: Tensor, block: Tensor, paddings: Tensor) -> Value:
     blocks, pads, sizes = g.known(block).tolist(), g.known(paddings), _fixed_sizes(x)
     count, spatial = len(blocks), range(1, len(blocks) + 1)
     padded = g.op("Pad", x, ints(*pads.T.ravel()), _zero(g, x), ints(*spatial))
@@ -265,7 +267,7 @@ def space_to_batch(g: Graph, x: Tensor, block: Tensor, paddings: Tensor) -> str:
 
 
 @moves("BATCH_TO_SPACE_ND")
-def batch_to_space(g: Graph, x: Tensor, block: Tensor, crops: Tensor) -> str:
+def batch_to_space(g: Graph, x: Tensor, block: Tensor, crops: Tensor) -> Value:
     blocks, cropped, sizes = g.known(block).tolist(), g.known(crops), _fixed_sizes(x)
     count = len(blocks)
     cut = g.op("Reshape", x, ints(*blocks, -1, *sizes[:count], math.prod(sizes[count:])))

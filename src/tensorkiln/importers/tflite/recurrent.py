@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
-import onnx
+from onnx_ir import Value
 
 from tensorkiln.importers.tflite.file import Tensor
 from tensorkiln.importers.tflite.graph import Graph, ints
@@ -24,7 +24,7 @@ def svdf(
     state: Tensor,
     *,
     rank: int,
-) -> str:
+) -> Value:
     """Each filter remembers its last few responses, and weighs them by their age."""
     filters, memory = time_weights.shape
     response = g.op("MatMul", x, g.real(feature_weights, (1, 0)))
@@ -47,7 +47,7 @@ def sequence_lstm(
     cell_clip: float = 0.0,
     proj_clip: float = 0.0,
     time_major: bool = False,
-) -> str:
+) -> Value:
     """A Scan, since ONNX's LSTM can neither clip its cell, nor project, nor round its states."""
     given = [x, *rest, *[None] * (_LSTM_INPUTS - 1 - len(rest))]
     weights, recurrences, biases, norms = given[1:5], given[5:9], given[12:16], given[20:24]
@@ -56,24 +56,25 @@ def sequence_lstm(
     if hidden is None or cell is None:
         raise ValueError("the states are missing")
 
-    step = Graph(g.shared, g)
-    names = [g.shared.fresh(f"{g.result.name}/{role}") for role in ("hidden", "cell", "step")]
-    h, c, row = (step.dequantized(*pair) for pair in zip(names, (hidden, cell, x), strict=True))
+    step = g.subgraph()
+    formals = [g.builder.value(f"{g.result.name}/{role}") for role in ("hidden", "cell", "step")]
+    h, c, row = map(step.dequantized, formals, (hidden, cell, x))
 
-    def product(value: str, matrix: Tensor | None) -> str:
+    def product(value: Value, matrix: Tensor | None) -> Value:
         if matrix is None:
             raise ValueError("a gate has no weights")
         return step.op("MatMul", value, g.real(matrix, (1, 0)))
 
-    def gate(number: int, seen: str) -> str:
+    def gate(number: int, seen: Value) -> Value:
         total = step.op("Add", product(row, weights[number]), product(h, recurrences[number]))
         if peephole := peepholes.get(number):
             total = step.op("Add", total, step.op("Mul", seen, g.real(peephole)))
         if norm := norms[number]:
             total = step.op("LayerNormalization", total, g.real(norm), epsilon=_VARIANCE_EPSILON)
-        return step.op("Add", total, g.name_of(biases[number]))
+        bias = biases[number]
+        return total if bias is None else step.op("Add", total, g.real(bias))
 
-    def clipped(value: str, bound: float) -> str:
+    def clipped(value: Value, bound: float) -> Value:
         return step.op("Clip", value, -bound, bound) if bound > 0 else value
 
     forget = step.op("Sigmoid", gate(_FORGET, c))
@@ -88,7 +89,7 @@ def sequence_lstm(
         h = clipped(step.op("Add", product(h, projection), bias), proj_clip)
 
     results = [step.quantized(h, hidden), step.quantized(c, cell), step.op("Identity", h)]
-    body = step.finish(*([onnx.ValueInfoProto(name=x) for x in each] for each in (names, results)))
+    body = step.builder.finish(formals, results)
     axes = [0 if time_major else 1]
     last_hidden, last_cell, sequence = g.ops(
         "Scan",

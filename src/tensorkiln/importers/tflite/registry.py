@@ -1,7 +1,7 @@
 """The table of translations.
 
 A translation takes the graph, the operator's input tensors and, as keywords, the options that it
-cares for. It returns the names of its results.
+cares for. It returns its results.
 """
 
 from __future__ import annotations
@@ -11,7 +11,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
-Function: TypeAlias = Callable[..., "str | Sequence[str]"]
+from onnx_ir import Value
+
+Function: TypeAlias = Callable[..., Value | Sequence[Value]]
 Decorated = TypeVar("Decorated", bound=Function)
 
 

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
-from onnx import helper
+import onnx_ir as ir
 
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.graph import GraphBuilder, Names
 from tensorkiln.importers.states import OwnState, as_metadata
 from tensorkiln.importers.tflite.control import variable_name
 from tensorkiln.importers.tflite.file import Operator, Subgraph, Tensor, read
@@ -19,7 +20,7 @@ from tensorkiln.importers.tflite.graph import Graph, Order, Shared, channels_fir
 from tensorkiln.importers.tflite.registry import TRANSLATIONS, Channels, Numbers, Translation
 
 _DOMAIN = "tflite"
-_OPSET, _IR_VERSION = 21, 10
+_OPSET = 21
 _ACTIVATION = "fused_activation_function"
 
 
@@ -34,7 +35,7 @@ class InnerTensor(NamedTuple):
 
 
 def translate(content: bytes, label: str) -> onnx.ModelProto:
-    return _translated(content, label)[0]
+    return ir.to_proto(_translated(content, label)[0])
 
 
 def inner_tensors(content: bytes, label: str) -> list[InnerTensor]:
@@ -43,54 +44,52 @@ def inner_tensors(content: bytes, label: str) -> list[InnerTensor]:
     main = graph.shared.subgraphs[0]
     numbers = {tensor: number for number, tensor in enumerate(main.tensors)}
     found = [(x, graph.computed(x)) for operator in main.operators for x in operator.outputs]
-    return [InnerTensor(numbers[x], each[1], each[0]) for x, each in found if each]
+    alive = [(x, *each) for x, each in found if each and each[1].graph is not None]
+    return [InnerTensor(numbers[x], value.name or "", order) for x, order, value in alive]
 
 
-def _translated(content: bytes, label: str) -> tuple[onnx.ModelProto, Graph]:
-    subgraphs = read(content, label)
-    graph = Graph(Shared(subgraphs, _fill))
+def _translated(content: bytes, label: str) -> tuple[ir.Model, Graph]:
+    # Of two ports that the file calls `a`, the second is `a_2`.
+    builder = GraphBuilder(_OPSET, names=Names(first_suffix=2))
+    graph = Graph(Shared(read(content, label), _fill), builder)
     try:
-        main, own = _main_graph(graph)
+        own = _main_graph(graph)
     except ModelError as error:
         raise ModelError(f"{label} is not valid: {error}") from error
     except UnsupportedError as error:
         raise UnsupportedError(f"{label} is not supported: {error}") from error
-    kinds = {operator.kind for each in subgraphs for operator in each.operators}
-    imports = [helper.make_opsetid("", _OPSET)]
-    imports += [] if kinds <= set(TRANSLATIONS) else [helper.make_opsetid(_DOMAIN, 1)]
-    model = helper.make_model(
-        main, opset_imports=imports, ir_version=_IR_VERSION, producer_name="tensorkiln"
-    )
-    helper.set_model_props(model, as_metadata(own))
-    return model, graph
+    return builder.model(as_metadata(own)), graph
 
 
-def _main_graph(graph: Graph) -> tuple[onnx.GraphProto, dict[str, OwnState]]:
-    shared = graph.shared
+def _main_graph(graph: Graph) -> dict[str, OwnState]:
+    shared, builder, fresh = graph.shared, graph.builder, graph.builder.names.fresh
     main = shared.subgraphs[0]
-    inputs = [(shared.fresh(tensor.name or "input"), tensor) for tensor in main.inputs]
-    outputs = [(shared.fresh(tensor.name or "output"), tensor) for tensor in main.outputs]
+    inputs = [(builder.value(tensor.name or "input"), tensor) for tensor in main.inputs]
+    results = [(fresh(tensor.name or "output"), tensor) for tensor in main.outputs]
     # States have the first claim to a name, since options refer to them by it.
     taken = {x.name for x in main.tensors if x.is_variable}
     taken |= {variable_name(each) for each in main.operators if each.kind == "VAR_HANDLE"}
     inner = [x for each in main.operators for x in each.outputs if x not in main.outputs]
-    shared.titles = {x: shared.fresh(x.name) for x in inner if x.name and x.name not in taken}
-    for name, tensor in inputs:
-        graph.define(tensor, name)
+    shared.titles = {x: fresh(x.name) for x in inner if x.name and x.name not in taken}
+    for value, tensor in inputs:
+        graph.define(tensor, value)
     _fill(graph, main)
     own = {}
-    for tensor, name in shared.states.items():
-        own[name] = OwnState(shared.fresh(f"{name}_next"), _first_value(shared, tensor))
-        inputs.append((name, tensor))
-        outputs.append((own[name].source, tensor))
-    for name, tensor in outputs:
-        graph.expose(graph.stored(graph.aliases.get(tensor, tensor)), name)
-    for name, tensor in (*inputs, *outputs):
-        graph.annotate(name, tensor)
-    return graph.finish(
-        [_declared(name, tensor, is_input=True) for name, tensor in inputs],
-        [_declared(name, tensor, is_input=False) for name, tensor in outputs],
-    ), own
+    for tensor, value in shared.states.items():
+        state = OwnState(fresh(f"{value.name}_next"), _first_value(shared, tensor))
+        own[value.name or ""] = state
+        inputs.append((value, tensor))
+        results.append((state.source, tensor))
+    outputs = []
+    for name, tensor in results:
+        value = graph.op("Identity", graph.stored(graph.aliases.get(tensor, tensor)))
+        value.name = name
+        outputs.append((value, tensor))
+    builder.finish(
+        [_declared(graph, *port, is_input=True) for port in inputs],
+        [_declared(graph, *port, is_input=False) for port in outputs],
+    )
+    return own
 
 
 def _first_value(shared: Shared, state: Tensor) -> Array:
@@ -101,15 +100,18 @@ def _first_value(shared: Shared, state: Tensor) -> Array:
     return np.array(shifted.zero_point[0] if shifted else 0, state.dtype)
 
 
-def _declared(name: str, tensor: Tensor, is_input: bool) -> onnx.ValueInfoProto:
+def _declared(graph: Graph, port: ir.Value, tensor: Tensor, is_input: bool) -> ir.Value:
     def size(axis: int) -> int | str | None:
         if axis not in tensor.varying:
             return tensor.shape[axis]
-        return None if not is_input else f"{name}_{axis}" if axis else "batch"
+        return None if not is_input else f"{port.name}_{axis}" if axis else "batch"
 
     # The file cannot tell a scalar result from one whose rank the converter did not know.
-    shape = [size(axis) for axis in range(tensor.rank)] if is_input or tensor.rank else None
-    return helper.make_tensor_value_info(name, type_code(tensor), shape)
+    if is_input or tensor.rank:
+        port.shape = ir.Shape(map(size, range(tensor.rank)))
+    port.dtype = type_code(tensor)
+    graph.annotate(port, tensor)
+    return port
 
 
 def _fill(graph: Graph, subgraph: Subgraph) -> None:
@@ -133,7 +135,7 @@ def _apply(graph: Graph, translation: Translation) -> None:
     wanted = inspect.signature(translation.function).parameters
     options = {key: value for key, value in operator.options.items() if key in wanted}
     results = translation.function(graph, *operator.inputs, **options)
-    values = [results] if isinstance(results, str) else results
+    values = [results] if isinstance(results, ir.Value) else results
     # A translation that gives nothing has defined its results itself.
     for tensor, value in zip(operator.outputs, values, strict=bool(values)):
         if _ACTIVATION not in wanted and translation is not _AS_IT_IS:
@@ -162,7 +164,7 @@ def _takes_stored_numbers(operator: Operator, numbers: Numbers) -> bool:
     return alike and not operator.options.get(_ACTIVATION)
 
 
-def _foreign(g: Graph, *inputs: Tensor | None) -> list[str]:
+def _foreign(g: Graph, *inputs: Tensor | None) -> list[ir.Value]:
     options = {key: value for key, value in g.operator.options.items() if _is_attribute(value)}
     return g.ops(g.operator.kind, len(g.operator.outputs), *inputs, domain=_DOMAIN, **options)
 
