@@ -81,7 +81,7 @@ def test_a_damaged_entry_is_made_again(damage):
 def test_clearing_removes_only_what_is_ours_and_idle(root, tensorkiln):
     filled("a")
     (root / "notes.txt").touch()
-    (root / f"{OTHER}.partial-killed").mkdir()
+    (root / f"{OTHER}.partial-0123abcd").mkdir()
     assert json.loads(tensorkiln("cache --json").out)["entries"] == 1
 
     def clear_meanwhile(folder):

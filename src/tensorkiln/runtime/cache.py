@@ -1,4 +1,4 @@
-"""The build cache. An entry appears whole or not at all, however many processes want it."""
+"""The build cache. Entries are created atomically, and processes can share it."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import functools
 import hashlib
 import json
 import os
+import platform
 import re
 import shutil
 import time
@@ -31,7 +32,8 @@ _SECONDS_BETWEEN_TRIMS = 60
 _BYTES_WORTH_A_TRIM = 1 << 24
 
 _KEY = "[0-9a-f]{32}"
-# The size of each file of an entry, by which damage is noticed.
+_LEFTOVER = rf"{_KEY}\.partial-(lock|[0-9a-f]{{8}})"
+# Lists the size of each file of an entry, to detect damage.
 _INVENTORY = ".inventory"
 _LAST_TRIM = ".trimmed"
 
@@ -80,14 +82,14 @@ def own_fingerprint() -> str:
 def entry(key: str | None, fill: Callable[[Path], object]) -> Path:
     """The folder for a key. If there is none yet, `fill` is given an empty one.
 
-    Without a key, `fill` always runs, and what it writes identifies the entry.
+    Without a key, `fill` always runs, and the key is a hash of what it writes.
     """
     root = cache_folder()
     try:
-        if key is not None and _is_whole(root / key):
+        if key is not None and _is_complete(root / key):
             return _used(root / key)
-        with _workshop(root, key or uuid.uuid4().hex) as draft:
-            if key is not None and _is_whole(root / key):
+        with _locked_draft(root, key or uuid.uuid4().hex) as draft:
+            if key is not None and _is_complete(root / key):
                 return _used(root / key)
             fill(draft)
             folder = root / (key or fingerprint(_names_and_contents(draft)))
@@ -108,9 +110,10 @@ def made_from(
 ) -> Path:
     """The entry for something that is built from the files of a compiled folder."""
     require_files(folder, files)
-    ours = folder.parent == cache_folder()
-    contents: list[str | Path] = [folder.name] if ours else [folder / file for file in files]
-    return entry(fingerprint([own_fingerprint(), purpose, *contents]), fill)
+    # An entry never changes, so its key stands for its contents.
+    cached = folder.parent == cache_folder() and _is_entry(folder)
+    contents: list[str | Path] = [folder.name] if cached else [folder / file for file in files]
+    return entry(fingerprint([own_fingerprint(), platform.machine(), purpose, *contents]), fill)
 
 
 def hold(folder: Path, owner: object) -> None:
@@ -119,33 +122,33 @@ def hold(folder: Path, owner: object) -> None:
 
 
 def entries() -> list[Entry]:
-    """The least recently used come first."""
+    """All entries, least recently used first."""
     found = []
-    for folder in _named(_KEY):
+    for folder in filter(_is_entry, cache_folder().glob("*")):
         with suppress(OSError):
             found.append(Entry(folder.stat().st_mtime, folder, sum(_sizes(folder).values())))
     return sorted(found)
 
 
 def clear() -> None:
-    """Remove every entry. Whatever else the folder holds is not ours, and stays."""
+    """Remove every entry. Other files in the cache's folder stay."""
     _remove_abandoned()
-    for folder in _named(_KEY):
+    for folder in filter(_is_entry, cache_folder().glob("*")):
         _remove(folder)
 
 
 @contextmanager
-def _workshop(root: Path, key: str) -> Iterator[Path]:
-    """An empty folder. Its lock makes others wait, and shows that it is not abandoned."""
+def _locked_draft(root: Path, key: str) -> Iterator[Path]:
+    """An empty folder to build in. Its lock makes other builders wait, and marks it as in use."""
     root.mkdir(parents=True, exist_ok=True)
-    lock, draft = root / f"{key}.lock", _partial(root / key)
+    lock, draft = _lock(root / key), _partial(root / key)
     with FileLock(lock):
         try:
             draft.mkdir()
             yield draft
         finally:
             shutil.rmtree(draft, ignore_errors=True)
-            # At worst a latecomer builds it again, and `_install` keeps the first.
+            # At worst another process builds the entry again, and `_install` keeps the first.
             with suppress(OSError):
                 lock.unlink()
 
@@ -153,17 +156,22 @@ def _workshop(root: Path, key: str) -> Iterator[Path]:
 def _install(draft: Path, folder: Path) -> int:
     sizes = _sizes(draft)
     (draft / _INVENTORY).write_text(json.dumps(sizes))
-    if folder.exists() and not _is_whole(folder):
+    if folder.exists() and not _is_complete(folder):
         _remove(folder)
     try:
         draft.rename(folder)
     except OSError:
-        if not _is_whole(folder):
+        if not _is_complete(folder):
             raise
     return sum(sizes.values())
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_entry(folder: Path) -> bool:
+    """The name is not enough: the user's own folders may be named by a hash too."""
+    return bool(re.fullmatch(_KEY, folder.name)) and os.path.isfile(folder / _INVENTORY)
+
+
+def _is_complete(folder: Path) -> bool:
     try:
         sizes = json.loads((folder / _INVENTORY).read_text())
         return all((folder / name).stat().st_size == size for name, size in sizes.items())
@@ -193,9 +201,11 @@ def _trim(root: Path, added: int) -> None:
 
 
 def _remove_abandoned() -> None:
-    """What a process left that was killed."""
-    for path in _named(rf"{_KEY}\.(lock|partial-\w+)"):
-        lock = path.with_suffix(".lock")
+    """Remove the locks and drafts that killed processes left."""
+    for path in cache_folder().glob("*"):
+        if not re.fullmatch(_LEFTOVER, path.name):
+            continue
+        lock = _lock(path)
         with suppress(OSError), FileLock(lock, timeout=0):
             shutil.rmtree(path, ignore_errors=True)
             lock.unlink()
@@ -211,8 +221,8 @@ def _partial(folder: Path) -> Path:
     return folder.with_suffix(f".partial-{uuid.uuid4().hex[:8]}")
 
 
-def _named(pattern: str) -> list[Path]:
-    return [path for path in cache_folder().glob("*") if re.fullmatch(pattern, path.name)]
+def _lock(folder: Path) -> Path:
+    return folder.with_suffix(".partial-lock")
 
 
 def _sizes(folder: Path) -> dict[str, int]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.util
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -26,12 +27,12 @@ _WINDOWS = os.name == "nt"
 class Toolchain:
     command: tuple[str, ...]
     version: str
-    # The environment variable that chooses another.
+    # The environment variable that overrides this compiler.
     variable: str = "CC"
 
     @property
     def is_zig(self) -> bool:
-        return "ziglang" in self.command
+        return "ziglang" in self.command or Path(self.command[0]).stem == "zig"
 
     def build(
         self,
@@ -41,14 +42,10 @@ class Toolchain:
         flags: Sequence[str] = (),
         main: str | None = None,
     ) -> None:
-        """Make a shared library of a compiled folder, or with the source `main` a program."""
+        """Build a compiled folder as a shared library, or as a program if `main` is given."""
         sources = [*manifest.sources, *([main] if main else [])]
-        options = [
-            *["-fPIC"] * (not _WINDOWS),
-            *manifest.cflags,
-            *flags,
-            *["-mcpu=native"] * self.is_zig,
-        ]
+        cflags = _zig_flags(manifest.cflags) if self.is_zig else manifest.cflags
+        options = [*["-fPIC"] * (not _WINDOWS), *cflags, *flags]
         with tempfile.TemporaryDirectory() as scratch:
             objects = self.compile(folder, sources, options, Path(scratch))
             # Zig would first build a C library of its own; the process has one already.
@@ -56,12 +53,12 @@ class Toolchain:
             libraries = ["-nostdlib"] if bare else ["-lm"] * (not _WINDOWS)
             libraries += ["-pthread"] * (manifest.threads > 1 and not bare)
             kind = [] if main else ["-shared"]
-            self.run([*kind, *flags, *objects, *libraries, "-o", str(output.resolve())], folder)
+            self.run([*kind, *options, *objects, *libraries, "-o", str(output.resolve())], folder)
 
     def compile(
         self, folder: Path, sources: Sequence[str], flags: Sequence[str], place: Path
     ) -> list[str]:
-        """Compile sources side by side, into objects of the same names in `place`."""
+        """Compile sources in parallel, into objects of the same names in `place`."""
         level = [] if any(word.startswith("-O") for word in self.command) else ["-O2"]
         options = [*level, *flags, *["-g0"] * self.is_zig]
         objects = [str(place.resolve() / f"{Path(source).stem}.o") for source in sources]
@@ -103,6 +100,13 @@ class Toolchain:
         return done.stdout
 
 
+def _zig_flags(cflags: Sequence[str]) -> list[str]:
+    """Zig builds for the host's processor by default, and spells Arm's `-march` as features."""
+    arm = re.compile(r"-march=arm(v\d+)\.(\d+)-a")
+    spelled = [arm.sub(r"-mcpu=baseline+\1_\2a", flag) for flag in cflags]
+    return ["-mcpu=baseline", *spelled]
+
+
 def find_toolchain() -> Toolchain:
     """`$CC`, else the system's compiler, else the one in the `ziglang` package."""
     if found := first_compiler("CC", ["cc"], ["gcc"], ["clang"], ziglang()):
@@ -119,7 +123,7 @@ def ziglang(*flags: str) -> list[str]:
 
 
 def first_compiler(variable: str, *commands: Sequence[str]) -> Toolchain | None:
-    """The one that the environment variable names, else the first that is installed."""
+    """The compiler that the environment variable names, else the first that is installed."""
     if chosen := os.environ.get(variable, "").strip():
         commands = ([chosen] if shutil.which(chosen) else _words(chosen),)
     extra = _words(os.environ.get("TENSORKILN_CFLAGS", ""))

@@ -10,6 +10,7 @@ import numpy as np
 
 from tensorkiln.codegen.emit.encoding import in_memory
 from tensorkiln.codegen.emit.rendering import render
+from tensorkiln.codegen.targets import Target
 from tensorkiln.errors import ModelError
 from tensorkiln.loops.buffers import ALIGNMENT, Weights
 from tensorkiln.loops.program import Program
@@ -23,7 +24,7 @@ _WORDS_IN_A_LINE = 5
 
 
 def stay_in_a_file(program: Program, mode: str | None) -> bool:
-    """Whether the caller is to load them, as `mode` may ask and their size may force."""
+    """Whether the caller must load the weights: by request, or because they are too large."""
     if mode not in (None, *MODES):
         raise ModelError(f"weights must be one of {', '.join(MODES)}")
     size = sum(each.nbytes for each in tensors_used(program.body) if isinstance(each, Weights))
@@ -32,8 +33,13 @@ def stay_in_a_file(program: Program, mode: str | None) -> bool:
     return size > LARGEST_LINKED or mode == "file"
 
 
+def default_mode(size: int, target: Target) -> str:
+    """Large arrays compile slowly, but `.incbin` is not ISO C."""
+    return "source" if size <= LARGEST_SOURCE or target.is_iso_c else "incbin"
+
+
 class WeightWriter:
-    """Makes each buffer when it is first asked for, and keeps equal ones once."""
+    """Packs each buffer on first use, and stores equal buffers once."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
@@ -74,8 +80,9 @@ def embed(block: Path, name: str, mode: str, digest: str) -> None:
             render("incbin.c", name, digest=digest, alignment=ALIGNMENT), newline="\n"
         )
     elif mode == "source":
-        words = [f"{word:#x}," for word in np.fromfile(block, "<u8").tolist()]
+        words = np.fromfile(block, "<u8")
         starts = range(0, len(words), _WORDS_IN_A_LINE)
-        lines = ["".join(words[start : start + _WORDS_IN_A_LINE]) for start in starts]
+        rows = (words[start : start + _WORDS_IN_A_LINE].tolist() for start in starts)
+        lines = ("".join(f"{word:#x}," for word in row) for row in rows)
         source.write_text(render("weights.c", name, lines=lines, alignment=ALIGNMENT), newline="\n")
         block.unlink()
