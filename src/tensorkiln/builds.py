@@ -15,7 +15,7 @@ import onnx
 from tensorkiln import rewrite
 from tensorkiln.codegen import targets
 from tensorkiln.codegen.emit import Manifest
-from tensorkiln.codegen.emit.text import identifier
+from tensorkiln.codegen.emit.text import library_name
 from tensorkiln.codegen.schedules import Machine
 from tensorkiln.compiler import Observer, Options, compile_graph, compile_program
 from tensorkiln.errors import ModelError
@@ -33,9 +33,12 @@ _MOST_THREADS = 256
 def model_name(source: object, name: str | None) -> str:
     if name is None:
         stem = Path(source).stem if isinstance(source, str | os.PathLike) else "model"
-        return identifier(stem, "model")
-    if identifier(name, "model") != name:
-        raise ModelError(f"the name must be a C identifier, such as {identifier(name, 'model')}")
+        return library_name(stem)
+    if library_name(name) != name:
+        raise ModelError(
+            "the name must be a C identifier that neither C nor CMake reserves, "
+            f"such as {library_name(name)}"
+        )
     return name
 
 
@@ -71,7 +74,7 @@ def generate_program(program: Program, options: Options, observer: Observer) -> 
 
 
 def _is_extended(options: Options) -> bool:
-    """Whether a user's code takes part, which can change without any file that we know of."""
+    """Whether the user's Python code takes part. The cache cannot see it change."""
     own_patterns = options.patterns not in (None, rewrite.BUILT_IN)
     if own_patterns or pytorch.has_users_translations():
         return True
@@ -82,7 +85,7 @@ def _key(source: ModelSource, options: Options) -> str | None:
     try:
         return cache.fingerprint(_ingredients(source, options))
     except (OSError, ValueError, TypeError, AttributeError):
-        # Nothing identifies this build, or else compiling will say what is wrong with it.
+        # Build without a key. If the source is at fault, compiling reports it.
         return None
 
 

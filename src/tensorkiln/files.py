@@ -1,44 +1,103 @@
-"""Writing files so that a failure leaves what was there before."""
+"""Writing outputs without losing anything: the user's files, or on failure the earlier output."""
 
 from __future__ import annotations
 
+import logging
 import math
 import os
 import re
+import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from tensorkiln import seals
 from tensorkiln.errors import InputError
+
+log = logging.getLogger("tensorkiln")
+_CHUNK_BYTES = 1 << 20
 
 
 @contextmanager
-def staged(folder: Path, obsolete: Iterable[str] = ()) -> Iterator[Path]:
-    """Yield an empty folder whose files move into `folder` once all of them are written.
+def replacing(
+    path: Path, form: seals.Format = seals.DUMP, earlier: Collection[str] = ()
+) -> Iterator[Path]:
+    """Yield a temporary path that becomes `path`, along with the files written beside it.
 
-    The `obsolete` files go in the same step. If that step fails, all of it is undone.
+    Every output goes through here. It replaces only what Tensorkiln wrote and nobody has changed,
+    and a failure undoes all of it. `earlier` names the last output's files: those that are not
+    written again are removed, under the same rule.
     """
+    folder = path.parent
+    if path.name in ("", ".."):
+        raise InputError(f"{path} is a folder. Name a file for the output.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as temporary:
             new, old = Path(temporary, "new"), Path(temporary, "old")
             new.mkdir()
             old.mkdir()
-            yield new
-            files = sorted(path.relative_to(new) for path in new.rglob("*") if path.is_file())
-            _swap(folder, [*files, *map(Path, obsolete)], new, old)
+            yield new / path.name
+            files = sorted(x.relative_to(new).as_posix() for x in new.rglob("*") if x.is_file())
+            replaced, unverified = _make_way(path, form, new, files, earlier)
+            seals.append(new / path.name, form, [new / x for x in files if x != path.name])
+            _back_up(folder, unverified)
+            _swap(folder, sorted({*files, *replaced, *unverified}), new, old)
     except OSError as error:
         raise InputError(
             f"cannot write to {folder}: {error.strerror or error}. Choose another place."
         ) from error
 
 
-def _swap(folder: Path, files: list[Path], new: Path, old: Path) -> None:
+def _make_way(
+    main: Path, form: seals.Format, new: Path, files: list[str], earlier: Collection[str]
+) -> tuple[list[str], list[str]]:
+    """The existing files that may go: those known to be unchanged, and those with no checksum."""
+    folder, seal = main.parent, seals.read(main)
+    unsealed = seal is None and any(form.is_signed(folder / x) for x in [main.name, *earlier])
+    unchanged, unverified = [], []
+    for file in sorted({*files, *earlier}):
+        place, is_written = folder / file, file in files
+        if not place.is_file():
+            if is_written and place.exists():
+                raise InputError(f"{place} is a folder or a device. Name a file for the output.")
+        elif (
+            (seal is not None and seal.covers(place))
+            or (is_written and _starts_with(new / file, place))
+            or seals.is_intact(place)
+        ):
+            unchanged.append(file)
+        elif unsealed and (file in earlier or form.is_signed(place)):
+            unverified.append(file)
+        elif is_written:
+            raise InputError(
+                f"{place} was not written by Tensorkiln, or has been changed since, and would be "
+                "replaced. Move or delete it, or choose another name for the output."
+            )
+    return unchanged, unverified
+
+
+def _starts_with(path: Path, prefix: Path) -> bool:
+    """Nothing is lost by replacing a file that is equal, cut short or empty."""
+    with path.open("rb") as whole, prefix.open("rb") as part:
+        chunks = iter(lambda: part.read(_CHUNK_BYTES), b"")
+        return all(whole.read(len(chunk)) == chunk for chunk in chunks)
+
+
+def _back_up(folder: Path, files: list[str]) -> None:
+    if not files:
+        return
+    backup = Path(tempfile.mkdtemp(dir=folder, prefix=".replaced-"))
+    for file in files:
+        (backup / file).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy2(folder / file, backup / file)
+    log.warning("The earlier output has no checksums to show edits, so a copy is in %s", backup)
+
+
+def _swap(folder: Path, files: list[str], new: Path, old: Path) -> None:
     for place in (folder / file for file in files):
-        if place.exists() and not place.is_file():
-            raise InputError(f"{place} is a folder or a device. Name a file for the output.")
         place.parent.mkdir(parents=True, exist_ok=True)
     if len(files) == 1 and (new / files[0]).exists():
         (new / files[0]).replace(folder / files[0])
@@ -49,7 +108,7 @@ def _swap(folder: Path, files: list[Path], new: Path, old: Path) -> None:
         if os.path.lexists(folder / file)
     }
     try:
-        # All leave before any arrives, so that not even a kill can mix two sets of files.
+        # Move all old files out first, so that even a kill cannot mix old and new files.
         for file, backup in backups.items():
             (folder / file).replace(backup)
         for file in files:
@@ -63,15 +122,6 @@ def _swap(folder: Path, files: list[Path], new: Path, old: Path) -> None:
                 else:
                     (folder / file).unlink()
         raise
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary path that becomes `path` on success."""
-    if path.name in ("", ".."):
-        raise InputError(f"{path} is a folder. Name a file for the output.")
-    with staged(path.parent) as staging:
-        yield staging / path.name
 
 
 def refuse_overwriting(output: Path, inputs: Iterable[str | os.PathLike[str] | None]) -> None:

@@ -61,7 +61,7 @@ def compile(
         str | None,
         typer.Option(
             metavar="source|incbin|file",
-            help="Default: source to 4 MB, then incbin.",
+            help="Default: source; above 4 MB incbin, except for portable.",
             autocompletion=one_of("source", "incbin", "file"),
         ),
     ] = None,
@@ -73,7 +73,7 @@ def compile(
     """Write a model as C, and print what it costs."""
     from tensorkiln.files import refuse_overwriting
     from tensorkiln.runtime.footprint import Footprint
-    from tensorkiln.runtime.publishing import publish
+    from tensorkiln.runtime.publishing import publish, tuning_record
     from tensorkiln.runtime.webassembly import packaged
     from tensorkiln.tools.costs import Costs
     from tensorkiln.tools.verify.verification import add_testbench
@@ -89,7 +89,9 @@ def compile(
             observer.progress("Building the C")
             folder, manifest = packaged(compiled.folder, compiled.manifest)
             for file in manifest.files:
-                refuse_overwriting(output / file, sources)
+                # A record can be used in place: the new one has all of its plans.
+                reused = build.tuning if file == tuning_record(manifest) else None
+                refuse_overwriting(output / file, [x for x in sources if x != reused])
             publish(folder, manifest, output)
             built = _footprint(folder, manifest, observer)
 
@@ -170,7 +172,7 @@ def run(
             outputs, sources = execute(given or {}), subject.files
     arrays = archives.flattened(outputs)
     if output is not None:
-        refuse_overwriting(output, [*sources, inputs])
+        refuse_overwriting(output, [*sources, *build.files, inputs])
         archives.write_arrays(output, arrays)
     _print_outputs(arrays, output, as_json)
 

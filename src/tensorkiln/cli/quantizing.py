@@ -147,7 +147,7 @@ def quantize(
     build = Build(dims=dims, shapes=shapes, consts=consts, max_size=max_size, plugins=plugins)
     options, graph = build.options(model), load_model(model)
     companions = saving.Companions(write_encodings, encodings_version, write_float)
-    companions.check(model, [data, eval_data, labels, encodings, *(plugins or ())], output)
+    companions.check(model, [data, eval_data, labels, encodings, *build.files], output)
     job = pipeline.Job(
         settings,
         data,
@@ -161,8 +161,8 @@ def quantize(
     with terminal.observing() as observer:
         result = pipeline.quantize(graph, job, observer)
         if result.report.meets_floor:
-            companions.save(result, observer.note)
             rewrite.save(result.model, output)
+            companions.save(result, observer.note)
     if as_json:
         terminal.print_json(result.report.as_json())
     else:

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import filecmp
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import onnx
 import onnx_ir as ir
 
+from tensorkiln import seals
+from tensorkiln.errors import InputError, ModelError
 from tensorkiln.files import refuse_overwriting, replacing
 from tensorkiln.importers import load_model
+from tensorkiln.importers.onnx_file import external_files
 from tensorkiln.rewrite.driver import rewrite
 from tensorkiln.rewrite.report import Report
 
@@ -46,19 +51,34 @@ def rewrite_file(source: Path, destination: Path, **options: object) -> Report:
 
 def save(model: ir.Model, destination: Path, external: bool = False) -> None:
     """Weights go into `data_file` if that is asked for, or if they are too large."""
-    with replacing(destination) as path:
+    data = data_file(destination)
+    reader = _other_reader(data, destination)
+    with replacing(destination, seals.ONNX, earlier=[] if reader else [data.name]) as path:
         if external or is_too_large(model):
             ir.save(
                 model,
                 path,
                 "protobuf",
-                external_data=data_file(destination).name,
+                external_data=data.name,
                 # Runtimes want shapes and axes inside the graph.
                 size_threshold_bytes=1024,
                 convert_attributes=True,
             )
+            if reader and not filecmp.cmp(data_file(path), data, shallow=False):
+                raise InputError(
+                    f"{data} holds the weights of {reader}. Choose another name for the output."
+                )
         else:
             path.write_bytes(to_proto(model).SerializeToString())
+
+
+def _other_reader(data: Path, destination: Path) -> Path | None:
+    """A model that was copied or renamed still reads the data file of its first name."""
+    for other in sorted(data.parent.glob("*.onnx")) if data.is_file() else ():
+        with suppress(ModelError, OSError):
+            if other != destination and any(map(data.samefile, external_files(other))):
+                return other
+    return None
 
 
 def stored_bytes(model: ir.Model) -> int:

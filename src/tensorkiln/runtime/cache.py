@@ -168,7 +168,7 @@ def _install(draft: Path, folder: Path) -> int:
 
 def _is_entry(folder: Path) -> bool:
     """The name is not enough: the user's own folders may be named by a hash too."""
-    return bool(re.fullmatch(_KEY, folder.name)) and os.path.isfile(folder / _INVENTORY)
+    return bool(re.fullmatch(_KEY, folder.name)) and any(folder.glob(_INVENTORY))
 
 
 def _is_complete(folder: Path) -> bool:

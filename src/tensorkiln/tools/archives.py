@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorkiln import seals
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
 from tensorkiln.files import replacing
@@ -83,7 +84,7 @@ def flattened(values: Mapping[str, Any]) -> dict[str, Array]:
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     # `numpy.savez` takes names as keywords, where one such as "file" collides with its own.
-    with replacing(path) as partial, zipfile.ZipFile(partial, "w") as archive:
+    with replacing(path, seals.ZIP) as partial, zipfile.ZipFile(partial, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
                 np.lib.format.write_array(file, _storable(array), allow_pickle=False)

@@ -22,6 +22,11 @@ stderr stdin stdout unix
 """
 _STANDARD_FAMILIES = r"\w+_t|[A-Z0-9_]+_(MAX|MIN)|(M|FP|MATH|HUGE|EXIT|SEEK)_[A-Z0-9_]+"
 _RESERVED = frozenset(f"{_KEYWORDS} {_MACROS}".split())
+# The targets of CMake's generators, and the keywords of the commands that take a library.
+_CMAKE_WORDS = """
+all clean depend edit_cache help install preinstall rebuild_cache ALL_BUILD INSTALL PACKAGE
+RUN_TESTS ZERO_CHECK debug general optimized ALIAS INTERFACE PRIVATE PROPERTIES PUBLIC
+"""
 _LONGEST_NAME = 60
 
 
@@ -34,10 +39,16 @@ def identifier(name: str, fallback: str = "x") -> str:
     return f"{word}_" if standard else word
 
 
+def library_name(name: str) -> str:
+    """The name of a model: the start of its symbols, and its target in CMake."""
+    word = identifier(name, "model")
+    return f"{word}_model" if word in _CMAKE_WORDS.split() else word
+
+
 def identifiers(
     names: Iterable[str], fallback: str, model: str, taken: Iterable[str] = ()
 ) -> list[str]:
-    """One for each name. They differ in upper case too, since macros are made from them."""
+    """An identifier for each name, distinct even in upper case, since macros are made of them."""
     used = {word.upper() for word in taken}
     words = []
     for name in names:

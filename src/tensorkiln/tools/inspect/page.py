@@ -20,6 +20,7 @@ from typing import Any
 import jinja2
 from jinja2.utils import htmlsafe_json_dumps
 
+from tensorkiln import seals
 from tensorkiln.files import json_safe, replacing
 from tensorkiln.tools.inspect.inspection import Inspection
 from tensorkiln.tools.inspect.layout import lay_out
@@ -29,7 +30,7 @@ _SCRIPTS = ("basics", "table", "details", "overview", "graph", "lists", "arena",
 
 
 def write_page(found: Inspection, path: Path) -> None:
-    with replacing(path) as partial:
+    with replacing(path, seals.HTML) as partial:
         partial.write_text(_page(found), encoding="utf-8", errors="replace", newline="\n")
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tensorkiln import rewrite
+from tensorkiln import rewrite, seals
 from tensorkiln.errors import InputError
 from tensorkiln.files import refuse_overwriting, replacing
 from tensorkiln.importers.onnx_file import external_files
@@ -32,7 +32,7 @@ class Companions:
         inputs: Sequence[object],
         output: Path | None = None,
     ) -> None:
-        """Before any work is done: no file may take the place of an input, or of another."""
+        """Refuse, before any work is done, an output that is also an input or another output."""
         aimet.check_version(self.version)
         paths = [Path(each) for each in (model, *inputs) if isinstance(each, str | os.PathLike)]
         sources = [file for path in paths for file in files_of(path)]
@@ -50,8 +50,8 @@ class Companions:
     def save(self, result: Result, note: Callable[[str], None]) -> None:
         if self.encodings is not None:
             content = aimet.document(result.plan.encodings, result.prepared.graph, self.version)
-            with replacing(self.encodings) as path:
-                path.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+            with replacing(self.encodings, seals.JSON) as path:
+                path.write_text(json.dumps(content, indent=1) + "\n", "utf-8", newline="\n")
             if self.float_model is None:
                 note("the encodings describe the folded model, which --write-float saves")
             if _is_bypassed(result):
