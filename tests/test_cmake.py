@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import pytest
 
+import tensorkiln as tk
 from harness import floats, model_of, node
 
 pytestmark = pytest.mark.skipif(not shutil.which("cmake"), reason="CMake is not installed")
@@ -94,3 +95,34 @@ def test_a_build_follows_the_model(configure, generator):
 def test_a_cross_build_does_not_get_this_machines_target(configure):
     assert "target portable" in configure("-DCMAKE_SYSTEM_NAME=Linux")
     assert "for the target portable" in Path("ça va/tensorkiln/net/c/net.h").read_text()
+
+
+def test_models_of_any_name_share_a_folder_and_link_under_lto(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = []
+    for factor, stem in enumerate(["m", "features", "math", "all", "debug", "test"], 1):
+        nodes = [node("Mul", "x w", "h"), node("Acos", "h")]
+        weights = {"w": np.float32([0, 0, 0, factor / 10])}
+        onnx.save(model_of(nodes, {"x": floats(4)}, weights), f"{stem}.onnx")
+        model = tk.compile(f"{stem}.onnx", weights="incbin")
+        model.save("out")
+        names.append(model.manifest.name)
+    includes = "".join(f'#include "{name}.h"\n' for name in names)
+    calls = "".join(f'{name}_run(arena, x, y); printf("%f ", cos(y[3]));' for name in names)
+    Path("main.c").write_text(
+        f"#include <math.h>\n#include <stdio.h>\n{includes}_Alignas(64) char arena[4096];\n"
+        f"int main(void) {{ float x[4] = {{1, 1, 1, 1}}, y[4]; {calls} }}\n"
+    )
+    Path("CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.19)\nproject(app C)\nenable_testing()\n"
+        "set(CMAKE_INTERPROCEDURAL_OPTIMIZATION ON)\nadd_subdirectory(out)\n"
+        "add_executable(app main.c)\n"
+        f"target_link_libraries(app PRIVATE {' '.join(names[:-1])} tensorkiln::test)\n"
+    )
+    run("cmake", "-B", "build")
+    run("cmake", "--build", "build")
+    sources = [path.name for path in Path("out").glob("*.c")]
+    plain = ["cc", *model.manifest.cflags, "-iquote.", "../main.c", *sources, "-lm", "-o", "app"]
+    subprocess.run(plain, cwd="out", check=True)
+    for program in ("build/app", "out/app"):
+        np.testing.assert_allclose(np.float32(run(program).split()), np.arange(1, 7) / 10, 1e-4)

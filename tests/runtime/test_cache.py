@@ -102,3 +102,21 @@ def test_a_cache_that_cannot_be_written(root):
     root.touch()
     with pytest.raises(ToolchainError, match="TENSORKILN_CACHE"):
         cache.entry(KEY, lambda folder: None)
+
+
+def test_the_users_files_that_are_named_by_a_hash_stay(root, monkeypatch):
+    monkeypatch.setenv("TENSORKILN_CACHE_SIZE", "0")
+    (root / OTHER).mkdir(parents=True)
+    mine = [root / OTHER / "notes.txt", root / f"{OTHER}.lock"]
+    for path in mine:
+        path.write_text("mine")
+    age(*root.iterdir())
+    filled("a")
+    cache.clear()
+    assert [path.read_text() for path in mine] == ["mine", "mine"]
+
+
+def test_a_saved_folder_inside_the_cache_is_keyed_by_its_contents(root):
+    for operator, wanted in [("Neg", [-1, 2]), ("Abs", [1, 2])]:
+        tk.compile(model_of([node(operator, "x")], {"x": floats(2)})).save(root / "net")
+        assert tk.load(root / "net")([1, -2]).tolist() == wanted

@@ -1,11 +1,13 @@
+import platform
 import shutil
+import subprocess
 import sys
 
 import numpy as np
 import pytest
 
 import tensorkiln as tk
-from harness import check, floats, node
+from harness import check, floats, model_of, node
 from tensorkiln.runtime.toolchain import find_toolchain
 
 
@@ -36,3 +38,18 @@ def test_with_no_compiler_at_all_the_message_says_how_to_get_one(no_compiler, mo
     monkeypatch.setitem(sys.modules, "ziglang", None)
     with pytest.raises(tk.ToolchainError, match="pip install ziglang"):
         find_toolchain()
+
+
+@pytest.mark.skipif(
+    platform.machine() != "x86_64" or not shutil.which("objdump"), reason="needs objdump on x86"
+)
+def test_zig_builds_for_the_target_and_not_for_this_processor(monkeypatch, tmp_path):
+    pytest.importorskip("ziglang")
+    monkeypatch.setenv("CC", f"{sys.executable} -m ziglang cc")
+    product = model_of([node("MatMul", "x w")], {"x": floats(4, 8)}, {"w": floats(8, 16)})
+    for target, has_avx in [("x86-64", False), ("x86-64-v3", True)]:
+        model = tk.compile(product, target=target)
+        find_toolchain().build(model.folder, model.manifest, library := tmp_path / "model.so")
+        assert (
+            "\tvmov" in subprocess.check_output(["objdump", "-d", library], text=True)
+        ) == has_avx

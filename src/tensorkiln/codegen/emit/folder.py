@@ -50,7 +50,7 @@ def write_folder(
         entry = EntryPrinter(interface, arena, preamble, writer, options.profile)
         run = entry.definition()
         weight_bytes, digest = writer.finish()
-    mode = wish or ("source" if weight_bytes <= weights.LARGEST_SOURCE else "incbin")
+    mode = wish or weights.default_mode(weight_bytes, target)
     declarations = [function.declaration for function in entry.kernels.functions]
     if weight_bytes and mode != "file":
         weights.embed(block, name, mode, digest)
