@@ -7,11 +7,9 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from tensorkiln.graph.families import RESHAPES
 from tensorkiln.graph.normalize import constant_array
+from tensorkiln.graph.traits import Trait, has_trait
 
-# Their first result holds codes of their first input.
-_PASSING = RESHAPES | {"MaxPool", "Slice", "Transpose"}
 # Which input is the scale of the result. The zero point follows it.
 _RESULT_SCALE = {
     "QLinearConcat": 0,
@@ -43,7 +41,7 @@ def _as_read(value: ir.Value) -> Iterator[Quantization | None]:
     pending = [value]
     while pending:
         for node, position in pending.pop().uses():
-            if node.op_type in _PASSING and position == 0:
+            if has_trait(node, Trait.MOVES) and position == 0:
                 pending += node.outputs[:1]
             elif node.op_type.startswith(("DequantizeLinear", "QLinear", "QGemm")):
                 yield _stated(node, position + 1)
@@ -53,7 +51,7 @@ def _as_written(value: ir.Value | None) -> Quantization | None:
     while value is not None and (node := value.producer()) and value is node.outputs[0]:
         if node.op_type in _RESULT_SCALE:
             return _stated(node, _RESULT_SCALE[node.op_type])
-        value = node.inputs[0] if node.op_type in _PASSING and node.inputs else None
+        value = node.inputs[0] if has_trait(node, Trait.MOVES) and node.inputs else None
     return None
 
 

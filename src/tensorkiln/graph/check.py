@@ -8,9 +8,9 @@ import onnx_ir as ir
 
 from tensorkiln import limits
 from tensorkiln.errors import ModelError
-from tensorkiln.graph.families import LOOPS
 from tensorkiln.graph.naming import describe
 from tensorkiln.graph.signatures import subgraphs
+from tensorkiln.graph.traits import Trait, has_trait
 
 
 def check_structure(model: ir.Model) -> None:
@@ -75,6 +75,6 @@ class _Inlining:
                 inner = self.extent(body, depth + 1)
                 total.nodes += inner.nodes
                 total.levels = max(total.levels, inner.levels + 1)
-                total.loops = max(total.loops, inner.loops + (node.op_type in LOOPS))
+                total.loops = max(total.loops, inner.loops + has_trait(node, Trait.LOOP))
         self._known[graph] = total
         return total

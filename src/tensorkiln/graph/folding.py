@@ -10,19 +10,17 @@ import numpy as np
 import onnx_ir as ir
 
 from tensorkiln.graph.facts import fixed
-from tensorkiln.graph.families import RANDOM, VIEWS
 from tensorkiln.graph.inference import Inference, constant_of
 from tensorkiln.graph.normalize import constant_array
 from tensorkiln.graph.reference import evaluate_node
 from tensorkiln.graph.signatures import opset_of, signature_of, subgraphs
+from tensorkiln.graph.traits import Trait, has_trait
 
 # A tensor with more elements than this is a weight: folding must not grow or duplicate it.
 LARGE = 1 << 14
 
-# Folding these would turn a quantized model into a float one.
-_QUANTIZING = frozenset({"QuantizeLinear", "DequantizeLinear", "DequantizePacked"})
-# Once their shapes have been inferred these cannot fail, so they can wait.
-_DEFERRABLE = VIEWS | {"Add", "Sub", "Mul", "Div", "Neg", "Cast", "Concat"}
+# Like views, these cannot fail once their shapes have been inferred, so they can wait.
+_DEFERRABLE = frozenset({"Add", "Sub", "Mul", "Div", "Neg", "Cast", "Concat"})
 # The sizes of their results depend on the data, but the inputs bound them.
 _SELECTING = frozenset({"NonZero", "Unique", "Compress"})
 
@@ -30,7 +28,7 @@ _SELECTING = frozenset({"NonZero", "Unique", "Compress"})
 def is_pure(node: ir.Node, inference: Inference) -> bool:
     """Whether a node is known to give the same outputs whenever it gets the same inputs."""
     known = signature_of(node, inference.opsets) is not None
-    return known and node.op_type not in RANDOM and not subgraphs(node)
+    return known and not has_trait(node, Trait.RANDOM) and not subgraphs(node)
 
 
 def fold(
@@ -40,7 +38,8 @@ def fold(
 
     With `defer`, no weight is read: a large result is computed each time that it is asked for.
     """
-    if node.domain != "" or node.op_type in _QUANTIZING or not node.outputs:
+    # Folding a quantized node would turn a quantized model into a float one.
+    if node.domain != "" or has_trait(node, Trait.QUANTIZED) or not node.outputs:
         return None
     if node.op_type == "Constant":
         tensor = constant_of(node)
@@ -71,13 +70,14 @@ def fold(
     if size > LARGE and (needed > stored or any(len(x.consumers()) > 1 for x in weights)):
         return None
     # In a file the result replaces its sources, but the compiler comes to hold both.
-    made = 0 if node.op_type in VIEWS else needed if defer else needed - stored
+    is_view = has_trait(node, Trait.VIEW)
+    made = 0 if is_view else needed if defer else needed - stored
     if not inference.allowance.spend(made):
         return None
 
     compute = _computation(node, tensors, inference)
     if defer and (weights or size > LARGE):
-        if node.op_type not in _DEFERRABLE or None in shapes:
+        if not (is_view or node.op_type in _DEFERRABLE) or None in shapes:
             return None
         return [
             ir.LazyTensor(functools.partial(_one_of, compute, index), facts.dtype, ir.Shape(shape))

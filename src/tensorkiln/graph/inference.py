@@ -18,8 +18,7 @@ import onnx_ir as ir
 from tensorkiln import limits
 from tensorkiln.graph import symbolic
 from tensorkiln.graph.facts import SIZE_TYPES, Content, Facts
-from tensorkiln.graph.families import BROADCASTING
-from tensorkiln.graph.shape_rules import CONTENTS, SHAPES, Site
+from tensorkiln.graph.shape_rules import CONTENTS, SHAPES, Site, rule_for
 from tensorkiln.graph.signatures import (
     TINY,
     Signature,
@@ -33,6 +32,7 @@ from tensorkiln.graph.signatures import (
     tensor_key,
 )
 from tensorkiln.graph.symbolic import Dim, Size
+from tensorkiln.graph.traits import Trait, has_trait
 
 # A type as ONNX's inference sees it, with each symbolic size replaced by a label.
 _Sketch: TypeAlias = tuple[ir.DataType | None, tuple[int | str, ...] | None]
@@ -92,13 +92,13 @@ class Inference:
         site = None
         if known and results and complaint is None and node.domain == "":
             site = Site(node, self._in_newest_order(node, known, inputs))
-            shape = SHAPES[node.op_type](site) if node.op_type in SHAPES else None
+            shape = rule(site) if (rule := rule_for(node, SHAPES)) else None
             results[0] = results[0][0], results[0][1] if shape is None else shape
         for value, (dtype, shape) in zip(node.outputs, results, strict=False):
             self._facts[value] = Facts(dtype, _with_symbols(value, shape))
-        if site and node.op_type in CONTENTS:
+        if site and (rule := rule_for(node, CONTENTS)):
             output = node.outputs[0]
-            self._facts[output] = _with_content(self[output], CONTENTS[node.op_type](site))
+            self._facts[output] = _with_content(self[output], rule(site))
         return complaint
 
     def _control_flow(self, node: ir.Node, bodies: list[ir.Graph]) -> list[_Partial]:
@@ -145,7 +145,7 @@ class Inference:
             position: facts.tensor
             for position, facts in enumerate(inputs)
             if facts and facts.tensor is not None and is_tiny(facts.tensor)
-            if node.op_type not in BROADCASTING
+            if not has_trait(node, Trait.BROADCASTS)
         }
         question = (
             id(known),

@@ -12,9 +12,9 @@ import onnx_ir as ir
 
 from tensorkiln.graph import symbolic
 from tensorkiln.graph.facts import Content, Facts, fixed
-from tensorkiln.graph.families import BROADCASTING, RESHAPES
 from tensorkiln.graph.signatures import TINY
 from tensorkiln.graph.symbolic import Dim, is_non_negative
+from tensorkiln.graph.traits import Trait, traits_of
 
 # Exporters write "to the end" as the largest 32-bit or 64-bit integer.
 ENDLESS = 2**31 - 1
@@ -43,16 +43,23 @@ class Site:
 
 
 Rule = Callable[[Site], Content | None]
-SHAPES: dict[str, Rule] = {}
-CONTENTS: dict[str, Rule] = {}
+SHAPES: dict[str | Trait, Rule] = {}
+CONTENTS: dict[str | Trait, Rule] = {}
 
 
-def _rule(table: dict[str, Rule], *op_types: str) -> Callable[[Rule], Rule]:
+def _rule(table: dict[str | Trait, Rule], *operators: str | Trait) -> Callable[[Rule], Rule]:
+    """Enter a rule for operators by their names, or for all that have a trait."""
+
     def register(rule: Rule) -> Rule:
-        table.update(dict.fromkeys(op_types, rule))
+        table.update(dict.fromkeys(operators, rule))
         return rule
 
     return register
+
+
+def rule_for(node: ir.Node, table: dict[str | Trait, Rule]) -> Rule | None:
+    keys = (node.op_type, *traits_of(node.op_type))
+    return next((table[key] for key in keys if key in table), None)
 
 
 def _as_sizes(content: Content | None) -> Content | None:
@@ -61,7 +68,7 @@ def _as_sizes(content: Content | None) -> Content | None:
     return tuple(size if is_non_negative(size) else None for size in content)
 
 
-@_rule(SHAPES, *BROADCASTING)
+@_rule(SHAPES, Trait.BROADCASTS)
 def _broadcast(site: Site) -> Content | None:
     shapes = [facts.shape for facts in site.present if facts.shape is not None]
     if len(shapes) < len(site.inputs) or "broadcast" in site.node.attributes:
@@ -216,7 +223,7 @@ def _size(site: Site) -> Content | None:
     return None if shape is None else (symbolic.product(shape),)
 
 
-@_rule(CONTENTS, *RESHAPES)
+@_rule(CONTENTS, Trait.RESHAPE)
 def _same_content(site: Site) -> Content | None:
     return site[0].content
 

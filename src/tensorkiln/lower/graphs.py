@@ -14,6 +14,7 @@ from tensorkiln import limits, te
 from tensorkiln.errors import Error, ModelError, UnsupportedError
 from tensorkiln.graph import constant_array, describe, reference
 from tensorkiln.graph.signatures import NEWEST_OPSET, opset_of, schema_of, subgraphs
+from tensorkiln.graph.traits import is_deterministic
 from tensorkiln.lower import functions, narrow, nodes, ops
 from tensorkiln.lower.flow import Optional, Region, Value
 from tensorkiln.lower.flow.values import content_of
@@ -166,7 +167,7 @@ class Lowering:
         if subgraphs(node):
             return False
         opsets = {**self.opsets, node.domain: opset_of(node, self.opsets)}
-        return reference.is_deterministic(node) and reference.supports(node, opsets)
+        return is_deterministic(node) and reference.supports(node, opsets)
 
     def _worth_folding(self, node: ir.Node, inputs: Sequence[Any], results: Sequence[Any]) -> bool:
         """Work on constants is done now, unless it would make the weights much larger."""

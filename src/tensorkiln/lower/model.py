@@ -9,8 +9,8 @@ import onnx_ir as ir
 
 from tensorkiln import dtypes, limits, te
 from tensorkiln.errors import UnsupportedError
-from tensorkiln.graph.families import is_quantized
 from tensorkiln.graph.signatures import opset_of, schema_of
+from tensorkiln.graph.traits import is_quantized
 from tensorkiln.importers import ranges
 from tensorkiln.loops.program import Port, Program
 from tensorkiln.loops.statements import Assign

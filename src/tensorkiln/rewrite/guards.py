@@ -8,8 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from tensorkiln.graph import Inference, describe
-from tensorkiln.graph.families import BROADCASTING
 from tensorkiln.graph.symbolic import Dim, broadcast_shapes, symbols
+from tensorkiln.graph.traits import Trait, has_trait
 from tensorkiln.rewrite.editor import Editor, can_become_output
 from tensorkiln.rewrite.matcher import Match
 from tensorkiln.rewrite.rule import Mismatch, require
@@ -38,7 +38,7 @@ def check_numbers(match: Match, facts: Inference) -> None:
         if not isinstance(term, Literal) or np.ndim(term.value) or facts[constant].shape == ():
             continue
         for node in match.nodes:
-            if node.op_type in BROADCASTING and constant in node.inputs:
+            if has_trait(node, Trait.BROADCASTS) and constant in node.inputs:
                 others = [
                     facts[each].shape for each in node.inputs if each and each is not constant
                 ]
@@ -106,7 +106,7 @@ def _leaves(match: Match) -> set[ir.Value]:
 
 
 def _may_widen(match: Match, facts: Inference) -> bool:
-    operands = {v for node in match.nodes if node.op_type in BROADCASTING for v in node.inputs}
+    operands = {v for node in match.nodes if has_trait(node, Trait.BROADCASTS) for v in node.inputs}
     tensors = [
         value
         for value in _leaves(match)

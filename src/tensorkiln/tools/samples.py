@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from tensorkiln.codegen.emit.manifest import DimInfo, Manifest, PortInfo
 from tensorkiln.dtypes import Array, is_float, type_info
-from tensorkiln.graph.families import MOVEMENTS
+from tensorkiln.graph.traits import Trait, has_trait
 
 _RANDOM_SIZES = 3
 # Networks that halve an image several times accept only multiples of this.
@@ -126,7 +126,9 @@ def _final_uses(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
     seen, stack = {value}, [value]
     while stack:
         for node, position in stack.pop().uses():
-            if node.op_type in ("Cast", "Concat") or (node.op_type in MOVEMENTS and position == 0):
+            if node.op_type in ("Cast", "Concat") or (
+                has_trait(node, Trait.MOVES) and not position
+            ):
                 stack += [output for output in node.outputs if output not in seen]
                 seen.update(node.outputs)
             else:

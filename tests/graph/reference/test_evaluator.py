@@ -12,7 +12,6 @@ from tensorkiln.errors import InputError, ModelError, UnsupportedError
 from tensorkiln.graph.reference import (
     evaluate,
     evaluate_node,
-    is_deterministic,
     register,
     registry,
     supports,
@@ -173,15 +172,6 @@ def test_evaluate_node_gives_arrays_and_shares_weights():
     assert (type(total), total.dtype, total.item()) == (np.ndarray, np.int32, 5)
     for op_type in ("Identity", "Transpose", "Flatten"):
         assert np.shares_memory(evaluate_node(ir.node(op_type, [ir.val("x")]), {"": 21}, [X])[0], X)
-
-
-def test_randomness_is_found_inside_bodies():
-    assert is_deterministic(model(NESTED).graph[1])
-    assert not is_deterministic(
-        model(NESTED.replace("Add(v, step)", "RandomNormalLike(v)")).graph[1]
-    )
-    assert is_deterministic(ir.node("Dropout", [ir.val("x")]))
-    assert not is_deterministic(ir.node("Dropout", [ir.val("x"), None, ir.val("training")]))
 
 
 def test_all_unknown_operators_are_listed_at_once():

@@ -11,11 +11,9 @@ from typing import Any
 
 from tensorkiln import dtypes
 from tensorkiln.errors import ModelError
-from tensorkiln.graph.families import RESHAPES
+from tensorkiln.graph.traits import Trait, traits_of
 
 FORMAT_VERSION = 1
-
-_VIEWS = RESHAPES | {"Transpose"}
 
 
 @dataclass(frozen=True)
@@ -100,7 +98,10 @@ class KernelInfo:
     def operators(self) -> str:
         """A title: each operator once. Views are named only if there is nothing else."""
         names = list(dict.fromkeys(node.partition(" node ")[0] for node in self.nodes))
-        return " + ".join([x for x in names if x not in _VIEWS] or names) or self.schedule
+        return (
+            " + ".join([x for x in names if Trait.VIEW not in traits_of(x)] or names)
+            or self.schedule
+        )
 
 
 @dataclass(frozen=True)

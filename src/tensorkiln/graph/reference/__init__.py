@@ -5,7 +5,7 @@ empty optional is None.
 """
 
 from tensorkiln.graph.reference import operators as _operators  # noqa: F401  (fills the registry)
-from tensorkiln.graph.reference.evaluator import evaluate, evaluate_node, is_deterministic, supports
+from tensorkiln.graph.reference.evaluator import evaluate, evaluate_node, supports
 from tensorkiln.graph.reference.registry import register
 
-__all__ = ["evaluate", "evaluate_node", "is_deterministic", "register", "supports"]
+__all__ = ["evaluate", "evaluate_node", "register", "supports"]

@@ -13,14 +13,8 @@ import numpy as np
 import onnx_ir as ir
 
 from tensorkiln.errors import InputError, ModelError
-from tensorkiln.graph.reference.interpreter import Interpreter, inner_nodes, read, unsupported
-from tensorkiln.graph.reference.registry import canonical
+from tensorkiln.graph.reference.interpreter import Interpreter, read, unsupported
 from tensorkiln.graph.reference.values import as_value, bind_inputs
-
-_RANDOM = frozenset(
-    {"Bernoulli", "Multinomial"}
-    | {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
-)
 
 
 def evaluate(
@@ -57,17 +51,6 @@ def evaluate_node(node: ir.Node, opsets: Mapping[str, int], inputs: Sequence[Any
 def supports(node: ir.Node, opsets: Mapping[str, int]) -> bool:
     """Whether the node's operator, and every operator in its subgraphs, is defined here."""
     return next(Interpreter(opsets).unknown_nodes(node), None) is None
-
-
-def is_deterministic(node: ir.Node) -> bool:
-    """Whether equal inputs always give equal outputs, so that the node may be folded."""
-    if canonical(node.domain) == "":
-        if node.op_type in _RANDOM:
-            return False
-        if node.op_type == "Dropout" and len(node.inputs) > 2 and node.inputs[2] is not None:
-            training = ir.convenience.get_const_tensor(node.inputs[2])
-            return training is not None and not training.numpy().any()
-    return all(is_deterministic(inner) for inner in inner_nodes(node))
 
 
 def _check_supported(model: ir.Model) -> None:

@@ -11,6 +11,7 @@ import onnx
 import onnx_ir as ir
 from onnx.defs import OpSchema
 
+from tensorkiln.graph.traits import Trait, traits_of
 from tensorkiln.importers.pytorch.values import FLOAT, INT32, Dims, Type, Value, refuse, tensor
 
 Inputs: TypeAlias = Sequence[Value | None]
@@ -138,7 +139,7 @@ def attributes_of(given: Mapping[str, Any]) -> list[ir.Attr]:
 
 def is_repeatable(name: str, attributes: Mapping[str, Any]) -> bool:
     """Whether two such nodes on the same inputs may be one."""
-    is_random = name.startswith("Random") or name in ("Bernoulli", "Dropout", "Multinomial")
+    is_random = Trait.RANDOM in traits_of(name)
     return not is_random and not any(
         isinstance(x, ir.Graph | np.ndarray) for x in attributes.values()
     )

@@ -11,6 +11,7 @@ from typing import Any
 from tensorkiln import te
 from tensorkiln.dtypes import FLOAT32
 from tensorkiln.errors import UnsupportedError
+from tensorkiln.graph.traits import Trait
 from tensorkiln.lower.ops.axes import require_choice, require_shape
 from tensorkiln.lower.ops.broadcasting import elementwise, require_broadcast
 from tensorkiln.lower.ops.registry import Function, operator
@@ -25,14 +26,14 @@ _TAIL = (
 )
 
 
-def activation(name: str) -> Callable[[Function], Function]:
+def activation(name: str, traits: Trait = Trait.NONE) -> Callable[[Function], Function]:
     def register(formula: Function) -> Function:
         @functools.wraps(formula)
         def apply(x: Tensor, **attributes: Any) -> Tensor:
             return elementwise(functools.partial(formula, **attributes), x)
 
         FORMULAS[name] = formula
-        operator(name)(apply)
+        operator(name, traits=traits)(apply)
         return formula
 
     return register
@@ -50,30 +51,30 @@ def _exp_minus_one(x: Expr) -> Expr:
     return 2 * half / (1 - half)
 
 
-activation("Sigmoid")(te.sigmoid)
+activation("Sigmoid", Trait.TABLE)(te.sigmoid)
 
 
-@activation("Relu")
+@activation("Relu", Trait.CLAMP | Trait.HOMOGENEOUS)
 def relu(x: Expr) -> Expr:
     return te.maximum(x, 0)
 
 
-@activation("LeakyRelu")
+@activation("LeakyRelu", Trait.TABLE | Trait.HOMOGENEOUS)
 def leaky_relu(x: Expr, *, alpha: float = 0.01) -> Expr:
     return te.where(x < 0, x * alpha, x)
 
 
-@activation("HardSigmoid")
+@activation("HardSigmoid", Trait.TABLE)
 def hard_sigmoid(x: Expr, *, alpha: float = 0.2, beta: float = 0.5) -> Expr:
     return te.clamp(x * alpha + beta, 0, 1)
 
 
-@activation("HardSwish")
+@activation("HardSwish", Trait.TABLE)
 def hard_swish(x: Expr) -> Expr:
     return x * hard_sigmoid(x, alpha=1 / 6)
 
 
-@activation("Gelu")
+@activation("Gelu", Trait.TABLE)
 def gelu(x: Expr, *, approximate: str = "none") -> Expr:
     require_choice(approximate, ("none", "tanh"), "approximate")
     if approximate == "tanh":
@@ -96,17 +97,17 @@ def _normal_distribution(x: Expr) -> Expr:
     return te.where(x < 0, tail, 1 - tail)
 
 
-@activation("Swish")
+@activation("Swish", Trait.TABLE)
 def swish(x: Expr, *, alpha: float = 1.0) -> Expr:
     return x / (1 + te.exp(x * -alpha))
 
 
-@activation("Softplus")
+@activation("Softplus", Trait.TABLE)
 def softplus(x: Expr) -> Expr:
     return te.maximum(x, 0) + log_one_plus(te.exp(-abs(x)))
 
 
-@activation("Mish")
+@activation("Mish", Trait.TABLE)
 def mish(x: Expr) -> Expr:
     # tanh(log(1 + e)) = n / (n + 2) with n = e (e + 2), which is 1 from x = 20 on.
     e = te.exp(te.minimum(x, 20))
@@ -114,24 +115,24 @@ def mish(x: Expr) -> Expr:
     return x * (n / (n + 2))
 
 
-@activation("Softsign")
+@activation("Softsign", Trait.TABLE)
 def softsign(x: Expr) -> Expr:
     return x / (1 + abs(x))
 
 
-@activation("Elu")
+@activation("Elu", Trait.TABLE)
 def elu(x: Expr, *, alpha: float = 1.0) -> Expr:
     return te.where(x < 0, _exp_minus_one(x) * alpha, x)
 
 
-@activation("Selu")
+@activation("Selu", Trait.TABLE)
 def selu(
     x: Expr, *, alpha: float = 1.67326319217681884765625, gamma: float = 1.05070102214813232421875
 ) -> Expr:
     return elu(x, alpha=alpha) * gamma
 
 
-@activation("Celu")
+@activation("Celu", Trait.TABLE)
 def celu(x: Expr, *, alpha: float = 1.0) -> Expr:
     te.require(alpha != 0, "alpha must not be 0")
     curve = _exp_minus_one if alpha > 0 else te.expm1
@@ -187,7 +188,7 @@ def geglu(a: Tensor, b: Tensor, *, approximate: str = "none") -> Tensor:
     return _gated(functools.partial(gelu, approximate=approximate), a, b)
 
 
-@operator("PRelu")
+@operator("PRelu", traits=Trait.HOMOGENEOUS)
 def prelu(x: Tensor, slope: Tensor) -> Tensor:
     require_broadcast(slope, x.shape, "the slope")
     return elementwise(lambda value, factor: te.where(value < 0, value * factor, value), x, slope)

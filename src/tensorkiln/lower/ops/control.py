@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from tensorkiln import te
 from tensorkiln.dtypes import BOOL, INT32, INT64
+from tensorkiln.graph.traits import Trait
 from tensorkiln.lower import flow
 from tensorkiln.lower.flow import Step, Value
 from tensorkiln.lower.flow.forms import RankError
@@ -41,7 +42,7 @@ def if_(condition: Tensor, *, then_branch: Body, else_branch: Body) -> list[Valu
         raise NotConstantError(condition, "with branches of two ranks, the condition") from None
 
 
-@operator("Loop")
+@operator("Loop", traits=Trait.LOOP)
 def loop(
     trips: Tensor | None = None,
     condition: Tensor | None = None,
@@ -70,7 +71,7 @@ def loop(
     return [*finals, *stacks]
 
 
-@operator("Scan", since=9)
+@operator("Scan", since=9, traits=Trait.LOOP)
 def scan(
     *inputs: Tensor,
     body: Body,
@@ -99,7 +100,7 @@ def scan(
     ]
 
 
-@operator("Scan", since=8)
+@operator("Scan", since=8, traits=Trait.LOOP)
 def batched_scan(
     lengths: Tensor | None = None,
     *inputs: Tensor,

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tensorkiln import te
+from tensorkiln.graph.traits import Trait
 from tensorkiln.lower.ops.axes import require_rank, require_shape
 from tensorkiln.lower.ops.registry import operator
 from tensorkiln.lower.ops.windows import Window
 from tensorkiln.te import Expr, Tensor
 
 
-@operator("Conv")
+@operator("Conv", traits=Trait.PRODUCT)
 def conv(
     x: Tensor,
     w: Tensor,

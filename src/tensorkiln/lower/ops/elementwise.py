@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from tensorkiln import te
 from tensorkiln.dtypes import FLOAT64
+from tensorkiln.graph.traits import Trait
 from tensorkiln.loops import Procedure
 from tensorkiln.lower.ops.axes import require_choice, scalar
 from tensorkiln.lower.ops.broadcasting import broadcast_shapes, elementwise, read
@@ -37,29 +38,23 @@ def _sign(x: Expr) -> Expr:
 
 
 _UNARY: dict[str, Callable[[Expr], Expr]] = {
-    "Abs": abs,
-    "Neg": python.neg,
     "Not": python.invert,
     "BitwiseNot": python.invert,
     "Reciprocal": lambda x: 1 / x,
     "Sign": _sign,
     "Round": te.rint,
     "IsNaN": te.isnan,
-    "Erf": through_float64(te.erf),
     **{
         name: function(name.lower())
         for name in (
-            *("Sqrt", "Exp", "Expm1", "Log", "Log1p", "Floor", "Ceil"),
+            *("Sqrt", "Expm1", "Log", "Log1p", "Floor", "Ceil"),
             *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan"),
-            *("Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"),
+            *("Sinh", "Cosh", "Asinh", "Acosh", "Atanh"),
         )
     },
 }
 
 _BINARY: dict[str, Callable[[Expr, Expr], Expr]] = {
-    "Add": python.add,
-    "Sub": python.sub,
-    "Mul": python.mul,
     "Div": python.truediv,
     "Equal": te.equal,
     "Less": python.lt,
@@ -90,22 +85,32 @@ def _folding(combine: Callable[[Expr, Expr], Expr]) -> Callable[..., Expr]:
     return fold
 
 
-def _define(name: str, element: Callable[..., Expr]) -> None:
-    operator(name)(lambda *tensors: elementwise(element, *tensors))
+def _define(name: str, element: Callable[..., Expr], traits: Trait = Trait.NONE) -> None:
+    operator(name, traits=traits)(lambda *tensors: elementwise(element, *tensors))
 
 
-for _name, _element in (_UNARY | _BINARY).items():
-    _define(_name, _element)
+_define("Abs", abs, Trait.TABLE)
+_define("Neg", python.neg, Trait.TABLE)
+_define("Erf", through_float64(te.erf), Trait.TABLE)
+_define("Exp", function("exp"), Trait.TABLE)
+_define("Tanh", function("tanh"), Trait.TABLE)
+_define("Add", python.add, Trait.BROADCASTS | Trait.ARITHMETIC)
+_define("Sub", python.sub, Trait.BROADCASTS | Trait.ARITHMETIC)
+_define("Mul", python.mul, Trait.BROADCASTS | Trait.ARITHMETIC)
+for _name, _unary in _UNARY.items():
+    _define(_name, _unary)
+for _name, _binary in _BINARY.items():
+    _define(_name, _binary, Trait.BROADCASTS)
 for _name, _combine in _VARIADIC.items():
-    _define(_name, _folding(_combine))
+    _define(_name, _folding(_combine), Trait.BROADCASTS)
 
 
-@operator("Mean")
+@operator("Mean", traits=Trait.BROADCASTS)
 def mean(*tensors: Tensor) -> Tensor:
     return elementwise(lambda *terms: _folding(python.add)(*terms) / len(terms), *tensors)
 
 
-@operator("Pow")
+@operator("Pow", traits=Trait.BROADCASTS)
 def power(x: Tensor, y: Tensor) -> Tensor:
     if x.dtype.is_float or y.dtype.is_float:
         return elementwise(through_float64(te.power), x, y)
@@ -146,13 +151,13 @@ def _floored_remainder(a: Expr, b: Expr) -> Expr:
     return te.where(te.equal(rest, 0), zero, te.where((rest < 0) ^ (b < 0), rest + b, rest))
 
 
-@operator("Mod")
+@operator("Mod", traits=Trait.BROADCASTS)
 def mod(a: Tensor, b: Tensor, *, fmod: bool = False) -> Tensor:
     truncated = fmod or a.dtype.kind == "uint"
     return elementwise(te.remainder if truncated else _floored_remainder, a, b)
 
 
-@operator("BitShift")
+@operator("BitShift", traits=Trait.BROADCASTS)
 def bit_shift(x: Tensor, y: Tensor, *, direction: str) -> Tensor:
     require_choice(direction, ("LEFT", "RIGHT"), "direction")
     return elementwise(python.lshift if direction == "LEFT" else python.rshift, x, y)
@@ -167,12 +172,12 @@ def is_inf(x: Tensor, *, detect_negative: bool = True, detect_positive: bool = T
     return elementwise(element, x)
 
 
-@operator("Where")
+@operator("Where", traits=Trait.BROADCASTS)
 def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return elementwise(te.where, condition, x, y)
 
 
-@operator("Clip")
+@operator("Clip", traits=Trait.CLAMP)
 def clip(x: Tensor, min: Tensor | None = None, max: Tensor | None = None) -> Tensor:
     def element(value: Expr) -> Expr:
         if min is not None:

@@ -12,6 +12,7 @@ import numpy as np
 
 from tensorkiln import dtypes, te
 from tensorkiln.dtypes import FLOAT4E2M1, FLOAT8E4M3FN, FLOAT8E8M0, FLOAT16, FLOAT32, INT8, UINT32
+from tensorkiln.graph.traits import Trait
 from tensorkiln.lower.ops.axes import require_rank
 from tensorkiln.lower.ops.casting import real
 from tensorkiln.lower.ops.registry import operator
@@ -226,7 +227,7 @@ FORMATS: dict[str, tuple[int, int, Formula]] = {
 }
 
 
-@operator("DequantizePacked")
+@operator("DequantizePacked", traits=Trait.QUANTIZED)
 def dequantize_packed(
     x: Tensor, *, format: str, shape: Sequence[int], output_dtype: int = FLOAT32.onnx
 ) -> Tensor:

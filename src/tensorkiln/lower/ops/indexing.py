@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from tensorkiln import te
+from tensorkiln.graph.traits import Trait
 from tensorkiln.lower.ops.axes import put, require_below, require_rank, require_shape, resolve
 from tensorkiln.lower.ops.registry import operator
 from tensorkiln.te import Dim, Expr, Tensor
@@ -63,7 +64,7 @@ def coordinates_in(indices: Tensor, shape: Sequence[Dim]) -> Callable[..., list[
     return lambda *i: [_from_front(indices[*i, axis], size) for axis, size in sizes]
 
 
-@operator("Gather")
+@operator("Gather", traits=Trait.MOVES)
 def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     axis = resolve(axis, x.rank)
     return taken(x, positions_in(indices, x.shape[axis]), axis)

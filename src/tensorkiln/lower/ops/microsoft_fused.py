@@ -8,6 +8,7 @@ from typing import Any
 
 from tensorkiln import te
 from tensorkiln.errors import ModelError
+from tensorkiln.graph.traits import Trait
 from tensorkiln.lower.ops import activations
 from tensorkiln.lower.ops.axes import require_rank, require_shape
 from tensorkiln.lower.ops.broadcasting import elementwise, plus
@@ -28,7 +29,7 @@ def _activated(x: Tensor, name: str, parameters: Sequence[float | None]) -> Tens
     return elementwise(activations.named(name, iter(parameters[:1]), iter(parameters[1:2])), x)
 
 
-@operator(MICROSOFT, "Gelu")
+@operator(MICROSOFT, "Gelu", traits=Trait.TABLE)
 @operator(MICROSOFT, "BiasGelu")
 def bias_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
     return elementwise(activations.gelu, plus(x, bias))

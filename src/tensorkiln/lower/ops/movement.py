@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tensorkiln import te
+from tensorkiln.graph.traits import Trait
 from tensorkiln.lower.ops.axes import (
     put,
     require_choice,
@@ -21,7 +22,7 @@ from tensorkiln.te.expr import Const
 from tensorkiln.te.tensor import Assembly
 
 
-@operator("Transpose")
+@operator("Transpose", traits=Trait.VIEW)
 def transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
     order = resolve_all(range(x.rank)[::-1] if perm is None else perm, x.rank)
     te.require(len(order) == x.rank, f"perm {order} must name all {x.rank} axes")
@@ -55,7 +56,7 @@ def item(x: Tensor, number: Dim) -> Tensor:
     return te.compute(x.shape[1:], lambda *i: x[number, *i])
 
 
-@operator("Slice")
+@operator("Slice", traits=Trait.VIEW)
 def slice_(
     x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None = None, steps: Tensor | None = None
 ) -> Tensor:
@@ -95,7 +96,7 @@ def _clamped(position: Expr, size: Dim, lo: Dim, hi: Dim) -> Expr:
     return te.clamp(te.where(near < 0, near + size, near), lo, hi)
 
 
-@operator("Split")
+@operator("Split", traits=Trait.VIEW)
 def split(
     x: Tensor,
     split: Tensor | None = None,
@@ -117,7 +118,7 @@ def split(
     return [sliced(x, axis, sum(sizes[:number]), size) for number, size in enumerate(sizes)]
 
 
-@operator("Tile")
+@operator("Tile", traits=Trait.MOVES)
 def tile(x: Tensor, repeats: Tensor) -> Tensor:
     require_shape(repeats, [x.rank], "the repeats")
     counts = sizes_in(repeats, "the repeats")
@@ -132,7 +133,7 @@ def _require_blocks(x: Tensor, blocksize: int, mode: str) -> None:
     te.require(blocksize > 0, "blocksize must be positive")
 
 
-@operator("DepthToSpace")
+@operator("DepthToSpace", traits=Trait.MOVES)
 def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     _require_blocks(x, blocksize, mode)
     batch, channels, height, width = x.shape
@@ -148,7 +149,7 @@ def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     return te.compute((batch, depth, height * blocksize, width * blocksize), element)
 
 
-@operator("SpaceToDepth")
+@operator("SpaceToDepth", traits=Trait.MOVES)
 def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     _require_blocks(x, blocksize, mode)
     batch, depth, height, width = x.shape

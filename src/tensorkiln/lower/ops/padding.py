@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from tensorkiln import te
+from tensorkiln.graph.traits import Trait
 from tensorkiln.lower.ops.axes import (
     put,
     put_all,
@@ -51,7 +52,7 @@ _SOURCES = {
 }
 
 
-@operator("Pad")
+@operator("Pad", traits=Trait.MOVES)
 def pad(
     x: Tensor,
     pads: Tensor,

@@ -8,6 +8,7 @@ from typing import Any
 
 from tensorkiln import te
 from tensorkiln.errors import UnsupportedError
+from tensorkiln.graph.traits import Trait
 from tensorkiln.lower.ops.axes import require_rank
 from tensorkiln.lower.ops.reductions import mean_over, reduced
 from tensorkiln.lower.ops.registry import operator
@@ -15,7 +16,7 @@ from tensorkiln.lower.ops.windows import Slide, Window
 from tensorkiln.te import Axis, Expr, Tensor
 
 
-@operator("MaxPool")
+@operator("MaxPool", traits=Trait.MOVES | Trait.HOMOGENEOUS)
 def max_pool(
     x: Tensor, *, kernel_shape: Sequence[int], storage_order: int = 0, **geometry: Any
 ) -> tuple[Tensor, Tensor]:
@@ -49,7 +50,7 @@ def max_pool(
     return y, te.compute(shape, place)
 
 
-@operator("AveragePool")
+@operator("AveragePool", traits=Trait.ARITHMETIC | Trait.HOMOGENEOUS)
 def average_pool(
     x: Tensor, *, kernel_shape: Sequence[int], count_include_pad: bool = False, **geometry: Any
 ) -> Tensor:
@@ -105,12 +106,12 @@ def spatial_axes(x: Tensor) -> range:
     return range(2, x.rank)
 
 
-@operator("GlobalAveragePool")
+@operator("GlobalAveragePool", traits=Trait.ARITHMETIC | Trait.HOMOGENEOUS)
 def global_average_pool(x: Tensor) -> Tensor:
     return mean_over(x, spatial_axes(x))
 
 
-@operator("GlobalMaxPool")
+@operator("GlobalMaxPool", traits=Trait.MOVES | Trait.HOMOGENEOUS)
 def global_max_pool(x: Tensor) -> Tensor:
     return reduced(te.max, x, spatial_axes(x))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tensorkiln import te
+from tensorkiln.graph.traits import Trait
 from tensorkiln.lower.ops.axes import require_below, require_rank, require_shape
 from tensorkiln.lower.ops.broadcasting import (
     broadcast_shapes,
@@ -15,7 +16,7 @@ from tensorkiln.lower.ops.registry import operator
 from tensorkiln.te import Expr, Tensor
 
 
-@operator("MatMul")
+@operator("MatMul", traits=Trait.PRODUCT)
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     require_rank(a, 1, "A", or_more=True)
     require_rank(b, 1, "B", or_more=True)
@@ -38,7 +39,7 @@ def _read(operand: Tensor, batch: tuple[Expr, ...], *matrix: Expr) -> Expr:
     return operand[*source(operand.shape[: -len(matrix)], batch), *matrix]
 
 
-@operator("Gemm")
+@operator("Gemm", traits=Trait.PRODUCT)
 def gemm(
     a: Tensor,
     b: Tensor,

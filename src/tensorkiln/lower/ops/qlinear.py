@@ -7,6 +7,7 @@ from typing import Any
 
 from tensorkiln import te
 from tensorkiln.errors import ModelError
+from tensorkiln.graph.traits import Trait
 from tensorkiln.lower.ops.quantization import dequantize, quantize
 from tensorkiln.lower.ops.registry import MICROSOFT, Definition, lookup, operator
 from tensorkiln.te import Tensor
@@ -81,14 +82,14 @@ for _name, _function in {
     "GlobalAveragePool": _in_either_layout(_standard("GlobalAveragePool", 1)),
     "Conv": _in_either_layout(_conv),
 }.items():
-    operator(MICROSOFT, f"QLinear{_name}")(_function)
+    operator(MICROSOFT, f"QLinear{_name}", traits=Trait.QUANTIZES)(_function)
 
 
-@operator(MICROSOFT, "QLinearConcat")
+@operator(MICROSOFT, "QLinearConcat", traits=Trait.QUANTIZES)
 def qlinear_concat(scale: Tensor, zero: Tensor, *operands: Tensor, axis: int) -> Tensor:
     return _through_floats("Concat", operands, (scale, zero), {"axis": axis})
 
 
-@operator(MICROSOFT, "QLinearWhere")
+@operator(MICROSOFT, "QLinearWhere", traits=Trait.QUANTIZES)
 def qlinear_where(condition: Tensor, *inputs: Tensor) -> Tensor:
     return _through_floats("Where", inputs[:6], inputs[6:], {}, [condition])

@@ -8,6 +8,7 @@ import numpy as np
 
 from tensorkiln import dtypes, te
 from tensorkiln.dtypes import FLOAT8E8M0, FLOAT32, INT32, INT64, UINT8, DType
+from tensorkiln.graph.traits import Trait
 from tensorkiln.lower.ops.axes import put, require_rank, resolve
 from tensorkiln.lower.ops.broadcasting import elementwise
 from tensorkiln.lower.ops.casting import convert, real
@@ -65,8 +66,8 @@ def _varying(
     return lambda i: values[put(i, axis, i[axis] // block_size)]
 
 
-@operator("QuantizeLinear", widens=False)
-@operator(MICROSOFT, "QuantizeLinear", widens=False)
+@operator("QuantizeLinear", widens=False, traits=Trait.QUANTIZES)
+@operator(MICROSOFT, "QuantizeLinear", widens=False, traits=Trait.QUANTIZES)
 def quantize(
     x: Tensor,
     scale: Tensor,
@@ -93,8 +94,8 @@ def quantize(
     return te.compute(x.shape, element)
 
 
-@operator("DequantizeLinear", widens=False)
-@operator(MICROSOFT, "DequantizeLinear", widens=False)
+@operator("DequantizeLinear", widens=False, traits=Trait.QUANTIZED)
+@operator(MICROSOFT, "DequantizeLinear", widens=False, traits=Trait.QUANTIZED)
 def dequantize(
     x: Tensor,
     scale: Tensor,
@@ -112,7 +113,7 @@ def dequantize(
     )
 
 
-@operator("DynamicQuantizeLinear")
+@operator("DynamicQuantizeLinear", traits=Trait.QUANTIZES)
 def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     axes = [te.reduce_axis(size) for size in x.shape]
     low = te.compute((), lambda: te.minimum(te.min(x[axes], axes), 0))

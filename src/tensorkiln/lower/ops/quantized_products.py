@@ -7,6 +7,7 @@ from typing import Any
 from tensorkiln import te
 from tensorkiln.dtypes import FLOAT32, INT32, UINT8, DType
 from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.graph.traits import Trait
 from tensorkiln.lower.ops.axes import require_rank, scalar
 from tensorkiln.lower.ops.broadcasting import elementwise, plus, require_broadcast
 from tensorkiln.lower.ops.casting import real
@@ -51,15 +52,15 @@ def _ratio(a: Expr, b: Expr, y: Expr) -> Expr:
     return real(a) * real(b) / real(y)
 
 
-@operator("MatMulInteger")
-@operator(MICROSOFT, "MatMulInteger16")
+@operator("MatMulInteger", traits=Trait.QUANTIZED)
+@operator(MICROSOFT, "MatMulInteger16", traits=Trait.QUANTIZED)
 def matmul_integer(
     a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
     return matmul(_centered(a, a_zero, -2), _centered(b, b_zero, -1))
 
 
-@operator("QLinearMatMul", widens=False)
+@operator("QLinearMatMul", widens=False, traits=Trait.QUANTIZES)
 def qlinear_matmul(
     a: Tensor,
     a_scale: Tensor,
@@ -79,7 +80,7 @@ def qlinear_matmul(
     return _requantized(total, factor, _along(y_zero, -2, total), y_zero.dtype)
 
 
-@operator("ConvInteger")
+@operator("ConvInteger", traits=Trait.QUANTIZED)
 def conv_integer(
     x: Tensor,
     w: Tensor,
@@ -90,7 +91,7 @@ def conv_integer(
     return conv(_centered(x, x_zero, 1), _centered(w, w_zero, 0), **geometry)
 
 
-@operator("QLinearConv")
+@operator("QLinearConv", traits=Trait.QUANTIZES)
 def qlinear_conv(
     x: Tensor,
     x_scale: Tensor,
@@ -110,7 +111,7 @@ def qlinear_conv(
     return _requantized(total, factor, _along(y_zero, 1, total), y_zero.dtype)
 
 
-@operator(MICROSOFT, "QGemm")
+@operator(MICROSOFT, "QGemm", traits=Trait.QUANTIZES)
 def qgemm(
     a: Tensor,
     a_scale: Tensor,
@@ -140,7 +141,7 @@ def qgemm(
     return _requantized(total, factor, _along(y_zero, -1, total), (y_zero or a).dtype)
 
 
-@operator(MICROSOFT, "MatMulIntegerToFloat")
+@operator(MICROSOFT, "MatMulIntegerToFloat", traits=Trait.QUANTIZED)
 def matmul_integer_to_float(
     a: Tensor,
     b: Tensor,
@@ -155,7 +156,7 @@ def matmul_integer_to_float(
     return plus(elementwise(lambda t, p, q: decoded(t) * (p * q), total, *scales), bias)
 
 
-@operator(MICROSOFT, "DynamicQuantizeMatMul")
+@operator(MICROSOFT, "DynamicQuantizeMatMul", traits=Trait.QUANTIZES)
 def dynamic_quantize_matmul(
     a: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor | None = None, bias: Tensor | None = None
 ) -> Tensor:
@@ -168,7 +169,7 @@ def _rows(x: Tensor, rows: int, columns: int, what: str) -> Tensor:
     return reshaped(x, (rows, columns))
 
 
-@operator(MICROSOFT, "MatMulNBits")
+@operator(MICROSOFT, "MatMulNBits", traits=Trait.QUANTIZED)
 def matmul_n_bits(
     a: Tensor,
     b: Tensor,

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 
 from tensorkiln import dtypes, te
 from tensorkiln.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT64, DType
+from tensorkiln.graph.traits import Trait
 from tensorkiln.loops import Procedure
 from tensorkiln.lower.flow import Region
 from tensorkiln.lower.ops.axes import require_rank, scalar
@@ -81,7 +82,7 @@ def _normal(
     return te.compute(shape, element, "normal")
 
 
-@operator("RandomUniform")
+@operator("RandomUniform", traits=Trait.RANDOM)
 def random_uniform(
     *,
     shape: Sequence[int],
@@ -93,7 +94,7 @@ def random_uniform(
     return _uniform([te.size(size) for size in shape], _float_type(dtype), low, high, seed)
 
 
-@operator("RandomUniformLike", widens=False)
+@operator("RandomUniformLike", widens=False, traits=Trait.RANDOM)
 def random_uniform_like(
     x: Tensor,
     *,
@@ -105,7 +106,7 @@ def random_uniform_like(
     return _uniform(x.shape, _float_type(dtype, x.dtype), low, high, seed)
 
 
-@operator("RandomNormal")
+@operator("RandomNormal", traits=Trait.RANDOM)
 def random_normal(
     *,
     shape: Sequence[int],
@@ -117,7 +118,7 @@ def random_normal(
     return _normal([te.size(size) for size in shape], _float_type(dtype), mean, scale, seed)
 
 
-@operator("RandomNormalLike", widens=False)
+@operator("RandomNormalLike", widens=False, traits=Trait.RANDOM)
 def random_normal_like(
     x: Tensor,
     *,
@@ -129,14 +130,14 @@ def random_normal_like(
     return _normal(x.shape, _float_type(dtype, x.dtype), mean, scale, seed)
 
 
-@operator("Bernoulli")
+@operator("Bernoulli", traits=Trait.RANDOM)
 def bernoulli(p: Tensor, *, dtype: int | None = None, seed: float | None = None) -> Tensor:
     draw = _uniform_stream(seed, p.dtype)
     result = p.dtype if dtype is None else dtypes.from_onnx(dtype)
     return te.compute(p.shape, lambda *i: te.cast(draw(te.ravel(i, p.shape)) < p[i], result))
 
 
-@operator("Multinomial")
+@operator("Multinomial", traits=Trait.RANDOM)
 def multinomial(
     logits: Tensor, *, sample_size: int = 1, dtype: int = INT32.onnx, seed: float | None = None
 ) -> Tensor:
@@ -162,7 +163,7 @@ def multinomial(
     return te.compute(shape, lambda n, s: te.sum(te.cast(sums[n, k] <= cuts[n, s], result), k))
 
 
-@operator("Dropout")
+@operator("Dropout", traits=Trait.RANDOM)
 def dropout(
     x: Tensor,
     ratio: Tensor | None = None,

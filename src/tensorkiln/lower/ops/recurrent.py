@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from tensorkiln import te
+from tensorkiln.graph.traits import Trait
 from tensorkiln.lower.ops.activations import named
 from tensorkiln.lower.ops.axes import require_choice, require_rank, require_shape
 from tensorkiln.lower.ops.movement import concat, item, sliced, transpose
@@ -165,7 +166,7 @@ def _run(
     return [y, *map(unless_empty, last)]
 
 
-@operator("RNN")
+@operator("RNN", traits=Trait.RECURRENT)
 def rnn(
     x: Tensor,
     w: Tensor,
@@ -182,7 +183,7 @@ def rnn(
     return _layer(_Kind(cell, 1, ["Tanh"], 1), x, w, r, b, sequence_lens, [initial_h], **attributes)
 
 
-@operator("GRU")
+@operator("GRU", traits=Trait.RECURRENT)
 def gru(
     x: Tensor,
     w: Tensor,
@@ -215,7 +216,7 @@ def gru(
     return _layer(kind, x, w, r, b, sequence_lens, [initial_h], **attributes)
 
 
-@operator("LSTM")
+@operator("LSTM", traits=Trait.RECURRENT)
 def lstm(
     x: Tensor,
     w: Tensor,

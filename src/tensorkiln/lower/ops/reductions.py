@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from tensorkiln import te
+from tensorkiln.graph.traits import Trait
 from tensorkiln.loops import Procedure
 from tensorkiln.lower.ops.activations import log_one_plus
 from tensorkiln.lower.ops.axes import put, put_all, resolve, resolve_all
@@ -57,10 +58,10 @@ def _in_floats(over: Over) -> Over:
     return apply
 
 
-def reduction(name: str, over: Over) -> None:
+def reduction(name: str, over: Over, traits: Trait = Trait.NONE) -> None:
     """Define a Reduce operator from its form that keeps the axes."""
 
-    @operator(name)
+    @operator(name, traits=traits)
     def apply(
         x: Tensor,
         axes: Tensor | None = None,
@@ -77,9 +78,9 @@ def reduction(name: str, over: Over) -> None:
 
 reduction("ReduceSum", lambda x, axes: reduced(te.sum, x, axes))
 reduction("ReduceProd", lambda x, axes: reduced(te.prod, x, axes))
-reduction("ReduceMax", lambda x, axes: reduced(te.max, x, axes))
-reduction("ReduceMin", lambda x, axes: reduced(te.min, x, axes))
-reduction("ReduceMean", mean_over)
+reduction("ReduceMax", lambda x, axes: reduced(te.max, x, axes), Trait.MOVES)
+reduction("ReduceMin", lambda x, axes: reduced(te.min, x, axes), Trait.MOVES)
+reduction("ReduceMean", mean_over, Trait.ARITHMETIC)
 reduction("ReduceL1", lambda x, axes: sum_of(abs, x, axes))
 reduction("ReduceSumSquare", lambda x, axes: sum_of(square, x, axes))
 reduction("ReduceL2", _in_floats(length))

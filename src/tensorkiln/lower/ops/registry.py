@@ -12,6 +12,7 @@ import numpy as np
 
 from tensorkiln import te
 from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.graph.traits import Trait, declare
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -76,18 +77,21 @@ def _as_tensor(value: Any) -> te.Tensor:
 _table: dict[tuple[str, str], dict[int, Definition]] = {}
 
 
-def operator(*path: str, since: int = 1, widens: bool = True) -> Callable[[Function], Function]:
+def operator(
+    *path: str, since: int = 1, widens: bool = True, traits: Trait = Trait.NONE
+) -> Callable[[Function], Function]:
     """Define `operator("Name")` or `operator("domain", "Name")`, from the opset `since` on.
 
     The function may ask for two keywords that are no attributes: `opset`, and `outputs`, the
     number of outputs that the node has. It sees narrow element types as wide ones, unless
-    `widens` is false.
+    `widens` is false. `traits` tell the passes over graphs how to treat it.
     """
     domain, name = ("", *path)[-2:]
 
     def register(function: Function) -> Function:
         definition = Definition(domain, name, since, function, widens)
         _table.setdefault((domain, name), {})[since] = definition
+        declare(domain, name, traits)
         return function
 
     return register

@@ -8,6 +8,7 @@ from typing import Any
 
 from tensorkiln import dtypes, te
 from tensorkiln.dtypes import BOOL, FLOAT32, INT64
+from tensorkiln.graph.traits import Trait
 from tensorkiln.loops import Procedure
 from tensorkiln.lower import flow
 from tensorkiln.lower.flow import Optional, Span, Step, TensorList, Value
@@ -192,7 +193,7 @@ def _concat_ragged(sequence: TensorList, axis: int, shape: list[Dim]) -> Tensor:
     return result
 
 
-@operator("SequenceMap")
+@operator("SequenceMap", traits=Trait.LOOP)
 def sequence_map(first: TensorList, *others: Value, body: Body, outputs: int) -> list[TensorList]:
     given = [first, *others]
     for each in others:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from tensorkiln import te
 from tensorkiln.dtypes import Array
+from tensorkiln.graph.traits import Trait
 from tensorkiln.lower.ops.axes import resolve_all
 from tensorkiln.lower.ops.broadcasting import broadcast_shapes, read
 from tensorkiln.lower.ops.registry import operator
@@ -35,7 +36,7 @@ def sizes_in(tensor: Tensor, what: str) -> Shape:
     return tuple(te.size(value) for value in te.values(tensor, what))
 
 
-@operator("Identity")
+@operator("Identity", traits=Trait.RESHAPE)
 def identity(x: Tensor) -> Tensor:
     return x
 
@@ -51,7 +52,7 @@ def size(x: Tensor) -> Tensor:
     return te.from_values([x.size], [], "int64")
 
 
-@operator("Reshape")
+@operator("Reshape", traits=Trait.RESHAPE)
 def reshape(x: Tensor, shape: Tensor, *, allowzero: bool = False) -> Tensor:
     asked = te.values(shape, "the shape")
     if not allowzero:
@@ -126,13 +127,13 @@ def _several_open_sizes(asked: Sequence[Expr], x: Tensor) -> list[Dim]:
     ]
 
 
-@operator("Flatten")
+@operator("Flatten", traits=Trait.RESHAPE)
 def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
     te.require(abs(axis) <= x.rank, f"axis {axis} is out of range for rank {x.rank}")
     return reshaped(x, (te.product(x.shape[:axis]), te.product(x.shape[axis:])))
 
 
-@operator("Squeeze")
+@operator("Squeeze", traits=Trait.RESHAPE)
 def squeeze(x: Tensor, axes: Tensor | None = None) -> Tensor:
     if axes is None or axes.size == 0:
         dropped = [axis for axis, size in enumerate(x.shape) if size == 1]
@@ -160,13 +161,13 @@ def unsqueezed(x: Tensor, added: Sequence[int]) -> Tensor:
     return te.compute(shape, lambda *i: x[[j for axis, j in enumerate(i) if axis not in added]])
 
 
-@operator("Unsqueeze")
+@operator("Unsqueeze", traits=Trait.RESHAPE)
 def unsqueeze(x: Tensor, axes: Tensor) -> Tensor:
     added = te.constants(axes, "the axes")
     return unsqueezed(x, resolve_all(added, x.rank + len(added)))
 
 
-@operator("Expand")
+@operator("Expand", traits=Trait.MOVES)
 def expand(x: Tensor, shape: Tensor) -> Tensor:
     sizes = broadcast_shapes(x.shape, sizes_in(shape, "the shape"))
     return te.compute(sizes, lambda *i: read(x, i))

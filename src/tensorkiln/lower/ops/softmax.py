@@ -10,6 +10,7 @@ import numpy as np
 
 from tensorkiln import te
 from tensorkiln.dtypes import INT32
+from tensorkiln.graph.traits import Trait
 from tensorkiln.lower.ops.activations import log_one_plus
 from tensorkiln.lower.ops.axes import resolve
 from tensorkiln.lower.ops.broadcasting import elementwise, read
@@ -44,7 +45,7 @@ class Softmax(Compute):
         self.scores, self.along, self.is_logarithmic = scores, along, log
 
 
-@operator("Softmax")
+@operator("Softmax", traits=Trait.TABLE)
 def softmax(x: Tensor, *, axis: int | None = None, opset: int = 13) -> Tensor:
     axes = softmax_axes(x, axis, opset)
     powers = elementwise(lambda value, peak: te.exp(value - peak), x, _largest(x, axes))
@@ -76,7 +77,7 @@ def masked_softmax(x: Tensor, sink: Tensor | None = None) -> Tensor:
     return elementwise(python.mul, powers, scale)
 
 
-@operator("LogSoftmax")
+@operator("LogSoftmax", traits=Trait.TABLE)
 def log_softmax(x: Tensor, *, axis: int | None = None, opset: int = 13) -> Tensor:
     axes = softmax_axes(x, axis, opset)
     shifted = elementwise(python.sub, x, _largest(x, axes))

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tensorkiln import te
+from tensorkiln.graph.traits import Trait
 from tensorkiln.lower.ops.axes import require_choice, require_rank, require_shape
 from tensorkiln.lower.ops.convolution import kernel_of
 from tensorkiln.lower.ops.padding import padded
@@ -95,7 +96,7 @@ class _Spread:
         return te.equal(place % self.gap, 0), step - self.first_step, phase
 
 
-@operator("ConvTranspose")
+@operator("ConvTranspose", traits=Trait.PRODUCT)
 def conv_transpose(
     x: Tensor,
     w: Tensor,

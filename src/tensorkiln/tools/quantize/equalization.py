@@ -10,11 +10,10 @@ import numpy as np
 import onnx_ir as ir
 
 from tensorkiln.dtypes import Array
-from tensorkiln.tools.quantize.graphs import array_of, assign, kind_of, only_reader, operand
+from tensorkiln.graph.traits import Trait, has_trait
+from tensorkiln.tools.quantize.graphs import array_of, assign, only_reader, operand
 from tensorkiln.tools.quantize.layers import Layer, layers_of
 
-_ELEMENTWISE = ("Relu", "LeakyRelu", "PRelu")
-_POOLS = ("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool")
 _MOST_ROUNDS = 20
 _SETTLED = 0.01
 # A channel that is all but dead would have its bias, and so its activations, blown up.
@@ -38,12 +37,13 @@ def _follower(layer: Layer) -> Layer | None:
     if layer.source is None or (operand(layer.node, 2) and layer.bias is None):
         return None
     is_spatial = layer.kind.startswith("Conv")
-    passing = _ELEMENTWISE + (_POOLS if is_spatial else ())
     value = layer.nodes[-1].outputs[0]
     while (node := only_reader(value)) is not None and len(value.uses()) == 1:
         if node.inputs[0] is not value:
             break
-        if kind_of(node) not in passing:
+        # A pool keeps axis 1 apart, which holds the channels only after a convolution.
+        is_pool = node.op_type.endswith("Pool")
+        if not has_trait(node, Trait.HOMOGENEOUS) or (is_pool and not is_spatial):
             fits = node.op_type.startswith("Conv") == is_spatial
             return Layer.of(node) if fits and not node.attributes.get_int("transA") else None
         value = node.outputs[0]

@@ -12,8 +12,8 @@ import onnx_ir as ir
 from tensorkiln.dtypes import Array
 from tensorkiln.graph.reference.arithmetic import subscript
 from tensorkiln.graph.reference.operators.windows import Window
+from tensorkiln.graph.traits import Trait, has_trait
 from tensorkiln.tools.quantize.graphs import array_of, is_constant, kind_of, only_reader, operand
-from tensorkiln.tools.quantize.rules import PRODUCTS
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +29,7 @@ class Layer:
     def of(node: ir.Node) -> Layer | None:
         kind = kind_of(node)
         is_table = kind == "Gather" and node.attributes.get_int("axis", 0) == 0
-        if not (is_table or kind in PRODUCTS) or len(node.inputs) < 2:
+        if not (is_table or has_trait(node, Trait.PRODUCT)) or len(node.inputs) < 2:
             return None
         source, weights = node.inputs[1::-1] if is_table else node.inputs[:2]
         if source is None or weights is None or is_constant(source):

@@ -10,13 +10,9 @@ import numpy as np
 import onnx_ir as ir
 
 from tensorkiln.graph import infer
-from tensorkiln.tools.quantize import rules
+from tensorkiln.graph.traits import Trait, has_trait
 from tensorkiln.tools.quantize.graphs import array_of, is_constant, kind_of, only_reader, operand
 from tensorkiln.tools.quantize.layers import Layer
-
-_JOINS = frozenset({"Add", "Sub", "Mul", "Concat", "MatMul"})
-_FUSING = rules.PRODUCTS | rules.ARITHMETIC
-_LIGHT = _JOINS | rules.ARITHMETIC | rules.CLAMPS | rules.FUNCTIONS | rules.MOVEMENTS
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +36,7 @@ class Group:
 
     @property
     def only_moves(self) -> bool:
-        return self.layer is None and self.kind in rules.MOVEMENTS
+        return self.layer is None and moves_codes(self.nodes[0])
 
 
 class Placement:
@@ -101,12 +97,12 @@ class Placement:
                 yield group
 
     def _group(self, node: ir.Node) -> Group | None:
-        layer, kind = Layer.of(node), kind_of(node)
+        layer = Layer.of(node)
         if layer is not None and layer.source is None:
             return Group((node,), (), (), (), layer)
         if layer is None and not _is_light(node):
             return None
-        operands = [x for x in node.inputs[: None if kind in _JOINS and not layer else 1] if x]
+        operands = [x for x in node.inputs[: None if _joins(node) and not layer else 1] if x]
         inputs = tuple(dict.fromkeys(x for x in operands if not is_constant(x)))
         constants = tuple(x for x in operands if is_constant(x))
         if not inputs or not (layer or all(map(self.is_float, operands))):
@@ -126,10 +122,18 @@ def results_of(node: ir.Node) -> tuple[ir.Value, ...]:
 
 
 def moves_codes(node: ir.Node) -> bool:
-    return node.op_type in rules.MOVEMENTS and _is_light(node)
+    """Whether the node passes its input's encoding on."""
+    return (has_trait(node, Trait.MOVES) or kind_of(node) == "Resize") and _is_light(node)
+
+
+def _joins(node: ir.Node) -> bool:
+    """Whether all of its inputs are data, and none a setting."""
+    is_elementwise = has_trait(node, Trait.BROADCASTS) and has_trait(node, Trait.ARITHMETIC)
+    return is_elementwise or kind_of(node) in ("Concat", "MatMul")
 
 
 def _is_light(node: ir.Node) -> bool:
+    """Whether the node can run in integers, though it has no weights."""
     kind, mode = kind_of(node), node.attributes.get("mode")
     settings = [x for x in node.inputs[1:] if x is not None]
     if kind == "Clip":
@@ -141,14 +145,17 @@ def _is_light(node: ir.Node) -> bool:
         return (mode is None or mode.value == "nearest") and not any(
             each.value == "tf_crop_and_resize" for each in node.attributes.values()
         )
-    return kind in _LIGHT
+    return _joins(node) or has_trait(
+        node, Trait.MOVES | Trait.ARITHMETIC | Trait.CLAMP | Trait.TABLE
+    )
 
 
 def _fuses(first: ir.Node, after: ir.Node) -> bool:
     if first.op_type == "Sigmoid":
         # x * sigmoid(x) is one function of x.
         return kind_of(after) == "Mul" and first.inputs[0] in after.inputs
-    return first.op_type in _FUSING and kind_of(after) in rules.CLAMPS and _is_light(after)
+    takes_clamp = has_trait(first, Trait.PRODUCT | Trait.ARITHMETIC)
+    return takes_clamp and has_trait(after, Trait.CLAMP) and _is_light(after)
 
 
 def _connected(groups: list[Group], sources: list[ir.Value], sinks: list[ir.Value]) -> list[Group]:

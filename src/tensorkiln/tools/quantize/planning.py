@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tensorkiln.dtypes import Array, DType
-from tensorkiln.tools.quantize import rounding, rules
+from tensorkiln.tools.quantize import rounding
 from tensorkiln.tools.quantize.calibration import Calibrator, Moments, in_passes
 from tensorkiln.tools.quantize.encoding import Encoding
 from tensorkiln.tools.quantize.graphs import array_of, is_constant, kind_of, name_of
@@ -22,6 +22,9 @@ from tensorkiln.tools.quantize.qdq import Plan
 from tensorkiln.tools.quantize.running import Runner
 from tensorkiln.tools.quantize.samples import Samples
 from tensorkiln.tools.quantize.settings import FLOAT, Precision, Settings
+
+# A Concat's inputs and result share one range, unless that makes one this many times as wide.
+_MOST_WIDENING = 4.0
 
 # A group that is not listed stays in float.
 Precisions: TypeAlias = Mapping[Group, Precision]
@@ -150,7 +153,7 @@ class Planner:
                     joined = list(dict.fromkeys(families[whole] + families[part]))
                     low, high = _union([ranges[each] for each in joined])
                     narrowest = min(ranges[each][1] - ranges[each][0] for each in joined)
-                    if high - low <= rules.MOST_WIDENING * narrowest:
+                    if high - low <= _MOST_WIDENING * narrowest:
                         families.update(dict.fromkeys(joined, joined))
         symmetric = self._settings.symmetric_activations
         return {

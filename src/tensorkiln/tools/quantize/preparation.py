@@ -13,6 +13,7 @@ from onnx_ir.passes.common import NameFixPass
 from tensorkiln import graph, rewrite
 from tensorkiln.errors import ModelError
 from tensorkiln.graph.signatures import imported_opsets
+from tensorkiln.graph.traits import Trait, has_trait
 from tensorkiln.lower.bindings import Bindings, dimension_name, require_known
 from tensorkiln.tools.quantize.graphs import (
     Names,
@@ -27,19 +28,16 @@ from tensorkiln.tools.quantize.graphs import (
     values_by_name,
 )
 from tensorkiln.tools.quantize.layers import Layer, layers_of
-from tensorkiln.tools.quantize.rules import PRODUCTS
 from tensorkiln.tools.subject import typed_constant
 
 # The first with 4-bit and 16-bit integers and with blocks.
 _OPSET = 21
-_RECURRENT = frozenset({"GRU", "LSTM", "RNN"})
 _LONGEST_TRAIL = 16
-_QUANTIZED = ("QuantizeLinear", "DequantizeLinear", "Integer", "NBits")
 
 
 def require_float(model: ir.Model) -> None:
     for node in model.graph.all_nodes():
-        if node.op_type.endswith(_QUANTIZED) or node.op_type.startswith("QLinear"):
+        if has_trait(node, Trait.QUANTIZED):
             raise ModelError(
                 f"the model is already quantized: it has the {graph.describe(node)}. "
                 "Give the float model."
@@ -117,7 +115,7 @@ def regularize(model: ir.Model, add_biases: bool) -> None:
 def _untie(transpose: ir.Node, names: Names) -> None:
     """Rewriting copies no large table, but a classifier tied to one needs scales of its own."""
     table, result = transpose.inputs[0], transpose.outputs[0]
-    if table and is_constant(table) and kind_of(only_reader(result)) in PRODUCTS:
+    if table and is_constant(table) and has_trait(only_reader(result), Trait.PRODUCT):
         transposed = array_of(table).transpose(transpose.attributes.get_ints("perm"))
         result.replace_all_uses_with(names.constant(name_of(result), transposed))
         assert transpose.graph is not None
@@ -163,7 +161,8 @@ def unreached_weights(body: ir.Graph) -> Counter[str]:
     return Counter(
         node.op_type
         for node in body.all_nodes()
-        if node.op_type in PRODUCTS | _RECURRENT and not (node.graph is body and Layer.of(node))
+        if has_trait(node, Trait.PRODUCT | Trait.RECURRENT)
+        if not (node.graph is body and Layer.of(node))
         if any(x and is_constant(x) and array_of(x).ndim > 1 for x in node.inputs)
     )
 

@@ -16,7 +16,7 @@ import onnx_ir as ir
 
 from tensorkiln import builds
 from tensorkiln.compiler import Observer
-from tensorkiln.graph.families import is_quantizer
+from tensorkiln.graph.traits import Trait, has_trait
 from tensorkiln.rewrite import to_proto
 from tensorkiln.tools import calls
 from tensorkiln.tools.subject import Subject
@@ -36,7 +36,7 @@ def by_layer(
         value
         for node in model.graph
         for value in node.outputs
-        if is_quantizer(node) and value.name in known and value.uses()
+        if has_trait(node, Trait.QUANTIZES) and value.name in known and value.uses()
     ]
     if not layers:
         return None

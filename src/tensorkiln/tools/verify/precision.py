@@ -8,9 +8,8 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from tensorkiln.graph import reference
-from tensorkiln.graph.families import MOVEMENTS, is_quantizer
 from tensorkiln.graph.signatures import subgraphs
+from tensorkiln.graph.traits import Trait, has_trait, is_deterministic
 from tensorkiln.tools.verify.comparison import Precision, coarser
 
 _FLOAT_TYPES = {
@@ -35,7 +34,7 @@ def _follow(graph: ir.Graph, known: dict[ir.Value, Precision]) -> None:
             known.update(dict.fromkeys(body.inputs, _joined(sources)))
             _follow(body, known)
             sources += [known[value] for value in body.outputs if value in known]
-        if not reference.is_deterministic(node):
+        if not is_deterministic(node):
             sources.append(Precision(random=True))
         if sources:
             known.update(dict.fromkeys(node.outputs, _after(node, sources)))
@@ -48,9 +47,9 @@ def _after(node: ir.Node, sources: list[Precision]) -> Precision:
     if name == "Cast":
         sources = [*sources, _stored_as(node.attributes.get_int("to"))]
     precision = _joined(sources)
-    if is_quantizer(node):
+    if has_trait(node, Trait.QUANTIZES):
         return dataclasses.replace(precision, quantized=True, steps=True)
-    moves = name in MOVEMENTS or name == "Concat"
+    moves = has_trait(node, Trait.MOVES) or name == "Concat"
     return dataclasses.replace(precision, steps=moves and sources[0].steps)
 
 
