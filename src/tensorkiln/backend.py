@@ -15,7 +15,7 @@ import onnx_ir as ir
 from onnx.backend import base
 
 from tensorkiln import api
-from tensorkiln.errors import Error, InputError, UnsupportedError
+from tensorkiln.errors import Bound, Error, InputError, UnsupportedError
 from tensorkiln.importers import ModelSource, load_model
 from tensorkiln.loops.builder import Result
 from tensorkiln.loops.statements import tensors_read
@@ -29,7 +29,7 @@ from tensorkiln.te.tensor import SMALL, Assembly, Compute, Placeholder
 from tensorkiln.te.traverse import loads
 
 # A bound that the caller does not give grows until the run fits.
-_FIRST_BOUNDS = {"max_size": 16, "max_sequence": 64, "max_string": 256}
+_FIRST_BOUNDS = {Bound.SIZE: 16, Bound.SEQUENCE: 64, Bound.STRING: 256}
 _GROWTH = 4
 _LARGEST_BOUND = 1 << 24
 
@@ -58,7 +58,7 @@ class PreparedModel(base.BackendRep):
                 outputs = self._build(values).run(data)
                 return self._results(*(outputs[name] for name in self._outputs))
             except Error as error:
-                if not self._mend(error, values):
+                if not self._adapt(error, values):
                     self._bounds = bounds
                     raise
 
@@ -81,27 +81,35 @@ class PreparedModel(base.BackendRep):
             self._builds[key] = api.compile(self._source, **options)
         return self._builds[key]
 
-    def _mend(self, error: Error, values: Mapping[str, Any]) -> bool:
-        """Do what the error asks for, if that can be done: bind inputs, or raise a bound."""
+    def _adapt(self, error: Error, values: Mapping[str, Any]) -> bool:
+        """Bind inputs or raise a bound, if that avoids the error. Return whether to try again."""
         arrays = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
         if isinstance(error, RefusedNodesError):
-            return any(self._mend(each, values) for each in error.reasons.values() if each)
+            return any(self._adapt(each, values) for each in error.reasons.values() if each)
         if isinstance(error, NotConstantError):
-            needed = _deciders(error.tensor.shape, arrays) or _deciders([error.tensor], arrays)
+            needed = _inputs_behind(error.tensor.shape, arrays) or _inputs_behind(
+                [error.tensor], arrays
+            )
             self.constants += needed
             return bool(needed)
         if isinstance(error, UnboundedSizeError):
-            needed = _deciders([error.size], arrays)
+            needed = _inputs_behind([error.size], arrays)
             # With no input left, the compiler would work out the result itself.
             leaves_data = len(self.constants) + len(needed) < len(values)
             if needed and leaves_data and all(_is_shape_like(arrays[name]) for name in needed):
                 self.constants += needed
                 return True
-        for option, first in _FIRST_BOUNDS.items():
-            if f"--{option.replace('_', '-')}" in str(error) and option not in self._options:
-                self._bounds[option] = self._bounds.get(option, first // _GROWTH) * _GROWTH
-                return self._bounds[option] <= _LARGEST_BOUND
-        return False
+        grown = {
+            bound.value: self._bounds.get(bound.value, 0) * _GROWTH or _FIRST_BOUNDS[bound]
+            for bound in error.bounds
+            if bound.value not in self._options
+        }
+        if not grown:
+            return False
+        # A status does not say which of its checks failed, so the lowest bound grows first.
+        option = min(grown, key=grown.__getitem__)
+        self._bounds[option] = grown[option]
+        return grown[option] <= _LARGEST_BOUND
 
 
 def _plain(value: Any, is_tensor: bool) -> Any:
@@ -124,7 +132,7 @@ def _is_shape_like(array: Any) -> bool:
     return bool(array.ndim <= 1 and array.size <= SMALL)
 
 
-def _deciders(roots: Iterable[Tensor | Dim], inputs: Mapping[str, Any]) -> list[str]:
+def _inputs_behind(roots: Iterable[Tensor | Dim], inputs: Mapping[str, Any]) -> list[str]:
     """The inputs whose elements these tensors and sizes are computed from."""
     seen: dict[Tensor | Dim, None] = {}
     stack = list(roots)

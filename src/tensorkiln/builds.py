@@ -47,7 +47,7 @@ def machine_for(target: str, threads: int, exact: bool) -> Machine:
         raise ModelError(f"threads must be a whole number from 1 to {_MOST_THREADS}")
     chosen = targets.resolve(target)
     if threads > 1 and chosen.is_bare:
-        raise ModelError(f"{chosen.name} has no threads. Compile for one.")
+        raise ModelError(f"{chosen.name} has no threads", "Compile for one.")
     return Machine(chosen, threads, exact)
 
 

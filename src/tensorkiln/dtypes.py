@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.errors import Bound, ModelError, UnsupportedError
 
 Array: TypeAlias = NDArray[Any]
 
@@ -181,8 +181,9 @@ def as_strings(array: Array, dtype: DType) -> Array:
     longest = max((len(utf8(text)) for text in texts), default=0)
     if longest > dtype.max_string:
         raise ModelError(
-            f"a string has {longest} bytes, and there is room for {dtype.max_string}. "
-            f"Compile with --max-string {longest} (max_string={longest})."
+            f"a string has {longest} bytes, and there is room for {dtype.max_string}",
+            f"Compile with --max-string {longest} (max_string={longest}).",
+            bounds=[Bound.STRING],
         )
     return np.array(texts, object).reshape(array.shape)
 

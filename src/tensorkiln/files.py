@@ -32,7 +32,7 @@ def replacing(
     """
     folder = path.parent
     if path.name in ("", ".."):
-        raise InputError(f"{path} is a folder. Name a file for the output.")
+        raise InputError(f"{path} is a folder", "Name a file for the output.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as temporary:
@@ -47,7 +47,7 @@ def replacing(
             _swap(folder, sorted({*files, *replaced, *unverified}), new, old)
     except OSError as error:
         raise InputError(
-            f"cannot write to {folder}: {error.strerror or error}. Choose another place."
+            f"cannot write to {folder}: {error.strerror or error}", "Choose another place."
         ) from error
 
 
@@ -62,7 +62,7 @@ def _make_way(
         place, is_written = folder / file, file in files
         if not place.is_file():
             if is_written and place.exists():
-                raise InputError(f"{place} is a folder or a device. Name a file for the output.")
+                raise InputError(f"{place} is a folder or a device", "Name a file for the output.")
         elif (
             (seal is not None and seal.covers(place))
             or (is_written and _starts_with(new / file, place))
@@ -74,7 +74,8 @@ def _make_way(
         elif is_written:
             raise InputError(
                 f"{place} was not written by Tensorkiln, or has been changed since, and would be "
-                "replaced. Move or delete it, or choose another name for the output."
+                "replaced",
+                "Move or delete it, or choose another name for the output.",
             )
     return unchanged, unverified
 
@@ -127,7 +128,7 @@ def _swap(folder: Path, files: list[str], new: Path, old: Path) -> None:
 def refuse_overwriting(output: Path, inputs: Iterable[str | os.PathLike[str] | None]) -> None:
     for source in inputs:
         if source and output.exists() and Path(source).exists() and output.samefile(source):
-            raise InputError(f"{output} is also an input. Choose another name for the output.")
+            raise InputError(f"{output} is also an input", "Choose another name for the output.")
 
 
 def bytes_in(text: str) -> int | None:

@@ -20,8 +20,8 @@ class Limit:
         """`subject` starts the message: "the graph has"."""
         if count > self.most:
             shown = f"{count:,}" if count < 1 << 64 else f"over 2**{count.bit_length() - 1}"
-            message = f"{subject} {shown} {self.unit}, and the limit is {self.most:,}. {remedy}"
-            raise ModelError(message.strip())
+            cause = f"{subject} {shown} {self.unit}, and the limit is {self.most:,}"
+            raise ModelError(cause, remedy)
 
 
 @dataclass

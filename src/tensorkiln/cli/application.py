@@ -39,6 +39,7 @@ _COMMANDS: Sequence[Callable[..., None]] = (
     listing.targets,
     caching.cache,
 )
+_STATUSES = {BudgetError: Status.FAILED, ToolchainError: Status.TOOLCHAIN}
 
 
 def _application(commands: Sequence[Callable[..., None]], **settings: Any) -> typer.Typer:
@@ -97,23 +98,21 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         with terminal.unwinding_on_termination():
             _dispatch(words)
-    except BudgetError as error:
-        _fail(error, str(error), Status.FAILED, words)
     except Error as error:
-        status = Status.TOOLCHAIN if isinstance(error, ToolchainError) else Status.USAGE
-        _fail(error, str(error), status, words)
+        _fail(error, error, _STATUSES.get(error.kind, Status.USAGE), words)
     except MemoryError as error:
-        _fail(error, "out of memory. Use smaller sizes or ranges.", Status.USAGE, words)
+        _fail(error, Error("out of memory", "Use smaller sizes or ranges."), Status.USAGE, words)
     except OSError as error:
         cause = ": ".join(str(part) for part in (error.filename, error.strerror or error) if part)
-        _fail(error, cause, Status.USAGE, words)
+        _fail(error, Error(cause), Status.USAGE, words)
     except Exception as error:
         place = traceback.extract_tb(error.__traceback__)[-1]
-        message = (
+        fault = Error(
             f"a fault in Tensorkiln ({type(error).__name__} at {Path(place.filename).name}:"
-            f"{place.lineno}: {error}). Please report it; TENSORKILN_TRACEBACK=1 shows more."
+            f"{place.lineno}: {error})",
+            "Please report it; TENSORKILN_TRACEBACK=1 shows more.",
         )
-        _fail(error, message, Status.INTERNAL, words)
+        _fail(error, fault, Status.INTERNAL, words)
 
 
 def _dispatch(words: list[str]) -> None:
@@ -124,10 +123,11 @@ def _dispatch(words: list[str]) -> None:
         app(words, prog_name="tensorkiln")
 
 
-def _fail(error: BaseException, message: str, status: Status, words: Sequence[str]) -> NoReturn:
+def _fail(error: BaseException, shown: Error, status: Status, words: Sequence[str]) -> NoReturn:
     if os.environ.get("TENSORKILN_TRACEBACK"):
         print(terminal.printable("".join(traceback.format_exception(error))), file=sys.stderr)
-    terminal.say("error", message)
+    terminal.say("error", str(shown))
     if "--json" in words:
-        terminal.print_json({"error": {"type": type(error).__name__, "message": message}})
+        kind = error.kind if isinstance(error, Error) else type(error)
+        terminal.print_json({"error": shown.as_json() | {"type": kind.__name__}})
     sys.exit(status)

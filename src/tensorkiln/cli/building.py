@@ -162,7 +162,7 @@ def run(
 
     is_compiled = model.is_dir() or model.suffix == ".json"
     if is_compiled and (reference or build != Build()):
-        raise ModelError(f"{model} is compiled already. To change options, give the model file.")
+        raise ModelError(f"{model} is compiled already", "To change options, give the model file.")
     with terminal.observing() as observer:
         if is_compiled:
             outputs, sources = _run_folder(model, inputs, observer)

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 
 from tensorkiln import te
 from tensorkiln.dtypes import BOOL, INDEX, DType, dtype_of
+from tensorkiln.errors import Bound
 from tensorkiln.loops.statements import (
     Assign,
     Block,
@@ -72,10 +73,16 @@ class Builder:
         """`code.store(y[i, j], value)`"""
         self.add(Store(target, _converted(value, target.dtype)))
 
-    def check(self, condition: Operand, message: str, status: Status = Status.INDEX) -> None:
+    def check(
+        self,
+        condition: Operand,
+        message: str,
+        status: Status = Status.INDEX,
+        bound: Bound | None = None,
+    ) -> None:
         holds = as_expr(condition, BOOL)
         if holds is not Const(True, BOOL):
-            self.add(Check(holds, status, message))
+            self.add(Check(holds, status, message, bound))
 
     @contextmanager
     def loop(self, extent: Dim, name: str = "i", parallel: bool = False) -> Iterator[Expr]:

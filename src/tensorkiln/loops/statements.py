@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, Self, TypeAlias
 
+from tensorkiln.errors import Bound
 from tensorkiln.te import Axis, Expr, Status, Tensor, as_index
 from tensorkiln.te.expr import Load, Reduce, Var
 from tensorkiln.te.traverse import find, loads
@@ -77,6 +78,8 @@ class Check(Statement):
     condition: Expr
     status: Status
     message: str
+    # The option that would relax the condition.
+    bound: Bound | None = None
     expression_fields = ("condition",)
 
 

@@ -13,6 +13,7 @@ import onnx_ir as ir
 from tensorkiln import limits, te
 from tensorkiln.errors import Error, ModelError, UnsupportedError
 from tensorkiln.graph import constant_array, describe, reference
+from tensorkiln.graph.naming import node_name
 from tensorkiln.graph.signatures import NEWEST_OPSET, opset_of, schema_of, subgraphs
 from tensorkiln.graph.traits import is_deterministic
 from tensorkiln.lower import functions, narrow, nodes, ops
@@ -96,7 +97,7 @@ class Lowering:
             if isinstance(error, UnsupportedError) and not self._inlining:
                 self._refused[node] = error
                 raise NotComputedError(describe(node)) from None
-            error.args = (f"{describe(node)}: {error}",)
+            error.locate(describe(node), node_name(node))
             raise
         finally:
             self.region.label = outer

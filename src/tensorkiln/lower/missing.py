@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from tensorkiln.errors import Error, UnsupportedError
 from tensorkiln.graph import describe
-from tensorkiln.graph.naming import operator_name
+from tensorkiln.graph.naming import node_name, operator_name
 
 
 class NotComputedError(Exception):
@@ -19,10 +19,6 @@ class NotComputedError(Exception):
 class RefusedNodesError(UnsupportedError):
     # Why each node is refused. There is no reason if its operator has no definition at all.
     reasons: Mapping[ir.Node, Error | None]
-
-    def __reduce__(self) -> tuple[type[UnsupportedError], tuple[object, ...]]:
-        """Another process gets the message without the graph."""
-        return UnsupportedError, self.args
 
 
 def grouped(reasons: Mapping[ir.Node, Error | None]) -> dict[tuple[str, str | None], list[ir.Node]]:
@@ -34,8 +30,9 @@ def grouped(reasons: Mapping[ir.Node, Error | None]) -> dict[tuple[str, str | No
 
 
 def refusal(reasons: Mapping[ir.Node, Error | None]) -> UnsupportedError:
+    groups = grouped(reasons)
     lines, missing = [], []
-    for (operator, text), nodes in grouped(reasons).items():
+    for (operator, text), nodes in groups.items():
         named = describe(nodes[0]) + f" and {len(nodes) - 1} more" * (len(nodes) > 1)
         if text is None:
             missing.append(f"  {operator}: {named}")
@@ -43,7 +40,10 @@ def refusal(reasons: Mapping[ir.Node, Error | None]) -> UnsupportedError:
             lines.append(f"{named}: {text}")
     if missing:
         lines += ["these operators are not supported:", *sorted(missing)]
-        lines.append("`tensorkiln inspect` gives a remedy for each.")
-    error = RefusedNodesError("\n".join(lines))
+    remedy = "`tensorkiln inspect` gives a remedy for each." if missing else ""
+    node, reason = next(iter(reasons.items()))
+    error = RefusedNodesError("\n".join(lines), remedy, node=node_name(node))
+    if reason is not None and len(groups) == 1:
+        error.cause, error.remedy = reason.cause, reason.remedy
     error.reasons = reasons
     return error

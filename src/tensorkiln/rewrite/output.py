@@ -66,7 +66,7 @@ def save(model: ir.Model, destination: Path, external: bool = False) -> None:
             )
             if reader and not filecmp.cmp(data_file(path), data, shallow=False):
                 raise InputError(
-                    f"{data} holds the weights of {reader}. Choose another name for the output."
+                    f"{data} holds the weights of {reader}", "Choose another name for the output."
                 )
         else:
             path.write_bytes(to_proto(model).SerializeToString())

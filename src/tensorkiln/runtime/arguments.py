@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorkiln.codegen.emit.manifest import DimInfo, PortInfo
 from tensorkiln.dtypes import Array, as_strings
-from tensorkiln.errors import InputError, ModelError
+from tensorkiln.errors import Bound, InputError, ModelError
 
 
 def check_names(given: Collection[str], ports: Sequence[PortInfo]) -> None:
@@ -53,7 +53,9 @@ def as_tensors(value: Any, port: PortInfo) -> list[Array] | None:
     if len(tensors) > held.max_count:
         raise InputError(
             f"the input {port.name!r} has {len(tensors)} tensors, and there is room for "
-            f"{held.max_count}. Compile with --max-sequence {len(tensors)} (max_sequence=)."
+            f"{held.max_count}",
+            f"Compile with --max-sequence {len(tensors)} (max_sequence=).",
+            bounds=[Bound.SEQUENCE],
         )
     ranges = list(zip(held.min_shape, map(int, port.shape), strict=True))
     for shape in (tensor.shape for tensor in tensors):
@@ -73,7 +75,10 @@ def _as_strings(value: Any, port: PortInfo) -> Array:
         raise InputError(f"the input {port.name!r} must be an array of strings")
     try:
         return as_strings(array, port.element_type)
-    except (ModelError, UnicodeError) as error:
+    except ModelError as error:
+        cause = f"in the input {port.name!r}, {error.cause}"
+        raise InputError(cause, error.remedy, bounds=error.bounds) from None
+    except UnicodeError as error:
         raise InputError(f"in the input {port.name!r}, {error}") from None
 
 

@@ -96,8 +96,8 @@ def entry(key: str | None, fill: Callable[[Path], object]) -> Path:
             size = _install(draft, folder)
     except OSError as error:
         raise ToolchainError(
-            f"the build cache in {root} cannot be written: {error.strerror or error}. "
-            "Run `tensorkiln cache --clear`, or set TENSORKILN_CACHE to another folder."
+            f"the build cache in {root} cannot be written: {error.strerror or error}",
+            "Run `tensorkiln cache --clear`, or set TENSORKILN_CACHE to another folder.",
         ) from error
     _used(folder)
     with suppress(OSError):

@@ -15,7 +15,7 @@ from tensorkiln.codegen import targets
 from tensorkiln.codegen.emit import Manifest, containers, encoding
 from tensorkiln.codegen.emit.manifest import PortInfo
 from tensorkiln.dtypes import Array
-from tensorkiln.errors import InputError
+from tensorkiln.errors import Bound, InputError
 from tensorkiln.runtime import arguments, cache, notebook, webassembly
 from tensorkiln.runtime.guest import Guest, Image
 from tensorkiln.runtime.memory import Memory
@@ -157,7 +157,7 @@ class Model:
         """Run the C, and give all the sizes as it leaves them."""
         dims = self._dims_type(*[sizes.get(name, 0) for name in self._dims]) if self._dims else None
         if status := workspace.run(dims, arrays):
-            raise InputError(self._explain(status))
+            raise self._failure(status)
         return dict(zip(self._dims, dims, strict=True)) if dims else sizes
 
     def _call_remembering(
@@ -188,11 +188,12 @@ class Model:
             results.append(output.reshape(shape) if port.varies else output)
         return results
 
-    def _explain(self, status: int) -> str:
+    def _failure(self, status: int) -> InputError:
         error = next(error for error in self._manifest.errors if error.code == status)
         shown = error.checks[:_MOST_CHECKS_SHOWN]
         more = ["and others"] * (len(error.checks) > len(shown))
-        return "\n  ".join([f"{error.meaning}. The model requires:", *shown, *more])
+        cause = "\n  ".join([f"{error.meaning}. The model requires:", *shown, *more])
+        return InputError(cause, bounds=map(Bound, error.bounds))
 
 
 def _room_for(port: PortInfo, manifest: Manifest) -> tuple[int | tuple[int, ...], np.dtype[Any]]:

@@ -20,6 +20,7 @@ from tensorkiln.runtime.toolchain import Toolchain, first_compiler, ziglang
 SUPPORT = Path(__file__).with_name("support")
 # QEMU's clock advances by 2^7 ns with each instruction, which is several ticks of any counter.
 _ICOUNT_SHIFT = 7
+_ADDRESS_SPACE = 1 << 32
 # WASI gives the headers and the mathematics of a C library. None of its system calls is linked.
 _WASI = "--target=wasm32-wasi"
 
@@ -47,8 +48,8 @@ class Platform(ABC):
         if found := first_compiler(self.variable, *self.compilers):
             return found
         raise ToolchainError(
-            f"no C compiler for {self.target.name} was found. "
-            f"Run {self.get_compiler}, or set {self.variable}."
+            f"no C compiler for {self.target.name} was found",
+            f"Run {self.get_compiler}, or set {self.variable}.",
         )
 
     @property
@@ -57,8 +58,8 @@ class Platform(ABC):
         if found := shutil.which(self.runner):
             return found
         raise ToolchainError(
-            f"running code for {self.target.name} here takes {self.runner}, which was not found. "
-            f"Run {self.get_runner}."
+            f"running code for {self.target.name} here takes {self.runner}, which was not found",
+            f"Run {self.get_runner}.",
         )
 
     @property
@@ -138,18 +139,22 @@ class CortexM(Platform):
             f"-DNANOSECONDS_PER_TICK={10**9 // board.hertz}",
             f"-DICOUNT_SHIFT={_ICOUNT_SHIFT}",
             f"-Wl,--defsym=board_memory={board.memory:#x}",
-            f"-Wl,--defsym=board_bytes={board.megabytes << 20:#x}",
             *["-T", str(SUPPORT / "cortex_m.ld"), "-nostartfiles", "--specs=nosys.specs"],
         ]
-        port = str(SUPPORT / "cortex_m.c")
+        arguments = [*inputs, str(SUPPORT / "cortex_m.c"), *flags, "-lm", "-o", str(image)]
+
+        def link_within(size: int) -> None:
+            self.toolchain.run([f"-Wl,--defsym=board_bytes={size:#x}", *arguments], image.parent)
+
         try:
-            self.toolchain.run([*inputs, port, *flags, "-lm", "-o", str(image)], image.parent)
-        except ToolchainError as error:
-            if "exceeds the board" not in str(error):
-                raise
+            link_within(board.megabytes << 20)
+        except ToolchainError:
+            # This fails too, unless size was the only problem.
+            link_within(_ADDRESS_SPACE - 1)
             raise ToolchainError(
                 f"the model does not fit the {board.megabytes} MB of the emulated board "
-                f"({board.name}). Quantize it, or compile it for smaller sizes."
+                f"({board.name})",
+                "Quantize it, or compile it for smaller sizes.",
             ) from None
 
     def command(self, image: Path) -> list[str]:

@@ -53,7 +53,7 @@ def tuning_record(manifest: Manifest) -> str:
 
 def require_files(folder: Path, files: Iterable[str]) -> None:
     if missing := [file for file in files if not (folder / file).is_file()]:
-        raise ModelError(f"{folder / missing[0]} is missing. Compile the model again.")
+        raise ModelError(f"{folder / missing[0]} is missing", "Compile the model again.")
 
 
 def _models_in(folder: Path) -> dict[str, Manifest]:
@@ -69,8 +69,8 @@ def _refuse_shared_files(manifest: Manifest, models: Mapping[str, Manifest], fol
         shared = set(manifest.files) & set(other.files) - {_BUILD_FILE}
         if shared and name != manifest.name:
             raise InputError(
-                f"{folder / min(shared)} belongs to the model {name}. "
-                "Choose another folder or --name."
+                f"{folder / min(shared)} belongs to the model {name}",
+                "Choose another folder or --name.",
             )
 
 
@@ -98,8 +98,8 @@ def _needs_build_file(path: Path, manifest: Manifest, models: Mapping[str, Manif
     if set(_library(manifest).splitlines()) <= set(text.splitlines()):
         return False
     raise InputError(
-        f"{path} has been changed, and this build needs a new one. Move it away, or delete its "
-        "first line to maintain it yourself."
+        f"{path} has been changed, and this build needs a new one",
+        "Move it away, or delete its first line to maintain it yourself.",
     )
 
 

@@ -94,8 +94,8 @@ class Toolchain:
         if done.returncode != 0:
             diagnostics = "\n".join(done.stderr.splitlines()[:_LINES_OF_DIAGNOSTICS])
             raise ToolchainError(
-                f"the C compiler ({shlex.join(self.command)}) failed. "
-                f"Set {self.variable} to use another.\n{diagnostics}"
+                f"the C compiler ({shlex.join(self.command)}) failed:\n{diagnostics}",
+                f"Set {self.variable} to use another.",
             )
         return done.stdout
 
@@ -112,7 +112,7 @@ def find_toolchain() -> Toolchain:
     if found := first_compiler("CC", ["cc"], ["gcc"], ["clang"], ziglang()):
         return found
     raise ToolchainError(
-        "no C compiler was found. Install gcc or clang, set CC, or run `pip install ziglang`."
+        "no C compiler was found", "Install gcc or clang, set CC, or run `pip install ziglang`."
     )
 
 
@@ -131,7 +131,9 @@ def first_compiler(variable: str, *commands: Sequence[str]) -> Toolchain | None:
         if words and (program := shutil.which(words[0])):
             return _identify((str(Path(program).absolute()), *words[1:], *extra), variable)
     if chosen:
-        raise ToolchainError(f"{variable} is {chosen!r}, which was not found. Correct or unset it.")
+        raise ToolchainError(
+            f"{variable} is {chosen!r}, which was not found", "Correct or unset it."
+        )
     return None
 
 
@@ -146,6 +148,6 @@ def _identify(command: tuple[str, ...], variable: str) -> Toolchain:
         done = subprocess.run([*command, "--version"], capture_output=True, text=True)
     except OSError as error:
         raise ToolchainError(
-            f"{command[0]} does not start: {error}. Set {variable} to another."
+            f"{command[0]} does not start: {error}", f"Set {variable} to another."
         ) from None
     return Toolchain(command, done.stdout.partition("\n")[0], variable)

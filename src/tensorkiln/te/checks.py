@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from tensorkiln.dtypes import BOOL, INDEX, INT64
-from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.errors import Bound, ModelError, UnsupportedError
 from tensorkiln.te import index, reductions
 from tensorkiln.te.expr import Axis, Const, Dim, Expr, Operand, Size, is_op
 from tensorkiln.te.known import unfolded
@@ -39,7 +39,9 @@ class UnboundedSizeError(ModelError):
 
     def __init__(self, size: Dim) -> None:
         super().__init__(
-            "only the data decides one of its sizes. Bound it with --max-size N (max_size=N)."
+            "only the data decides one of its sizes",
+            "Bound it with --max-size N (max_size=N).",
+            bounds=[Bound.SIZE],
         )
         self.size = size
 
@@ -49,6 +51,7 @@ class Requirement:
     condition: Expr
     status: Status
     message: str
+    bound: Bound | None = None
 
 
 @dataclass
@@ -85,13 +88,18 @@ def _trace(reason: str) -> Trace:
     return _current.get()
 
 
-def require(condition: Operand, message: str, status: Status = Status.SHAPE) -> None:
-    """Refuse the model, or stop the run, unless the condition holds. `message` says what must."""
+def require(
+    condition: Operand, message: str, status: Status = Status.SHAPE, bound: Bound | None = None
+) -> None:
+    """Refuse the model, or stop the run, unless the condition holds.
+
+    `message` states the condition. `bound` is the option that would relax it.
+    """
     holds = as_expr(condition, BOOL)
     if not isinstance(holds, Const):
-        _trace(message).events.append(Requirement(holds, status, message))
+        _trace(message).events.append(Requirement(holds, status, message, bound))
     elif not holds.value:
-        raise ModelError(message)
+        raise ModelError(message, bounds=[bound] if bound else [])
 
 
 def require_equal(a: Dim, b: Dim, what: str) -> None:
@@ -103,12 +111,14 @@ def require_all(
     condition: Callable[..., Expr],
     message: str,
     status: Status = Status.INDEX,
+    bound: Bound | None = None,
 ) -> None:
     """Require `condition(i, j, ...)` at every position of `shape`."""
     axes = [Axis("k", extent) for extent in shape]
     each = as_expr(condition(*axes), BOOL)
     if each is not Const(True, BOOL):
-        require(compute((), lambda: reductions.all(each, axes), "valid")[()], message, status)
+        valid = compute((), lambda: reductions.all(each, axes), "valid")
+        require(valid[()], message, status, bound)
 
 
 def size(value: Dim, bound: int | None = None, name: str = "size") -> Dim:
@@ -137,17 +147,18 @@ def size(value: Dim, bound: int | None = None, name: str = "size") -> Dim:
         if not isinstance(argument, Const)
     }
     least, most = value_range(formula, facts)
-    most, remedy = min(most, math.inf if bound is None else bound), ""
+    most, option = min(most, math.inf if bound is None else bound), None
     if most >= LARGEST_SIZE:
         if trace.max_size is None:
             raise UnboundedSizeError(value)
-        most, remedy = trace.max_size, "; raise --max-size"
+        most, option = trace.max_size, Bound.SIZE
     limit = int(max(most, 0))
     floor = 0 if formula.reads_memory else int(max(min(least, limit - 1), 0))
     # Compared in its own type, which may be wider than the target's indices.
     wide = number if number.dtype is INDEX else cast(number, INT64)
     require(wide >= floor, f"a size must be at least {floor}")
-    require(wide <= limit, f"a size must be at most {limit}{remedy}", Status.CAPACITY)
+    remedy = f"; raise {option.flag}" if option else ""
+    require(wide <= limit, f"a size must be at most {limit}{remedy}", Status.CAPACITY, option)
     if limit == 0:
         return 0
     symbol = Size(name, floor, limit, definition=index.as_index(number))

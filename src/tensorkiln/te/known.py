@@ -18,8 +18,8 @@ class NotConstantError(UnsupportedError):
 
     def __init__(self, tensor: Tensor, what: str) -> None:
         super().__init__(
-            f"{what} must be known at compile time. If it comes from an input, fix that "
-            "with --const NAME=VALUE (consts={NAME: VALUE})."
+            f"{what} must be known at compile time",
+            "If it comes from an input, fix that with --const NAME=VALUE (consts={NAME: VALUE}).",
         )
         self.tensor = tensor
 

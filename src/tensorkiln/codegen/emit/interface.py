@@ -84,8 +84,15 @@ class Interface:
     def errors(self) -> list[ErrorInfo]:
         checks = [each for each in statements(self.program.body) if isinstance(each, Check)]
         messages = dict.fromkeys((check.status, check.message) for check in checks)
+        bounds = sorted({(check.status, check.bound.value) for check in checks if check.bound})
         return [
-            ErrorInfo(code.name, code.value, meaning, [text for x, text in messages if x is code])
+            ErrorInfo(
+                code.name,
+                code.value,
+                meaning,
+                [text for x, text in messages if x is code],
+                [option for x, option in bounds if x is code],
+            )
             for code, meaning in _MEANINGS.items()
         ]
 

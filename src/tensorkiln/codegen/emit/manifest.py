@@ -82,6 +82,8 @@ class ErrorInfo:
     meaning: str
     # What each check that can return this code requires.
     checks: list[str]
+    # The options that would relax some of those checks, such as "max_size".
+    bounds: list[str] = dataclasses.field(default_factory=list)
 
 
 @dataclass(frozen=True)

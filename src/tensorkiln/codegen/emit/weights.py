@@ -29,7 +29,7 @@ def stay_in_a_file(program: Program, mode: str | None) -> bool:
         raise ModelError(f"weights must be one of {', '.join(MODES)}")
     size = sum(each.nbytes for each in tensors_used(program.body) if isinstance(each, Weights))
     if size > LARGEST_LINKED and mode not in (None, "file"):
-        raise ModelError(f"{size:,} bytes of weights are too many to link. Use --weights file.")
+        raise ModelError(f"{size:,} bytes of weights are too many to link", "Use --weights file.")
     return size > LARGEST_LINKED or mode == "file"
 
 

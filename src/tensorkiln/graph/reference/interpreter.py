@@ -69,7 +69,9 @@ class Interpreter:
         except (Error, RecursionError):
             raise
         except Exception as error:  # NumPy and `onnx.reference` raise every kind
-            raise _explained(error, node, inputs) from error
+            explained = _explained(error, node, inputs)
+            explained.node = _name(node)
+            raise explained from error
 
     def unknown_nodes(self, node: ir.Node) -> Iterator[ir.Node]:
         """The node if it cannot be evaluated, and all such nodes in its subgraphs."""

@@ -55,9 +55,11 @@ def _translated(content: bytes, label: str) -> tuple[ir.Model, Graph]:
     try:
         own = _main_graph(graph)
     except ModelError as error:
-        raise ModelError(f"{label} is not valid: {error}") from error
+        error.locate(f"{label} is not valid")
+        raise
     except UnsupportedError as error:
-        raise UnsupportedError(f"{label} is not supported: {error}") from error
+        error.locate(f"{label} is not supported")
+        raise
     return builder.model(as_metadata(own)), graph
 
 
@@ -122,7 +124,8 @@ def _fill(graph: Graph, subgraph: Subgraph) -> None:
         try:
             _apply(graph, TRANSLATIONS.get(operator.kind, _AS_IT_IS))
         except (ModelError, UnsupportedError) as error:
-            raise type(error)(f"in {where}, {error}") from error
+            node = operator.outputs[0].name if operator.outputs else None
+            raise error.kind(f"in {where}, {error.cause}", error.remedy, node=node) from error
         # A translation takes the right number and ranks of tensors for granted.
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             raise ModelError(f"{where} has tensors or options that do not fit it") from error

@@ -77,7 +77,7 @@ class Region(Builder):
                 yield
                 self.flush()
         except Error as error:
-            error.args = (f"{label}: {error}",)
+            error.locate(label)
             raise
         finally:
             self.label = outer
@@ -178,7 +178,7 @@ class Region(Builder):
                 self.scope.sizes.append(event)
             elif not self._has(event.condition):
                 message = f"{self.label}: {event.message}"
-                self.add(Check(self.value(event.condition), event.status, message))
+                self.add(Check(self.value(event.condition), event.status, message, event.bound))
                 self.scope.written.add(event.condition)
         trace.events.clear()
 

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 from tensorkiln import te
 from tensorkiln.dtypes import BOOL, INT32, INT64
-from tensorkiln.errors import UnsupportedError
+from tensorkiln.errors import Bound, UnsupportedError
 from tensorkiln.loops.statements import For
 from tensorkiln.lower.flow.forms import Form, is_older
 from tensorkiln.lower.flow.region import Region, Scope
@@ -166,7 +166,8 @@ class _Loop:
             if limit < te.upper(self._trips):
                 remedy = "; raise --max-size" * bool(stacks)
                 message = f"it must run at most {limit} times{remedy}"
-                te.require(te.as_index(self._iteration) < limit, message, Status.CAPACITY)
+                bound = Bound.SIZE if stacks else None
+                te.require(te.as_index(self._iteration) < limit, message, Status.CAPACITY, bound)
                 region.flush()
             for stack, row in zip(stacks, step.rows, strict=True):
                 stack.write(row, self._iteration)

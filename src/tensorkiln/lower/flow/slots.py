@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from tensorkiln import te
 from tensorkiln.dtypes import DType
+from tensorkiln.errors import Bound
 from tensorkiln.loops.builder import Result
 from tensorkiln.loops.statements import Let, Statement, statements, tensors_read
 from tensorkiln.lower.flow.forms import Form, is_older
@@ -22,9 +23,13 @@ class Slot:
     """Holds one tensor at a time, in a corner of `memory`, so strides stay as sizes change."""
 
     def __init__(
-        self, dtype: DType, extents: Sequence[Extent], name: str, remedy: str = "--max-size"
+        self, dtype: DType, extents: Sequence[Extent], name: str, limit: Bound | str = Bound.SIZE
     ) -> None:
-        self.extents, self._remedy = tuple(extents), remedy
+        """`limit` is what to raise if a tensor does not fit: an option, or a description."""
+        self.extents = tuple(extents)
+        self._remedy, self._bound = (
+            (limit.flag, limit) if isinstance(limit, Bound) else (limit, None)
+        )
         self.memory = Mutable(room_for(extents), dtype, name)
         self.spans = {axis: span for axis, span in enumerate(extents) if isinstance(span, Span)}
         self.sizes = {axis: Var("extent") for axis in self.spans}
@@ -50,7 +55,7 @@ class Slot:
         with tracing() as trace:
             for axis, span in self.spans.items():
                 message = f"a size must be at most {span.hi}; raise {self._remedy}"
-                te.require(shape[axis] <= span.hi, message, Status.CAPACITY)
+                te.require(shape[axis] <= span.hi, message, Status.CAPACITY, self._bound)
         region.replay(trace)
 
     def write(self, region: Region, value: Tensor) -> None:
@@ -65,8 +70,8 @@ class Variable:
 
     def __init__(self, form: Form, name: str) -> None:
         self.form = form
-        remedy = "--max-size" if form.count is None else "--max-sequence"
-        self.slots = [Slot(dtype, extents, name, remedy) for dtype, extents in form.parts]
+        bound = Bound.SIZE if form.count is None else Bound.SEQUENCE
+        self.slots = [Slot(dtype, extents, name, bound) for dtype, extents in form.parts]
 
     def declare(self, region: Region) -> None:
         for slot in self.slots:

@@ -11,6 +11,7 @@ from typing import TypeAlias
 
 from tensorkiln import te
 from tensorkiln.dtypes import INT64, DType
+from tensorkiln.errors import Bound
 from tensorkiln.te import Dim, Expr, Status, Tensor
 from tensorkiln.te.known import NotConstantError
 from tensorkiln.te.tensor import Assembly
@@ -164,7 +165,11 @@ class TensorList:
     def _require_at_most(self, axis: int, limit: int) -> None:
         message = f"a size must be at most {limit}; raise --max-size"
         te.require_all(
-            [self.count], lambda n: self.size(n, axis) <= limit, message, Status.CAPACITY
+            [self.count],
+            lambda n: self.size(n, axis) <= limit,
+            message,
+            Status.CAPACITY,
+            Bound.SIZE,
         )
 
 

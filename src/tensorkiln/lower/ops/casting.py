@@ -14,6 +14,7 @@ from tensorkiln.dtypes import (
     dtype_of,
     type_info,
 )
+from tensorkiln.errors import Bound
 from tensorkiln.lower.ops.axes import require_choice
 from tensorkiln.lower.ops.broadcasting import elementwise
 from tensorkiln.lower.ops.registry import operator
@@ -68,7 +69,11 @@ def cast(x: Tensor, *, to: int, saturate: bool = True, round_mode: str = "up") -
         te.require_all(x.shape, lambda *i: strings.is_number(x[i]), message, Status.VALUE)
     if dtype.is_string:
         needed = _FLOAT_BYTES if x.dtype.is_float else _INTEGER_BYTES
-        te.require(dtype.max_string >= needed, f"a number as text needs --max-string {needed}")
+        te.require(
+            dtype.max_string >= needed,
+            f"a number as text needs --max-string {needed}",
+            bound=Bound.STRING,
+        )
     return elementwise(lambda value: convert(value, dtype, saturate, round_mode), x)
 
 

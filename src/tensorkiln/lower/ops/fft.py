@@ -31,7 +31,8 @@ def fft(x: Tensor, sign: int) -> Tensor:
     if not limits.table_allowance().spend(_BYTES_A_POINT * te.upper(n)):
         raise UnsupportedError(
             f"the tables for a transform of {te.upper(n):,} points would pass the limit on "
-            "constants. Transform shorter frames, or bound the length more tightly."
+            "constants",
+            "Transform shorter frames, or bound the length more tightly.",
         )
     if not isinstance(n, int):
         return _by_convolution(x, sign)

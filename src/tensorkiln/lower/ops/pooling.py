@@ -58,7 +58,8 @@ def average_pool(
     if count_include_pad and geometry.get("ceil_mode") and any(map(_is_disputed, window.slides)):
         raise UnsupportedError(
             "its last dilated window reaches past the padding, and ONNX's own test and ONNX "
-            "Runtime divide such a sum differently. State the padding in pads, without ceil_mode."
+            "Runtime divide such a sum differently",
+            "State the padding in pads, without ceil_mode.",
         )
     source = window.pad(x, 0)
 

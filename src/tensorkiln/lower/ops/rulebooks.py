@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tensorkiln import te
+from tensorkiln.errors import Bound
 from tensorkiln.loops import Procedure
 from tensorkiln.lower.ops.selection import counted
 from tensorkiln.te import Dim, Expr, Status, Tensor
@@ -130,7 +131,7 @@ def reached_sites(sites: Sites, slides: Sequence[Slide], limit: int | None) -> S
     bound = min(te.upper(most), math.prod(grid))
     if limit is not None and limit < bound:
         message = f"at most {limit} sites may become active; raise output_bound or --max-size"
-        code.check(distinct <= limit, message, Status.CAPACITY)
+        code.check(distinct <= limit, message, Status.CAPACITY, Bound.SIZE)
         bound = limit
     return Sites(grid, counted(code, distinct, bound, "sites"), keys)
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 from tensorkiln import te
 from tensorkiln.dtypes import BOOL, INT32, INT64, DType, from_utf8, utf8
+from tensorkiln.errors import Bound
 from tensorkiln.loops import Builder, Procedure
 from tensorkiln.lower.ops.axes import require_choice
 from tensorkiln.lower.ops.broadcasting import broadcast_shapes, elementwise, read
@@ -43,7 +44,9 @@ def string_concat(a: Tensor, b: Tensor) -> Tensor:
     def fits(*i: Expr) -> Expr:
         return strings.length(read(a, i)) + strings.length(read(b, i)) <= a.dtype.max_string
 
-    te.require_all(broadcast_shapes(a.shape, b.shape), fits, _too_long(a.dtype), Status.CAPACITY)
+    te.require_all(
+        broadcast_shapes(a.shape, b.shape), fits, _too_long(a.dtype), Status.CAPACITY, Bound.STRING
+    )
     return elementwise(strings.concat, a, b)
 
 
@@ -124,7 +127,7 @@ def _recased(x: Tensor, change: Callable[[str], str]) -> Tensor:
             place = find(code, olds, character)
             new = code.let("changed", te.where(place >= 0, news[place], character))
             fits = strings.length(result) + strings.width(new) <= x.dtype.max_string
-            code.check(fits, _too_long(x.dtype), Status.CAPACITY)
+            code.check(fits, _too_long(x.dtype), Status.CAPACITY, Bound.STRING)
             code.assign(result, strings.append(result, new))
         code.store(y[i], result)
     return y

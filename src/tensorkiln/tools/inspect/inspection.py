@@ -86,8 +86,7 @@ class Inspection:
             del document[key]
         costs = document.pop("costs") or dict.fromkeys(x.name for x in dataclasses.fields(Costs))
         if self.error is not None:
-            kind = UnsupportedError if isinstance(self.error, UnsupportedError) else ModelError
-            document["error"] = {"type": kind.__name__, "message": str(self.error)}
+            document["error"] = self.error.as_json()
         return {"compiles": self.error is None, **costs, **document}
 
 

@@ -46,8 +46,8 @@ def add_quantization_error(found: Inspection, subject: Subject, original: Path, 
     found.quantization = layer_noise(original, subject.path, data, subject.observer)
     if not found.quantization:
         raise ModelError(
-            f"{subject.path} and {original} share no tensor's name. "
-            "Give the float model that this one was quantized from."
+            f"{subject.path} and {original} share no tensor's name",
+            "Give the float model that this one was quantized from.",
         )
 
 

@@ -19,8 +19,8 @@ from tensorkiln.tools.support import supported_operators
 _EXPORT_AGAIN = "The exporter left a PyTorch operator in the graph. Try `tensorkiln export`."
 _OUTSIDE = "Do this step in the caller, and cut it from the model with onnx.utils.extract_model."
 
-# By the start of the operator's full name.
-_KNOWN_CAUSES = {
+# The remedy for each prefix of an operator's full name.
+_REMEDIES = {
     ("com.microsoft.nchwc.", "com.ms.internal.", "com.microsoft.EPContext"): (
         "ONNX Runtime made this node for one machine. Use the model from before it was optimized."
     ),
@@ -46,7 +46,7 @@ class Unsupported:
 def refused_nodes(model: ir.Model, error: Error) -> Mapping[ir.Node, Error | None]:
     if isinstance(error, RefusedNodesError):
         return error.reasons
-    # Something else failed first, but the operators' names tell most of it.
+    # Compiling failed before lowering, so list the operators that have no definition.
     return {
         node: None
         for node in model.graph.all_nodes()
@@ -59,13 +59,12 @@ def explain(
 ) -> list[Unsupported]:
     since = {(each.domain, each.name): each.since for each in supported_operators()}
     entries = []
-    for (operator, reason), nodes in grouped(reasons).items():
-        if reason is None:
+    for (operator, _), nodes in grouped(reasons).items():
+        if (reason := reasons[nodes[0]]) is None:
             cause, remedy = _about_undefined(nodes[0], opset_of(nodes[0], opsets), since)
         else:
-            # A message states the cause, and then the remedy if it has one of its own.
-            cause, _, remedy = reason.partition(". ")
-            remedy = remedy or f"Export the model without that. Or {_own_definition(nodes[0])}"
+            general = f"Export the model without that. Or {_own_definition(nodes[0])}"
+            cause, remedy = reason.cause, reason.remedy or general
         entries.append(Unsupported(operator, list(map(node_name, nodes)), cause, remedy))
     return entries
 
@@ -77,7 +76,7 @@ def _about_undefined(
         remedy = f"Export the model with opset {first} or later."
         return f"it is supported from opset {first} on, and the model has {opset}", remedy
     name = operator_name(node)
-    advice = next((text for starts, text in _KNOWN_CAUSES.items() if name.startswith(starts)), "")
+    advice = next((text for starts, text in _REMEDIES.items() if name.startswith(starts)), "")
     standard = {known.lower(): known for domain, known in since if not domain}
     close = difflib.get_close_matches(node.op_type.lower(), standard, n=1, cutoff=0.85)
     if close and not advice:
@@ -87,7 +86,7 @@ def _about_undefined(
 
 
 def _own_definition(node: ir.Node) -> str:
-    """With the first two lines of a function that fits the node."""
+    """Advice to write a plugin, with a function signature that fits the node."""
     parameters = [f"x{number}" for number in range(len(node.inputs))]
     keywords = [x for x in node.attributes if x.isidentifier() and not keyword.iskeyword(x)]
     parameters += ["*", *keywords] if keywords else []

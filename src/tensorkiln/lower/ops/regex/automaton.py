@@ -30,7 +30,7 @@ class Automaton:
 
 def _require_small(states: int) -> None:
     if states > _MOST_STATES:
-        raise UnsupportedError(f"the pattern needs more than {_MOST_STATES} states. Simplify it.")
+        raise UnsupportedError(f"the pattern needs more than {_MOST_STATES} states", "Simplify it.")
 
 
 def _holds(kind: str, before: Neighbour, after: Neighbour) -> bool:

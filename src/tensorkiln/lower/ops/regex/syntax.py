@@ -166,7 +166,8 @@ class _Parser:
         if name not in characters.categories():
             raise UnsupportedError(
                 f"the pattern names {name!r}, but of Unicode's classes only the general "
-                "categories, such as L and Nd, are supported. Write it as ranges."
+                "categories, such as L and Nd, are supported",
+                "Write it as ranges.",
             )
         return self._cased(characters.categories()[name], (found[1] == "P") != bool(found[2]))
 
