@@ -40,6 +40,7 @@ def runnable(model, folder):
     shutil.copytree(model.folder, folder, dirs_exist_ok=True)
     header = folder / f"{model.manifest.name}_kernels.h"
     text = re.sub(r"defined\(__AVX512\w+\)", "1", header.read_text())
+    text = re.sub(r"HAS_BUILTIN\(__builtin_ia32\w+\)", "0", text)
     header.write_text(text.replace("<immintrin.h>", f'"{Path(__file__).with_name("avx512.h")}"'))
     flags = [*targets.resolve("x86-64-v3").cflags, "-Wno-psabi"]
     return Model(folder, dataclasses.replace(model.manifest, target="x86-64-v3", cflags=flags))

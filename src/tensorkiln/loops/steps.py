@@ -5,11 +5,14 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 from tensorkiln import te
 from tensorkiln.loops.statements import Nest
 from tensorkiln.te import Axis, Dim, Expr, index
 from tensorkiln.te.expr import Reduce, is_op
+from tensorkiln.te.reductions import neutral
+from tensorkiln.te.tensor import points
 from tensorkiln.te.traverse import rewrite, substitute, walk
 
 
@@ -75,6 +78,37 @@ def coalesce(nest: Nest, keep: Sequence[Axis] = ()) -> Nest:
 
 def drop_unit_axes(nest: Nest) -> Nest:
     return at(nest, {axis: 0 for axis in nest.axes if axis.extent == 1})
+
+
+@dataclass(frozen=True)
+class Runs:
+    """Axes cut into runs: `outer` counts them, and `inner` runs through one."""
+
+    outer: Sequence[Axis]
+    inner: Sequence[Axis]
+    # If an axis had to be split: its value in terms of the new ones.
+    positions: Mapping[Axis, Expr]
+
+    @classmethod
+    def of(cls, axes: Sequence[Axis], length: int) -> Runs:
+        """Runs of between half and twice `length` points, but for a shorter last one."""
+        first = next(n for n in range(1, len(axes) + 1) if points(axes[n:]) <= 2 * length)
+        (*outer, axis), inner = axes[:first], axes[first:]
+        if 2 * points(inner) >= length:
+            return cls(axes[:first], inner, {})
+        wanted = length // points(inner)
+        near = sorted(range(wanted // 2, 2 * wanted + 1), key=lambda size: abs(size - wanted))
+        whole = (size for size in near if size % 4 == 0 and index.exact_quotient(axis.extent, size))
+        size = next(whole, wanted) if isinstance(axis.extent, int) else wanted
+        run = Axis("run", te.ceildiv(axis.extent, size))
+        within = Axis(axis.name, te.minimum(axis.extent - run * size, size))
+        return cls([*outer, run], [within, *inner], {axis: run * size + within})
+
+    def nested(self, reduction: Reduce) -> Reduce:
+        """The reduction over the results of each run."""
+        op, term = reduction.op, substitute(reduction.body, self.positions)
+        run = Reduce(op, term, neutral(op, reduction.dtype), self.inner)
+        return Reduce(op, run, reduction.initial, self.outer)
 
 
 def _bound_alike(nest: Nest, pair: tuple[Axis, Axis]) -> bool:

@@ -9,13 +9,18 @@ from tensorkiln import te
 from tensorkiln.loops import steps, vectorize
 from tensorkiln.loops.builder import Builder
 from tensorkiln.loops.sharing import share
-from tensorkiln.loops.statements import Assign, Block, Let, Nest, Statement
+from tensorkiln.loops.statements import Assign, Block, Let, Nest, Statement, map_expressions
 from tensorkiln.loops.vectorize import VECTOR_TYPES, Span
 from tensorkiln.te import Axis, Dim, Expr
 from tensorkiln.te.expr import Reduce, Var, is_op
+from tensorkiln.te.functions import multiply_add
 from tensorkiln.te.reductions import neutral
 from tensorkiln.te.scalar import binary
 from tensorkiln.te.traverse import find, replace, rewrite, substitute, unguarded
+
+# The most terms in one running total, and the length of the runs that a longer sum is cut into.
+# A tile of products has no registers to spare for a second total, so its runs are longer.
+_RUNS, _PRODUCT_RUNS = (128, 64), (1024, 256)
 
 
 def strips(
@@ -145,24 +150,53 @@ def expand_reductions(
 def _accumulate(
     code: Builder, group: Sequence[Reduce], unroll: int, beside: Sequence[Statement]
 ) -> list[Var]:
+    if length := min(filter(None, map(_run_length, group)), default=None):
+        runs = steps.Runs.of(group[0].axes, length)
+        hints = map_expressions(beside, lambda expr: substitute(expr, runs.positions))
+        return _accumulate(code, [runs.nested(each) for each in group], unroll, hints)
     initials = expand_reductions(code, [reduction.initial for reduction in group])
     totals = [
         code.variable("acc", initial, lanes=reduction.lanes)
         for reduction, initial in zip(group, initials, strict=True)
     ]
+
+    def updates(terms: Sequence[Expr]) -> list[Statement]:
+        cells = zip(group, totals, terms, strict=True)
+        return [Assign(total, _step(each.op, term, total)) for each, total, term in cells]
+
+    bodies = [reduction.body for reduction in group]
     looped, unrolled = list(group[0].axes), list[Axis]()
+    if find(Reduce, *bodies):
+        with code.nested(looped):
+            code.add(*share(updates(expand_reductions(code, bodies, unroll, beside))))
+        return totals
     while looped and isinstance(looped[-1].extent, int) and looped[-1].extent <= unroll:
         unroll //= max(looped[-1].extent, 1)
         unrolled.insert(0, looped.pop())
     with code.nested(looped):
-        updates: list[Statement] = []
+        written_out = []
         for position in itertools.product(*[range(te.upper(axis.extent)) for axis in unrolled]):
             point = dict(zip(unrolled, position, strict=True))
-            terms = expand_reductions(code, [substitute(each.body, point) for each in group])
-            for reduction, total, term in zip(group, totals, terms, strict=True):
-                updates.append(Assign(total, binary(reduction.op, term, total)))
-        code.add(*beside, *share(updates))
+            written_out += updates([substitute(body, point) for body in bodies])
+        code.add(*beside, *share(written_out))
     return totals
+
+
+def _run_length(reduction: Reduce) -> int | None:
+    """If a float sum is too long for one running total: how many terms each partial sum takes.
+
+    The error of a running total grows with its terms, and that of nested sums with their depth.
+    """
+    if reduction.op != "add" or not reduction.dtype.is_float:
+        return None
+    longest, run = _PRODUCT_RUNS if is_op(reduction.body, "mul") else _RUNS
+    return run if te.upper(reduction.count) > longest else None
+
+
+def _step(op: str, term: Expr, total: Expr) -> Expr:
+    if op == "add" and is_op(term, "mul") and term.dtype.is_float:
+        return multiply_add(term.args[0], term.args[1], total)
+    return binary(op, term, total)
 
 
 def _move_guards_inside(root: Expr) -> Expr:

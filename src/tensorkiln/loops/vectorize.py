@@ -24,12 +24,13 @@ from tensorkiln.te.traverse import loads, replace, substitute, unguarded, walk
 
 VECTOR_TYPES = (FLOAT32, INT32, UINT32)
 
+_FEWEST_LANES_SHUFFLED = 4
 _VECTOR_CASTS = ({INT32, FLOAT32}, {UINT8, UINT32}, {UINT16, UINT32})
 _COMMON = {"add", "sub", "mul", "min", "max", "lt", "le", "eq", "bitcast"}
 _BITWISE = {"and", "or", "xor", "not"}
 _FLOAT = {"div", "neg", "abs", "smaller", "larger", "sqrt", "exp", "log", "erf", "tanh"}
 _VECTOR_OPERATIONS: dict[DType, set[str]] = {
-    FLOAT32: _COMMON | _FLOAT | {"sin", "cos", "floor", "ceil", "rint", "encode"},
+    FLOAT32: _COMMON | _FLOAT | {"multiply_add", "sin", "cos", "floor", "ceil", "rint", "encode"},
     INT32: _COMMON | _BITWISE | {"decode", "rescale", "saturate"},
     UINT32: _COMMON | _BITWISE,
     BOOL: _BITWISE,
@@ -176,12 +177,21 @@ def across_lanes(reduction: Reduce, lanes: int, ways: int) -> Expr:
         done = te.as_dim(done + step.extent * width * lanes)
     results = []
     if partial:
-        whole = _combined(reduction.op, partial)
-        results.append(_combined(reduction.op, [lane(whole, number) for number in range(lanes)]))
+        results.append(horizontal(reduction.op, _combined(reduction.op, partial), lanes))
     if (rest := Axis("k", axis.extent % lanes)).extent != 0:
         term = substitute(reduction.body, {axis: axis.extent - rest.extent + rest})
         results.append(Reduce(reduction.op, term, identity, [*outer, rest]))
     return _combined(reduction.op, [reduction.initial, *results])
+
+
+def horizontal(op: str, vector: Expr, lanes: int) -> Expr:
+    """The lanes combined into a scalar. C compilers turn each exchange into one shuffle."""
+    width = lanes
+    while width > _FEWEST_LANES_SHUFFLED:
+        width //= 2
+        exchanged = pack([lane(vector, number ^ width) for number in range(lanes)])
+        vector = binary(op, vector, exchanged)
+    return _combined(op, [lane(vector, number) for number in range(width)])
 
 
 def _combined(op: str, terms: Sequence[Expr]) -> Expr:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tensorkiln.errors import ModelError
 from tensorkiln.te.expr import Const, Expr, Operand
-from tensorkiln.te.scalar import binary, unary, unify
+from tensorkiln.te.scalar import apply, as_expr, binary, unary, unify
 
 _LARGEST_MULTIPLIED_POWER = 4
 
@@ -35,6 +35,20 @@ cos = function("cos")
 floor = function("floor")
 ceil = function("ceil")
 rint = function("rint")
+
+
+def multiply_add(a: Expr, b: Operand, c: Operand) -> Expr:
+    """`a * b + c`, with one rounding where the processor has the instruction."""
+    operands = [a, as_expr(b, a.dtype), as_expr(c, a.dtype)]
+    return apply("multiply_add", operands, a.dtype, max(x.lanes for x in operands))
+
+
+def horner(x: Expr, coefficients: Sequence[float]) -> Expr:
+    """The polynomial with these coefficients, the constant one first."""
+    total = as_expr(coefficients[-1], x.dtype)
+    for coefficient in reversed(coefficients[:-1]):
+        total = multiply_add(x, total, coefficient)
+    return total
 
 
 def sigmoid(x: Expr) -> Expr:

@@ -87,6 +87,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
+    # Compiled code rounds this once if the processor can, and else twice.
+    "multiply_add": lambda a, b, c: a * b + c,
     "div": _divide,
     "rem": np.fmod,
     "floordiv": np.floor_divide,

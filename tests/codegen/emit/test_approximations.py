@@ -39,7 +39,7 @@ def truth(name, points):
 
 
 def test_the_stated_error_holds(name, target):
-    np.testing.assert_allclose(results(target)[name], truth(name, POINTS), rtol=5e-7, atol=2e-38)
+    np.testing.assert_allclose(results(target)[name], truth(name, POINTS), rtol=5e-7, atol=1.5e-45)
 
 
 def test_special_values_are_exact(name, target):

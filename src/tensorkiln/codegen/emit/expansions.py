@@ -126,6 +126,7 @@ _VECTOR: dict[str, Expansion] = {
 }
 
 _FLOAT: dict[str, Expansion] = {
+    "multiply_add": lambda a, b, c: a * b + c,
     "larger": lambda a, b: te.where(a > b, a, b),
     "smaller": lambda a, b: te.where(a < b, a, b),
     "max": lambda a, b: te.where(te.isnan(a), a, binary("larger", a, b)),

@@ -19,7 +19,7 @@ _OPERATORS = {
     "add": "+", "sub": "-", "mul": "*", "raw_div": "/", "raw_rem": "%",
     "raw_shl": "<<", "raw_shr": ">>", "and": "&", "or": "|", "xor": "^",
     "lt": "<", "le": "<=", "eq": "==",
-    "raw_add": "+", "raw_lt": "<", "raw_le": "<=", "raw_eq": "==",
+    "raw_lt": "<", "raw_le": "<=", "raw_eq": "==",
 }  # fmt: skip
 _LOGICAL = {"and": "&&", "or": "||", "xor": "!="}
 _WRAPPING = ("add", "sub", "mul", "raw_shl")

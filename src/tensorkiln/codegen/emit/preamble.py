@@ -9,7 +9,7 @@ from tensorkiln.codegen.emit.c_types import c_type
 from tensorkiln.codegen.emit.expansions import Expansion
 from tensorkiln.codegen.emit.functions import INDENT, BodyPrinter
 from tensorkiln.codegen.targets import Instruction, Target
-from tensorkiln.dtypes import BOOL, FLOAT32, INT32, DType
+from tensorkiln.dtypes import BOOL, INT32, DType
 from tensorkiln.loops.sharing import share
 from tensorkiln.loops.statements import Let
 from tensorkiln.te.expr import Apply, Var
@@ -31,8 +31,18 @@ class Preamble:
     @property
     def text(self) -> str:
         types = "".join(self._types[name] for name in sorted(self._types))
-        return "\n".join(
-            filter(None, ["".join(sorted(self._includes)), types, *self._functions.values()])
+        parts = [self._guard, "".join(sorted(self._includes)), types, *self._functions.values()]
+        return "\n".join(filter(None, parts))
+
+    @property
+    def _guard(self) -> str:
+        """Without the target's flags, vectors would be emulated at a fraction of the speed."""
+        target = self.target
+        missing = " || ".join(f"!defined({macro})" for macro in target.macros)
+        remedy = f"Build it with {' '.join(target.flags)}, or compile the model for another target."
+        return (
+            missing
+            and f'#if {missing}\n#error "This code is for {target.name}. {remedy}"\n#endif\n'
         )
 
     def type(self, dtype: DType, lanes: int) -> str:
@@ -71,8 +81,7 @@ class Preamble:
         *steps, last = share([Let(Var("result", like.dtype), body(*parameters))])
         lines = printer.body(tuple(steps))
         lines.append(f"{INDENT}return {printer.text(last.expressions[0], like.lanes)};")
-        floats = like.args[0].dtype is FLOAT32 and like.lanes == self.target.lanes
-        lines = self._preferring(like.op if floats else name, map(printer.text, parameters), lines)
+        lines = self._preferring(name, map(printer.text, parameters), lines)
         return _function(f"{self.type(like.dtype, like.lanes)} {name}({listed})", lines)
 
     def widen(self, dtype: DType, lanes: int) -> str:
@@ -99,11 +108,14 @@ class Preamble:
         self, row: str, operands: Iterable[str], plain: list[str], verb: str = "return "
     ) -> list[str]:
         """The target's instruction, if it has one, and the plain lines for other compilers."""
-        if (instruction := self.target.instructions.get(row)) is None:
-            return plain
-        self.include(instruction)
-        call = f"{INDENT}{verb}{instruction.call.format(*operands)};"
-        return [f"#if {instruction.condition}", call, "#else", *plain, "#endif"]
+        lines: list[str] = []
+        names, instruction = list(operands), self.target.instructions.get(row)
+        while instruction is not None:
+            self.include(instruction)
+            lines.append(f"#{'elif' if lines else 'if'} {instruction.condition}")
+            lines.append(f"{INDENT}{verb}{instruction.call.format(*names)};")
+            instruction = instruction.otherwise
+        return [*lines, "#else", *plain, "#endif"] if lines else plain
 
 
 def _function(signature: str, lines: list[str]) -> str:

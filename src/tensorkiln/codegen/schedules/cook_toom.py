@@ -14,6 +14,7 @@ from numpy.polynomial import polynomial
 
 from tensorkiln.dtypes import Array
 from tensorkiln.te import Expr
+from tensorkiln.te.functions import multiply_add
 
 # Pairs ±p share their even and odd parts. Magnitudes near 1 keep rounding errors small.
 _POINTS = {
@@ -84,5 +85,8 @@ def _combination(terms: Sequence[tuple[float, Expr]]) -> Expr:
     (factor, value), *rest = sorted((t for t in terms if t[0]), key=lambda term: term[0] != 1)
     total = value * float(factor)
     for factor, value in rest:
-        total = total - value if factor == -1 else total + value * float(factor)
+        if abs(factor) == 1:
+            total = total + value if factor == 1 else total - value
+        else:
+            total = multiply_add(value, float(factor), total)
     return total

@@ -17,6 +17,8 @@ class Instruction:
     # For the preprocessor. Where it does not hold, the operation is written out in plain C.
     condition: str
     header: str = ""
+    # Another spelling, for compilers that lack this one.
+    otherwise: Instruction | None = None
 
 
 Rows = dict[str, Instruction]
@@ -52,6 +54,8 @@ class Target:
     machine: str | None
     features: frozenset[str] = frozenset()
     flags: tuple[str, ...] = ()
+    # What a compiler defines if it was given the flags.
+    macros: tuple[str, ...] = ()
     # 32-bit elements in a vector. With 1, the output has no vector types.
     lanes: int = 4
     registers: int = 16
@@ -62,7 +66,7 @@ class Target:
     level2_bytes: int = 512 * KIB
     # The best come first.
     dots: tuple[Dot, ...] = ()
-    # By operation for float32 vectors, and by function for integers.
+    # By the name of the C function that each stands for.
     instructions: Mapping[str, Instruction] = field(default_factory=dict, hash=False)
 
     @property
@@ -90,4 +94,4 @@ class Target:
 
     @property
     def cflags(self) -> list[str]:
-        return [*self.flags, *([] if self.is_iso_c else ["-ffp-contract=fast", "-fno-math-errno"])]
+        return [*self.flags, *([] if self.is_iso_c else ["-ffp-contract=off", "-fno-math-errno"])]

@@ -19,12 +19,13 @@ def _cortex_m(name: str, summary: str, *flags: str, lanes: int = 1, registers: i
         summary,
         machine="cortex-m",
         flags=(f"-mcpu={name}", "-mthumb", "-mfloat-abi=hard", *flags),
+        macros=("__ARM_FEATURE_MVE" if lanes > 1 else "__ARM_FEATURE_DSP",),
         lanes=lanes,
         registers=registers,
         # All memory is equally near, so nothing is gained by blocking or prefetching.
         level2_bytes=1 << 30,
         dots=integers.HELIUM_DOTS if lanes > 1 else integers.DSP_DOTS,
-        instructions=floats.HELIUM | integers.HELIUM if lanes > 1 else integers.DSP,
+        instructions=floats.HELIUM | integers.HELIUM if lanes > 1 else floats.SCALAR | integers.DSP,
     )
 
 
@@ -38,6 +39,7 @@ TARGETS = {
             machine="x86_64",
             features=frozenset({"AVX2", "FMA3", *(f"AVX512{part}" for part in _AVX512)}),
             flags=("-mavx2", "-mfma", *(f"-mavx512{part.lower()}" for part in _AVX512)),
+            macros=("__FMA__", *(f"__AVX512{part}__" for part in _AVX512)),
             lanes=16,
             registers=32,
             level2_bytes=1024 * KIB,
@@ -50,9 +52,10 @@ TARGETS = {
             machine="x86_64",
             features=frozenset({"AVX2", "FMA3"}),
             flags=("-mavx2", "-mfma"),
+            macros=("__AVX2__", "__FMA__"),
             lanes=8,
             dots=integers.AVX2_DOTS,
-            instructions=floats.AVX | integers.AVX2,
+            instructions=floats.AVX2 | integers.AVX2,
         ),
         Target(
             "x86-64",
@@ -68,6 +71,7 @@ TARGETS = {
             machine="aarch64",
             features=frozenset({"ASIMDDP"}),
             flags=("-march=armv8.2-a+dotprod",),
+            macros=("__ARM_FEATURE_DOTPROD",),
             registers=32,
             multiplies_by_lane=True,
             dots=integers.DOTPROD_DOTS,
@@ -87,6 +91,7 @@ TARGETS = {
             "WebAssembly with SIMD: browsers and Node.js",
             machine="wasm32",
             flags=("-msimd128", "-mbulk-memory", "-mnontrapping-fptoint", "-msign-ext"),
+            macros=("__wasm_simd128__",),
             # Engines keep two of the sixteen registers of x86 for themselves.
             registers=14,
             dots=integers.WASM_DOTS,
@@ -96,7 +101,13 @@ TARGETS = {
         _cortex_m("cortex-m55", "Helium, for integers and floats", lanes=4, registers=8),
         _cortex_m("cortex-m7", "the DSP extension and a float32 FPU", "-mfpu=fpv5-sp-d16"),
         _cortex_m("cortex-m4", "the DSP extension and a float32 FPU", "-mfpu=fpv4-sp-d16"),
-        Target("portable", "ISO C99 without vectors, for any compiler", machine=None, lanes=1),
+        Target(
+            "portable",
+            "ISO C99 without vectors, for any compiler",
+            machine=None,
+            lanes=1,
+            instructions=floats.SCALAR,
+        ),
     )
 }
 

@@ -16,6 +16,7 @@ from tensorkiln.lower.ops.axes import require_choice, require_shape
 from tensorkiln.lower.ops.broadcasting import elementwise, require_broadcast
 from tensorkiln.lower.ops.registry import Function, operator
 from tensorkiln.te import Expr, Tensor
+from tensorkiln.te.functions import horner
 
 FORMULAS: dict[str, Callable[..., Expr]] = {}
 
@@ -80,7 +81,7 @@ def gelu(x: Expr, *, approximate: str = "none") -> Expr:
     if approximate == "tanh":
         # (1 + tanh(u)) / 2 = sigmoid(2 u)
         scale = 2 * math.sqrt(2 / math.pi)
-        return x / (1 + te.exp(x * (x * x * (-0.044715 * scale) - scale)))
+        return x / (1 + te.exp(x * horner(x * x, (-scale, -0.044715 * scale))))
     return x * _normal_distribution(x)
 
 
@@ -88,9 +89,7 @@ def _normal_distribution(x: Expr) -> Expr:
     """In float32, 1 + erf would cancel the lower tail away, so the tail is fitted by itself."""
     if x.dtype is not FLOAT32:
         return te.erf(x * math.sqrt(0.5)) * 0.5 + 0.5
-    fit: Expr = te.const(_TAIL[-1], FLOAT32)
-    for coefficient in reversed(_TAIL[:-1]):
-        fit = fit * abs(x) + coefficient
+    fit = horner(abs(x), _TAIL)
     for _ in range(4):
         fit = fit * fit
     tail = 0.5 / fit
