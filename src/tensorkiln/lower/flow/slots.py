@@ -27,9 +27,8 @@ class Slot:
     ) -> None:
         """`limit` is what to raise if a tensor does not fit: an option, or a description."""
         self.extents = tuple(extents)
-        self._remedy, self._bound = (
-            (limit.flag, limit) if isinstance(limit, Bound) else (limit, None)
-        )
+        self._bound = limit if isinstance(limit, Bound) else None
+        self._remedy = limit.flag if isinstance(limit, Bound) else limit
         self.memory = Mutable(room_for(extents), dtype, name)
         self.spans = {axis: span for axis, span in enumerate(extents) if isinstance(span, Span)}
         self.sizes = {axis: Var("extent") for axis in self.spans}
