@@ -103,7 +103,7 @@ def compile_program(
     _check_ports(program)
 
     observer.progress("Fusing")
-    fused = plan.fold_into_sums(plan.fuse(program), machine.exact)
+    fused = plan.fold_into_sums(plan.fuse(plan.mark_exposure(program)), machine.exact)
     observer.show("3-fused.txt", lambda: show(fused.body))
 
     observer.progress("Laying out and scheduling")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import cached_property
 from typing import ClassVar, Self, TypeAlias
 
@@ -115,6 +116,15 @@ class If(Statement):
     block_fields = ("then", "otherwise")
 
 
+class Exposure(IntEnum):
+    """Whether a value reaches an operation that shows its last bits, such as `floor` or `log`."""
+
+    NONE = 0
+    # Only through a sum of products, whose own rounding hides the size of an error.
+    INDIRECT = 1
+    DIRECT = 2
+
+
 @dataclass(frozen=True, eq=False)
 class Nest(Statement):
     """`target = value` at every point of `axes`, in no particular order yet: one stage of work.
@@ -129,6 +139,7 @@ class Nest(Statement):
     nodes: tuple[str, ...] = ()
     schedule: Callable[..., object] | None = None
     strips: int = 1
+    exposure: Exposure = Exposure.NONE
     expression_fields = ("target", "value")
 
     @cached_property

@@ -81,6 +81,8 @@ class Compute(Tensor):
     """The element at `axes` is `body`."""
 
     schedule: Callable[..., object] | None = None
+    # See `smooth`.
+    is_smooth = False
 
     def __init__(self, axes: Sequence[Axis], body: Expr, name: str) -> None:
         super().__init__([axis.extent for axis in axes], body.dtype, name)
@@ -150,6 +152,13 @@ def compute(shape: Iterable[Dim], element: Callable[..., Operand], name: str = "
     axes = [Axis(f"i{number}", extent) for number, extent in enumerate(shape)]
     body = as_expr(element(*map(position_on, axes)))
     return Compute(axes, cast(body, INT64) if body.dtype is INDEX else body, name)
+
+
+def smooth(tensor: Tensor) -> Tensor:
+    """Vouch that its formula magnifies no rounding error, though it compares or divides."""
+    if isinstance(tensor, Compute):
+        tensor.is_smooth = True
+    return tensor
 
 
 def position_on(axis: Axis) -> Expr:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,30 +12,33 @@ from tensorkiln.codegen.schedules.constants import is_constant, is_worth_a_table
 from tensorkiln.codegen.schedules.products import as_contraction
 from tensorkiln.dtypes import FLOAT32
 from tensorkiln.loops.program import Program
-from tensorkiln.loops.statements import Block, Nest, Statement
-from tensorkiln.te import Expr
+from tensorkiln.loops.statements import Block, Exposure, Nest, statements
+from tensorkiln.te import Expr, Tensor
 from tensorkiln.te.expr import Apply, Const, Reduce, is_op
 from tensorkiln.te.interpret import tabulate
 from tensorkiln.te.scalar import binary
-from tensorkiln.te.traverse import replace, rewrite, walk
+from tensorkiln.te.tensor import Constant
+from tensorkiln.te.traverse import loads, replace, rewrite, walk
+
+_LEAST_SCALE = 2.0**-40
 
 
 def fold_into_sums(program: Program, exact: bool) -> Program:
-    def visit(block: Block) -> Block:
-        return tuple(fold(statement) for statement in block)
+    read = (tensor for each in statements(program.body) for tensor in _constants(each.expressions))
+    # Scaling a weight that has another reader would store it twice.
+    shared = {tensor for tensor, count in Counter(read).items() if count > 1 and tensor.rank > 1}
 
-    def fold(statement: Statement) -> Statement:
-        return (
-            _fold(statement, exact) if isinstance(statement, Nest) else statement.with_blocks(visit)
+    def visit(block: Block) -> Block:
+        return tuple(
+            _fold(each, exact, shared) if isinstance(each, Nest) else each.with_blocks(visit)
+            for each in block
         )
 
     return dataclasses.replace(program, body=visit(program.body))
 
 
-def _is_continuous(value: Expr) -> bool:
-    return not any(
-        is_op(node, "cast", "encode", "rint", "floor", "ceil", "eq") for node in walk(value)
-    )
+def _constants(roots: Sequence[Expr]) -> set[Tensor]:
+    return {load.tensor for load in loads(*roots) if isinstance(load.tensor, Constant)}
 
 
 def _by_reciprocal(node: Expr) -> Expr | None:
@@ -45,9 +49,9 @@ def _by_reciprocal(node: Expr) -> Expr | None:
     return None
 
 
-def _fold(nest: Nest, exact: bool) -> Nest:
-    # Elsewhere a quotient may be on its way to a rounding, where the last bit matters.
-    if not exact and as_contraction(nest) and _is_continuous(nest.value):
+def _fold(nest: Nest, exact: bool, shared: set[Tensor]) -> Nest:
+    may_scale = not exact and not nest.exposure
+    if may_scale and as_contraction(nest):
         nest = dataclasses.replace(nest, value=rewrite(nest.value, _by_reciprocal))
     while product := as_contraction(nest):
         total = product.sum
@@ -60,13 +64,11 @@ def _fold(nest: Nest, exact: bool) -> Nest:
         if not (isinstance(other, Const) or is_worth_a_table(other, nest.axes)):
             break
         folded = None
+        is_scale = total.dtype is FLOAT32 and (user.op == "mul" or (user.op == "div" and first))
         if user.op == "add" or (user.op == "sub" and first):
-            folded = total.rebuild([total.body, binary(user.op, total.initial, other)])
-        elif (
-            total.dtype is FLOAT32
-            and not exact
-            and (user.op == "mul" or (user.op == "div" and first))
-        ):
+            if total.dtype is not FLOAT32 or nest.exposure is not Exposure.DIRECT:
+                folded = total.rebuild([total.body, binary(user.op, total.initial, other)])
+        elif may_scale and is_scale and shared.isdisjoint(_constants([total.body])):
             folded = _scaled(total, other if user.op == "mul" else 1 / other, nest)
         if folded is None:
             break
@@ -79,7 +81,9 @@ def _scaled(total: Reduce, scale: Expr, nest: Nest) -> Expr | None:
     x, w = sorted(total.body.args, key=is_constant)
     if not is_constant(w) or not scale.free <= w.free:
         return None
-    if not np.isfinite(tabulate(scale, [axis for axis in nest.axes if axis in scale.free])).all():
+    # An extreme scale could take the weights out of range, where the result is not.
+    sizes = np.abs(tabulate(scale, [axis for axis in nest.axes if axis in scale.free]))
+    if not np.all((sizes == 0) | ((sizes > _LEAST_SCALE) & (sizes < 1 / _LEAST_SCALE))):
         return None
     zero = total.initial is Const(0.0, total.dtype)
     return total.rebuild([x * (w * scale), total.initial if zero else total.initial * scale])

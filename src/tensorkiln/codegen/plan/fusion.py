@@ -41,6 +41,17 @@ def fuse(program: Program) -> Program:
     return dataclasses.replace(program, body=_Fusion(program.body).run(program.body))
 
 
+def constant_tensors(body: Block) -> set[Tensor]:
+    """The constants, and the formulas of them that need no loop."""
+    known: set[Tensor] = {tensor for tensor in tensors_read(body) if isinstance(tensor, Constant)}
+    for nest in statements(body):
+        if not isinstance(nest, Nest) or not isinstance(nest.target.tensor, Compute):
+            continue
+        if not nest.reductions and all(load.tensor in known for load in loads(nest.value)):
+            known.add(nest.target.tensor)
+    return known
+
+
 @dataclass(eq=False)
 class _Slot:
     """A statement that is kept, as fusion has changed it so far."""
@@ -57,18 +68,10 @@ class _Fusion:
     def __init__(self, body: Block) -> None:
         self._readers: dict[Tensor, dict[_Slot, None]] = defaultdict(dict)
         self._inner: dict[_Slot, list[list[_Slot]]] = {}
-        self._constant: set[Tensor] = set()
-        self._reduced: set[Tensor] = set()
-        nests = [each for each in statements(body) if isinstance(each, Nest)]
-        self._reducing = {node for nest in nests if nest.reductions for node in nest.nodes}
-        for nest in nests:
-            if isinstance(tensor := nest.target.tensor, Compute):
-                read = (load.tensor for load in loads(nest.value))
-                known = all(isinstance(each, Constant) or each in self._constant for each in read)
-                if known and not nest.reductions:
-                    self._constant.add(tensor)
-                if nest.reductions:
-                    self._reduced.add(tensor)
+        self._constant = constant_tensors(body)
+        reducing = [each for each in statements(body) if isinstance(each, Nest) and each.reductions]
+        self._reducing = {node for nest in reducing for node in nest.nodes}
+        self._reduced = {x.target.tensor for x in reducing if isinstance(x.target.tensor, Compute)}
 
     def run(self, body: Block) -> Block:
         return self._assemble(self._visit(body))
@@ -108,8 +111,7 @@ class _Fusion:
             return False
         if any(each.reads_memory for load in loads(nest.value) for each in load.args):
             return False
-        read = {load.tensor for load in loads(nest.value)} - self._constant
-        return sum(not isinstance(each, Constant) for each in read) <= 1
+        return len({load.tensor for load in loads(nest.value)} - self._constant) <= 1
 
     def _note_reads(self, slot: _Slot) -> None:
         for tensor in tensors_read([slot.statement]):
@@ -132,7 +134,8 @@ class _Fusion:
         readers = list(self._readers[tensor])
         if any(_is_full(slot.statement, nest) for slot in readers):
             return False
-        if tensor not in self._constant and any(_bends(tensor, x.statement) for x in readers):
+        mirrored = (_slides_over_mirrored_view(tensor, slot.statement) for slot in readers)
+        if tensor not in self._constant and any(mirrored):
             return False
         if not (tensor in self._constant or _only_moves(nest.value)):
             if len(readers) != 1 or readers[0].region is not region:
@@ -143,7 +146,7 @@ class _Fusion:
             if _narrows(nest) and self._is_an_epilogue(reader):
                 return False
         for slot in readers:
-            slot.statement = _with_formula(slot.statement, tensor, nest.nodes)
+            slot.statement = _with_formula(slot.statement, tensor, nest)
             self._note_reads(slot)
         return True
 
@@ -171,7 +174,7 @@ def _only_moves(value: Expr) -> bool:
     return isinstance(value, Load) and not any(i.reads_memory for i in value.args)
 
 
-def _bends(view: Compute, reader: Statement) -> bool:
+def _slides_over_mirrored_view(view: Compute, reader: Statement) -> bool:
     """Whether windows slide along an axis that the view mirrors or repeats. A copy is faster."""
     if not isinstance(reader, Nest) or not reader.reductions or not _only_moves(view.body):
         return False
@@ -204,11 +207,13 @@ def _computes_once(producer: Nest, reader: Nest) -> bool:
     return _only_moves(position) and not any(is_op(x, "floordiv", "mod") for x in walk(position))
 
 
-def _with_formula(statement: Statement, tensor: Compute, nodes: tuple[str, ...]) -> Statement:
+def _with_formula(statement: Statement, tensor: Compute, producer: Nest) -> Statement:
     def formula(load: Load) -> Expr | None:
         return tensor.at(load.args) if load.tensor is tensor else None
 
     (changed,) = map_expressions([statement], lambda expr: replace_loads(expr, formula))
     if not isinstance(changed, Nest):
         return changed
-    return dataclasses.replace(changed, nodes=tuple(dict.fromkeys(nodes + changed.nodes)))
+    nodes = tuple(dict.fromkeys(producer.nodes + changed.nodes))
+    exposure = max(changed.exposure, producer.exposure)
+    return dataclasses.replace(changed, nodes=nodes, exposure=exposure)

@@ -24,7 +24,8 @@ def schedule(group: Group, machine: Machine) -> Kernel:
     work = sum(map(operations, group.nests))
     products = map(as_contraction, group.nests)
     heavy = work >= _WORTH_A_MODE_SWITCH and any(x and not x.is_integer for x in products)
-    flush = heavy and machine.lanes > 1 and not machine.exact
+    exposed = any(nest.exposure for nest in group.nests)
+    flush = heavy and machine.lanes > 1 and not machine.exact and not exposed
     kernel = Kernel(
         code.block, name, tuple(nodes), work, flushes_denormals=flush, strips=group.nests[0].strips
     )

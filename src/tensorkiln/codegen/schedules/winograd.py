@@ -30,7 +30,7 @@ from tensorkiln.codegen.schedules.tile_transforms import Places, transform_tile
 from tensorkiln.dtypes import FLOAT32, Array
 from tensorkiln.loops import Builder, steps, tiles
 from tensorkiln.loops.buffers import Scratch, Weights
-from tensorkiln.loops.statements import Nest
+from tensorkiln.loops.statements import Exposure, Nest
 from tensorkiln.loops.vectorize import Span
 from tensorkiln.te import Axis, Dim, Expr, index
 from tensorkiln.te.expr import Load
@@ -112,7 +112,7 @@ class Plan:
 def candidates(product: Contraction, machine: Machine) -> Iterator[Plan]:
     source = product.broadcast
     # Its weights are up to four times as large.
-    if machine.frugal:
+    if machine.frugal or product.nest.exposure is Exposure.DIRECT:
         return
     if machine.exact or machine.lanes == 1 or not isinstance(source, Load):
         return

@@ -17,6 +17,7 @@ from tensorkiln.lower.ops.broadcasting import elementwise, require_broadcast
 from tensorkiln.lower.ops.registry import Function, operator
 from tensorkiln.te import Expr, Tensor
 from tensorkiln.te.functions import horner
+from tensorkiln.te.tensor import smooth
 
 FORMULAS: dict[str, Callable[..., Expr]] = {}
 
@@ -27,11 +28,14 @@ _TAIL = (
 )
 
 
-def activation(name: str, traits: Trait = Trait.NONE) -> Callable[[Function], Function]:
+def activation(
+    name: str, traits: Trait = Trait.NONE, jumps: bool = False
+) -> Callable[[Function], Function]:
     def register(formula: Function) -> Function:
         @functools.wraps(formula)
         def apply(x: Tensor, **attributes: Any) -> Tensor:
-            return elementwise(functools.partial(formula, **attributes), x)
+            y = elementwise(functools.partial(formula, **attributes), x)
+            return y if jumps else smooth(y)
 
         FORMULAS[name] = formula
         operator(name, traits=traits)(apply)
@@ -138,12 +142,12 @@ def celu(x: Expr, *, alpha: float = 1.0) -> Expr:
     return te.where(x < 0, curve(x / alpha) * alpha, x)
 
 
-@activation("ThresholdedRelu")
+@activation("ThresholdedRelu", jumps=True)
 def thresholded_relu(x: Expr, *, alpha: float = 1.0) -> Expr:
     return te.where(x > alpha, x, 0)
 
 
-@activation("Shrink")
+@activation("Shrink", jumps=True)
 def shrink(x: Expr, *, bias: float = 0.0, lambd: float = 0.5) -> Expr:
     real = x if x.dtype.is_float else te.cast(x, "float64")
     shrunk = te.where(real < -lambd, real + bias, te.where(real > lambd, real - bias, 0))
@@ -174,7 +178,7 @@ def named(
 
 def _gated(formula: Callable[[Expr], Expr], gate: Tensor, value: Tensor) -> Tensor:
     require_shape(value, gate.shape, "B")
-    return te.compute(gate.shape, lambda *i: formula(gate[i]) * value[i])
+    return smooth(te.compute(gate.shape, lambda *i: formula(gate[i]) * value[i]))
 
 
 @operator("SwiGLU")
@@ -190,4 +194,4 @@ def geglu(a: Tensor, b: Tensor, *, approximate: str = "none") -> Tensor:
 @operator("PRelu", traits=Trait.HOMOGENEOUS)
 def prelu(x: Tensor, slope: Tensor) -> Tensor:
     require_broadcast(slope, x.shape, "the slope")
-    return elementwise(lambda value, factor: te.where(value < 0, value * factor, value), x, slope)
+    return smooth(elementwise(lambda v, factor: te.where(v < 0, v * factor, v), x, slope))

@@ -15,6 +15,7 @@ from tensorkiln.lower.ops.reductions import length, mean_over, square, sum_of
 from tensorkiln.lower.ops.registry import MICROSOFT, operator
 from tensorkiln.lower.ops.shapes import reshaped, unsqueezed
 from tensorkiln.te import Expr, Tensor
+from tensorkiln.te.tensor import smooth
 
 
 def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -24,7 +25,8 @@ def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
 
 
 def inverse_deviation(variance: Tensor, epsilon: float) -> Tensor:
-    return elementwise(lambda v: 1 / te.sqrt(v + epsilon), variance)
+    inverse = elementwise(lambda v: 1 / te.sqrt(v + epsilon), variance)
+    return smooth(inverse) if epsilon > 0 else inverse
 
 
 def scaled_and_shifted(x: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:

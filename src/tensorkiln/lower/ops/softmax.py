@@ -19,7 +19,7 @@ from tensorkiln.lower.ops.registry import operator
 from tensorkiln.te import Expr, Tensor
 from tensorkiln.te.expr import Reduce
 from tensorkiln.te.reductions import reduce
-from tensorkiln.te.tensor import Compute
+from tensorkiln.te.tensor import Compute, smooth
 
 
 def softmax_axes(x: Tensor, axis: int | None, opset: int) -> Sequence[int]:
@@ -49,7 +49,7 @@ class Softmax(Compute):
 def softmax(x: Tensor, *, axis: int | None = None, opset: int = 13) -> Tensor:
     axes = softmax_axes(x, axis, opset)
     powers = elementwise(lambda value, peak: te.exp(value - peak), x, _largest(x, axes))
-    scale = elementwise(lambda total: 1 / total, reduced(te.sum, powers, axes))
+    scale = smooth(elementwise(lambda total: 1 / total, reduced(te.sum, powers, axes)))
     return Softmax(elementwise(python.mul, powers, scale), x, axes)
 
 
@@ -73,7 +73,7 @@ def masked_softmax(x: Tensor, sink: Tensor | None = None) -> Tensor:
     if sink is not None:
         totals = elementwise(lambda t, score, peak: t + te.exp(score - peak), totals, sink, largest)
     # The peak contributes 1 to the sum of any row that has one.
-    scale = elementwise(lambda total: 1 / te.maximum(total, 1), totals)
+    scale = smooth(elementwise(lambda total: 1 / te.maximum(total, 1), totals))
     return elementwise(python.mul, powers, scale)
 
 
@@ -85,6 +85,8 @@ def log_softmax(x: Tensor, *, axis: int | None = None, opset: int = 13) -> Tenso
     peaks = sum_of(lambda v: te.where(te.equal(v, 0), te.const(1, x.dtype), 0), shifted, axes)
     rest = sum_of(lambda v: te.where(te.equal(v, 0), 0, te.exp(v)), shifted, axes)
     total = elementwise(lambda ones, small: log_one_plus(ones - 1 + small), peaks, rest)
+    for stage in (peaks, rest, total):
+        smooth(stage)
     return Softmax(elementwise(python.sub, shifted, total), x, axes, log=True)
 
 
