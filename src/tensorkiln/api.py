@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -61,7 +60,8 @@ def compile(
 
     `dims` fixes named dimensions or gives them ranges, `shapes` does so for whole inputs, and
     `consts` turns inputs into constants. `states` maps an output to the input that it is the next
-    value of. `max_string` is the most bytes in a string, and `max_sequence` tensors in a sequence.
+    value of, and `*` stands for the same text in both. The model's own states need no entry.
+    `max_string` is the most bytes in a string, and `max_sequence` tensors in a sequence.
     `patterns` are tried before the built-in ones. `dump` names a folder for every stage's text.
     `tune` chooses each kernel's plan by measuring it, and `tuning` names a record of such choices.
     `optimize_for="ram"` gives up some speed for the least memory. `max_ram` and `max_flash` give up
@@ -94,16 +94,12 @@ def compile(
     if not pytorch.is_pytorch(model) and args is kwargs is dynamic_shapes is None:
         return generate(cast(ModelSource, model), options)
     exported = pytorch.export(
-        model, args, kwargs, dynamic_shapes=dynamic_shapes, largest=options.bindings.largest
+        model, args, kwargs, dynamic_shapes=dynamic_shapes, ranges=options.bindings.ranges
     )
-    bindings = replace(options.bindings, states={**exported.states, **options.bindings.states})
     # As a file, the weights are mapped rather than copied, and may be of any size.
     with tempfile.TemporaryDirectory() as folder:
         save(exported.model, Path(folder, "model.onnx"), external=True)
-        compiled = generate(Path(folder, "model.onnx"), replace(options, bindings=bindings))
-    if exported.initial:
-        compiled.reset(exported.initial)
-    return compiled
+        return generate(Path(folder, "model.onnx"), options)
 
 
 def export(

@@ -62,7 +62,7 @@ class Build:
     consts: Consts = None
     states: Annotated[
         list[str] | None,
-        valued("--state", "OUTPUT=INPUT", "Keep an output as the next call's input."),
+        valued("--state", "OUTPUT=INPUT", "Keep an output as the next call's input: new.*=old.*"),
     ] = None
     max_size: MaxSize = None
     max_sequence: Annotated[

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from tensorkiln.dtypes import DType
+from tensorkiln.dtypes import Array, DType
 from tensorkiln.loops.statements import Block
 from tensorkiln.te import Shape, Size, Tensor
 
@@ -23,7 +23,7 @@ class Container:
     members: Mapping[str, Tensor]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Port:
     """An input or output. Each size in `shape` is a number or one of the program's `dims`."""
 
@@ -35,6 +35,10 @@ class Port:
     container: Container | None = None
     # For a state, the output that is its next value.
     source: str = ""
+    # Its value before the first call, if the model gives one. A scalar stands for every element.
+    first: Array | None = None
+    # Whether it is a member of the caller's state struct, and not an argument of its own.
+    in_struct: bool = False
 
     @property
     def dtype(self) -> DType:

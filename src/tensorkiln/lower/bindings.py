@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -32,14 +33,24 @@ class Bindings:
     max_size: int | None = None
     max_string: int | None = None
     max_sequence: int | None = None
-    # From an output to the input that it is the next value of.
+    # From an output to the input that it is the next value of. Both may be patterns with `*`.
     states: Mapping[str, str] = field(default_factory=dict)
 
     @property
-    def largest(self) -> dict[str, int]:
-        """The upper end of each dimension that may be above 1. `Binder` reports bad ranges."""
-        ends = {name: x[-1] for name, x in self.dims.items() if isinstance(x, tuple | list) and x}
-        return {name: end for name, end in ends.items() if isinstance(end, int) and end > 1}
+    def ranges(self) -> dict[str, tuple[int, int]]:
+        """Both ends of each dimension that varies. `Binder` reports what is not a valid range."""
+        ranges = {}
+        for name, extent in self.dims.items():
+            with contextlib.suppress(TypeError, ValueError):
+                lo, hi = _ends(extent)
+                if 0 <= lo < hi:
+                    ranges[name] = lo, hi
+        return ranges
+
+
+def _ends(extent: Extent) -> tuple[int, int]:
+    lo, hi = map(operator.index, extent if isinstance(extent, Iterable) else [extent] * 2)
+    return lo, hi
 
 
 def dimension_name(dimension: int | ir.SymbolicDim) -> str | None:
@@ -129,7 +140,7 @@ class Binder:
 
     def _bind(self, label: str, extent: Extent) -> Dim:
         try:
-            lo, hi = map(operator.index, extent if isinstance(extent, Iterable) else [extent] * 2)
+            lo, hi = _ends(extent)
         except (TypeError, ValueError):
             raise ModelError(f"{label} must be a whole number or a pair, not {extent!r}") from None
         if not 0 <= lo <= hi <= LARGEST_SIZE:

@@ -44,7 +44,7 @@ def _lower(
     integers = Integers(exact) if is_quantized(graph) else None
     lowering = Lowering(model.opset_imports, bindings.max_size, bindings.max_sequence, integers)
     region = lowering.region
-    states = States(graph, bindings, region)
+    states = States(model, bindings, region)
     inputs: list[Port] = []
 
     def argument(value: ir.Value, tensor: Tensor) -> Value:
@@ -70,7 +70,7 @@ def _lower(
             with region.on_behalf_of(f"the output {name!r}"):
                 result = content_of(result)
         results[name] = result
-        if name not in bindings.states:
+        if name not in states.sources:
             outputs.append((name, result, [dimension_name(size) for size in value.shape or ()]))
     program = finish(region, inputs, outputs, states.ports, states.next_sizes(results))
     states.update(results)

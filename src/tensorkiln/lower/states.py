@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
 from tensorkiln import te
+from tensorkiln.dtypes import Array
 from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.importers.states import recorded
 from tensorkiln.loops.program import Port
 from tensorkiln.lower.bindings import Bindings, require_known
 from tensorkiln.lower.flow import Region, Value
@@ -16,27 +21,97 @@ from tensorkiln.lower.flow.values import span_of
 from tensorkiln.te import Dim, Size, Tensor
 
 
+@dataclass(frozen=True)
+class Pairing:
+    # The output that is the state's next value.
+    source: str
+    first: Array | None
+    in_struct: bool
+
+
+def pairings(model: ir.Model, bindings: Bindings) -> dict[str, Pairing]:
+    """The model's states, by the name of their input.
+
+    A pair that is named in full overrules a pattern, and a pattern the model's own declaration.
+    """
+    options = bindings.states
+    if not isinstance(options, Mapping) or not all(
+        isinstance(name, str) for pair in options.items() for name in pair
+    ):
+        raise ModelError("states must be a dict from an output's name to an input's")
+    inputs = [value.name or "" for value in model.graph.inputs]
+    outputs = [value.name or "" for value in model.graph.outputs]
+    patterns = {
+        output: name
+        for output, name in options.items()
+        if "*" in output + name and not (output in outputs and name in inputs)
+    }
+    named = [pair for pair in options.items() if pair[0] not in patterns]
+    require_known([output for output, _ in named], outputs, "output")
+    require_known([name for _, name in named], inputs, "input")
+    matched = [pair for each in patterns.items() for pair in _matches(*each, outputs, inputs)]
+    sources = _by_input(matched) | _by_input(named)
+    if fixed := [name for name in sources if name in bindings.consts]:
+        raise ModelError(f"the input {fixed[0]!r} cannot be both a state and a constant")
+
+    # A tool that cuts a graph may keep the metadata of states that are gone.
+    own = {name: x for name, x in recorded(model).items() if name in inputs}
+    for name, state in own.items():
+        if state.source in outputs and name not in bindings.consts:
+            sources.setdefault(name, state.source)
+    apart = {name for _, name in named}
+    return {
+        name: Pairing(source, own[name].first if name in own else None, name not in apart)
+        for name, source in sources.items()
+    }
+
+
+def _matches(
+    output: str, name: str, outputs: Sequence[str], inputs: Sequence[str]
+) -> list[tuple[str, str]]:
+    """The pairs that a pattern stands for. Each `*` is the same text on both sides."""
+    if output.count("*") != name.count("*"):
+        raise ModelError(f"the two sides of the state {output}={name} must have equally many *")
+    expression = re.compile("(.*)".join(map(re.escape, output.split("*"))), re.DOTALL)
+
+    def candidates() -> Iterator[tuple[str, str]]:
+        for match in filter(None, map(expression.fullmatch, outputs)):
+            parts = zip(name.split("*"), [*match.groups(), ""], strict=True)
+            yield match[0], "".join(fixed + text for fixed, text in parts)
+
+    if found := [pair for pair in candidates() if pair[1] in inputs]:
+        return found
+    raise ModelError(
+        f"the state {output}={name} matches no output with an input. The model has the outputs "
+        f"{', '.join(map(repr, outputs))} and the inputs {', '.join(map(repr, inputs))}."
+    )
+
+
+def _by_input(pairs: Sequence[tuple[str, str]]) -> dict[str, str]:
+    sources: dict[str, str] = {}
+    for output, name in pairs:
+        if sources.setdefault(name, output) != output:
+            raise ModelError(
+                f"two outputs, {sources[name]!r} and {output!r}, are given as the next value "
+                f"of {name!r}"
+            )
+    return sources
+
+
 class States:
-    def __init__(self, graph: ir.Graph, bindings: Bindings, region: Region) -> None:
-        if not isinstance(bindings.states, Mapping):
-            raise ModelError("states must be a dict from an output's name to an input's")
+    def __init__(self, model: ir.Model, bindings: Bindings, region: Region) -> None:
         self._region = region
-        self._sources = {name: output for output, name in bindings.states.items()}
-        require_known(bindings.states, [value.name or "" for value in graph.outputs], "output")
-        require_known(self._sources, [value.name or "" for value in graph.inputs], "input")
-        if len(self._sources) < len(bindings.states):
-            raise ModelError("two outputs are given as the next value of one input")
-        for value in (value for value in graph.inputs if value.name in self._sources):
-            if value.name in bindings.consts:
-                raise ModelError(f"the input {value.name!r} cannot be both a state and a constant")
-            if not isinstance(value.type, ir.TensorType):
+        self._pairings = pairings(model, bindings)
+        self.sources = {pairing.source for pairing in self._pairings.values()}
+        for value in model.graph.inputs:
+            if value.name in self and not isinstance(value.type, ir.TensorType):
                 raise UnsupportedError(f"the state {value.name!r} must be a tensor")
         self._slots: list[Slot] = []
         self._mark = Mark.now(region)
         self.ports: list[Port] = []
 
     def __contains__(self, name: str | None) -> bool:
-        return name in self._sources
+        return name in self._pairings
 
     def receive(self, tensor: Tensor) -> Tensor:
         """What the graph reads for this input."""
@@ -47,7 +122,10 @@ class States:
         slot = Slot(tensor.dtype, extents, name, f"the range of that dimension of {name!r}")
         slot.declare(self._region)
         self._slots.append(slot)
-        self.ports.append(Port(name, slot.memory, tensor.shape, source=self._sources[name]))
+        pairing = self._pairings[name]
+        if pairing.first is not None:
+            _check_first_value(tensor, pairing.first)
+        self.ports.append(Port(name, slot.memory, tensor.shape, **vars(pairing)))
         self._mark = Mark.now(self._region)
         return slot.view(tensor.shape)
 
@@ -84,6 +162,19 @@ class States:
                 f"{port.name!r}: {port.dtype}{list(port.shape)}"
             )
         return value
+
+
+def _check_first_value(state: Tensor, first: Array) -> None:
+    largest = tuple(map(te.upper, state.shape))
+    try:
+        fits = np.broadcast_to(first, largest).dtype == state.dtype.numpy
+    except ValueError:
+        fits = False
+    if not fits:
+        raise ModelError(
+            f"the state {state.name!r} is {state.dtype}{list(state.shape)}, but the model starts "
+            f"it as {first.dtype}{list(first.shape)}. Keep its type and its shape."
+        )
 
 
 def _misfit(port: Port, shape: te.Shape) -> str:

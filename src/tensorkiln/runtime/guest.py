@@ -17,8 +17,8 @@ from typing import IO
 import numpy as np
 
 from tensorkiln.codegen import targets
-from tensorkiln.codegen.emit import Manifest, containers
-from tensorkiln.codegen.emit.manifest import PortInfo
+from tensorkiln.codegen.emit import Manifest
+from tensorkiln.codegen.emit.convention import Parameter, Role, parameters
 from tensorkiln.codegen.emit.rendering import render
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import ToolchainError
@@ -53,7 +53,8 @@ class Image:
                 f"{targets.lacking(target)}. Compile for native."
             )
         self.folder, self.manifest, self.platform = folder, manifest, platform
-        self.slots, self.frame_bytes = _lay_out(manifest)
+        self.parameters = [each for each in parameters(manifest) if each.holds_data]
+        self.slots, self.frame_bytes = _lay_out(self.parameters)
         # Of the latest call.
         self.reading = Reading(0, [], 0)
         purpose = f"guest by {platform.toolchain} for {platform.program}"
@@ -75,20 +76,14 @@ class Image:
         self.platform.link(inputs, manifest, place / "guest")
 
 
-def _lay_out(manifest: Manifest) -> tuple[list[slice], int]:
+def _lay_out(passed: list[Parameter]) -> tuple[list[slice], int]:
     """Where each argument lies in the frame. None is aligned better than the interface promises."""
-    rooms = [(8 * len(manifest.dims), 8)] * bool(manifest.dims)
-    rooms += [(containers.port_bytes(port), _alignment(port)) for port in manifest.ports]
     slots, end = [], 0
-    for size, alignment in rooms:
-        start = end + _GAP + alignment
-        slots.append(slice(start, start + size))
-        end = -(-(start + size) // _GAP) * _GAP
+    for parameter in passed:
+        start = end + _GAP + parameter.alignment
+        slots.append(slice(start, start + parameter.bytes))
+        end = -(-(start + parameter.bytes) // _GAP) * _GAP
     return slots, end + _GAP
-
-
-def _alignment(port: PortInfo) -> int:
-    return 8 if port.container else 4 if port.max_string else port.element_type.size
 
 
 def _record_type(kernels: int) -> type[ctypes.Structure]:
@@ -107,18 +102,18 @@ class Guest:
         self._process: subprocess.Popen[bytes] | None = None
 
     def run(self, dims: Dims | None, arrays: list[Array]) -> int:
-        """The status of one call, with an array for each state, input and output."""
+        """The status of one call, with an array for each parameter after `dims`."""
         image, manifest = self._image, self._image.manifest
         given = [np.ctypeslib.as_array(dims)] if dims is not None else []
         buffers = [array.reshape(-1).view(np.uint8) for array in given + arrays]
-        first_output = len(buffers) - len(manifest.outputs)
-        inputs = range(first_output - len(manifest.inputs), first_output)
+        passed = list(zip(image.parameters, image.slots, buffers, strict=True))
         sent = np.full(image.frame_bytes, _FILLER, np.uint8)
-        for buffer, slot in zip(buffers[:first_output], image.slots, strict=False):
-            sent[slot][: buffer.size] = buffer
+        for parameter, slot, buffer in passed:
+            if parameter.role is not Role.OUTPUT:
+                sent[slot][: buffer.size] = buffer
         frame = self._exchange(sent)
-        for number, (buffer, slot) in enumerate(zip(buffers, image.slots, strict=True)):
-            if number not in inputs:
+        for parameter, slot, buffer in passed:
+            if parameter.role is not Role.INPUT:
                 buffer[:] = sent[slot] = frame[slot]
         if not np.array_equal(frame, sent):
             raise ToolchainError(f"the code for {manifest.target} wrote outside its buffers")

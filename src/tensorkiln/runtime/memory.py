@@ -6,14 +6,13 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from tensorkiln.codegen.emit import Manifest
+from tensorkiln.codegen.emit import Manifest, convention
 from tensorkiln.codegen.emit.encoding import corner
 from tensorkiln.codegen.emit.manifest import PortInfo
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
 from tensorkiln.runtime import arguments
+from tensorkiln.runtime.workspace import aligned_bytes
 
 
 class Memory:
@@ -28,23 +27,30 @@ class Memory:
         self.reset({})
 
     def reset(self, values: Mapping[str, Any]) -> None:
-        """A state that is not given is zeros. Its sizes are open until the next call."""
-        ports, sizes = self._manifest.states, dict[str, int]()
-        names = [port.name for port in ports]
-        if unknown := [name for name in values if name not in names]:
-            has = ", ".join(map(repr, names)) or "none; compile it with states="
+        """A state that is not given takes its first value. Sizes are open until the next call."""
+        manifest, sizes = self._manifest, dict[str, int]()
+        ports = {port.name: port for port in manifest.states}
+        if unknown := [name for name in values if name not in ports]:
+            has = ", ".join(map(repr, ports)) or "none; compile it with states="
             raise InputError(f"there is no state {unknown[0]!r}. The model has {has}.")
-        buffers = [np.zeros(self._manifest.largest_shape(x), x.element_type.numpy) for x in ports]
-        for port, buffer in zip(ports, buffers, strict=True):
-            if port.name in values:
-                array = arguments.as_array(values[port.name], port)
-                arguments.bind_sizes(array.shape, port, self._dims, sizes)
-                self._corner(buffer, port, sizes)[...] = array
-        self.buffers, self._sizes = buffers, sizes
+        given = {name: arguments.as_array(value, ports[name]) for name, value in values.items()}
+        for name, array in given.items():
+            arguments.bind_sizes(array.shape, ports[name], self._dims, sizes)
+
+        self._sizes = sizes
+        self._tensors = {x.name: manifest.first_value(x) for x in convention.pairs(manifest)}
+        # What a call is passed, in the order of its parameters.
+        self.buffers = list(self._tensors.values())
+        # Unless one of its members is given, the struct stays fresh and the C starts it.
+        self._fresh = not any(ports[name].in_struct for name in given)
+        if convention.members(manifest):
+            self.buffers.insert(0, self._new_struct())
+        for name, array in given.items():
+            corner(self._tensors[name], array.shape)[...] = array
+        self._unsized = not self._fresh
 
     def contents(self) -> dict[str, Array]:
-        pairs = zip(self._manifest.states, self.buffers, strict=True)
-        return {port.name: self._corner(x, port, self._sizes).copy() for port, x in pairs}
+        return {port.name: self._value(port).copy() for port in self._manifest.states}
 
     def add_sizes(self, sizes: dict[str, int]) -> None:
         """Complete the inputs' sizes with those of the states. One that is open is the least."""
@@ -56,10 +62,30 @@ class Memory:
                 )
         for name in self._names:
             sizes.setdefault(name, self._dims[name].min)
+        if self._unsized:
+            recorded = convention.member_dims(self._manifest)
+            self._struct["dims"] = [sizes[dim.name] for dim in recorded]
 
     def keep_sizes(self, sizes: Mapping[str, int]) -> None:
+        """Note a call that has succeeded."""
         self._sizes = {name: sizes[name] for name in self._names}
+        self._fresh = self._unsized = False
 
-    def _corner(self, buffer: Array, port: PortInfo, sizes: Mapping[str, int]) -> Array:
-        shape = [n if isinstance(n, int) else sizes.get(n, self._dims[n].min) for n in port.shape]
-        return corner(buffer, shape)
+    def _new_struct(self) -> Array:
+        manifest = self._manifest
+        layout = convention.state_struct(manifest)
+        struct = aligned_bytes(layout.itemsize, manifest.arena_align)
+        self._struct = struct.view(layout).reshape(())
+        self._struct["started"] = not self._fresh
+        for port in convention.members(manifest):
+            tensor = self._struct[port.c_name][: port.capacity]
+            self._tensors[port.name] = tensor.reshape(manifest.largest_shape(port))
+            if port.first and not self._fresh:
+                self._tensors[port.name][...] = manifest.first_value(port)
+        return struct
+
+    def _value(self, port: PortInfo) -> Array:
+        unwritten = port.in_struct and self._fresh
+        tensor = self._manifest.first_value(port) if unwritten else self._tensors[port.name]
+        sizes = {name: dim.min for name, dim in self._dims.items()} | self._sizes
+        return corner(tensor, [n if isinstance(n, int) else sizes[n] for n in port.shape])

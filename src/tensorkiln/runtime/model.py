@@ -107,7 +107,7 @@ class Model:
             return self._memory.contents()
 
     def reset(self, state: Mapping[str, Any] | None = None) -> None:
-        """Start the states again: from these values, or else empty or as zeros."""
+        """Start the states again: from these values, or else from the model's first ones."""
         if not isinstance(state, Mapping | None):
             raise InputError("reset takes a dict from the name of a state to an array")
         with self._memory.lock:

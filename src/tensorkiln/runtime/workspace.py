@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tensorkiln.codegen.emit import Manifest
+from tensorkiln.codegen.emit import Manifest, convention
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import ToolchainError
 from tensorkiln.runtime import cache
@@ -21,7 +21,7 @@ _NUMBERS: dict[str, type] = {"seed": ctypes.c_uint64, "counter": ctypes.c_uint64
 
 
 def aligned_bytes(size: int, alignment: int) -> Array:
-    room = np.empty(size + alignment, np.uint8)
+    room = np.zeros(size + alignment, np.uint8)
     return room[-room.ctypes.data % alignment :][:size]
 
 
@@ -59,8 +59,7 @@ class Workspace:
 
     def __init__(self, library: ctypes.CDLL, folder: Path, manifest: Manifest) -> None:
         self._run = library[f"{manifest.name}_run"]
-        count = 1 + bool(manifest.context) + bool(manifest.dims) + len(manifest.ports)
-        self._run.argtypes = [ctypes.c_void_p] * count
+        self._run.argtypes = [ctypes.c_void_p] * len(convention.parameters(manifest))
         self._arena = aligned_bytes(manifest.arena_bytes, manifest.arena_align)
         self._first = [self._arena.ctypes.data]
         if not manifest.context:
@@ -75,7 +74,7 @@ class Workspace:
             self._start_threads(library, f"{manifest.name}_pool")
 
     def run(self, dims: Dims | None, arrays: list[Array]) -> int:
-        """The status of one call, with an array for each state, input and output."""
+        """The status of one call, with an array for each parameter after `dims`."""
         first = self._first if dims is None else [*self._first, dims]
         status: int = self._run(*first, *map(_address, arrays))
         return status

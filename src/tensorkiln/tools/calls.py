@@ -8,13 +8,17 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.codegen.emit import Manifest
+from tensorkiln.codegen.emit.encoding import corner
 from tensorkiln.runtime import Model, arguments
 
 
 def completed(
     manifest: Manifest, values: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, int]]:
-    """A caller's values, checked, with all that may be left out; and their varying sizes."""
+    """A caller's values, checked, and their varying sizes.
+
+    An optional that is left out is absent, and a state has its first value.
+    """
     optionals = [x.name for x in manifest.inputs if x.container and x.container.optional]
     full = dict.fromkeys(optionals) | dict(values)
     states = [port.name for port in manifest.states]
@@ -29,7 +33,7 @@ def completed(
             full[port.name] = np.asarray(full[port.name], port.element_type.numpy)
     for port in manifest.states:
         least = [n if isinstance(n, int) else sizes.setdefault(n, dims[n].min) for n in port.shape]
-        full.setdefault(port.name, np.zeros(least, port.element_type.numpy))
+        full.setdefault(port.name, corner(manifest.first_value(port), least).copy())
     return full, sizes
 
 
@@ -44,6 +48,7 @@ def repeatable(model: Model, values: Mapping[str, Any]) -> Callable[[], dict[str
     """A call to time. A state that grows is put back each time, since it would overflow."""
     inputs, _ = completed(model.manifest, values)
     state = {port.name: inputs.pop(port.name) for port in model.manifest.states}
+    state = {name: value for name, value in state.items() if name in values}
     model.reset(state)
 
     def from_the_start() -> dict[str, Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tensorkiln.codegen.emit import Manifest
-from tensorkiln.codegen.emit.containers import port_bytes
+from tensorkiln.codegen.emit.convention import argument_bytes
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Costs:
 
     @classmethod
     def of(cls, manifest: Manifest) -> Costs:
-        ram = manifest.arena_bytes + sum(map(port_bytes, manifest.ports))
+        ram = manifest.arena_bytes + argument_bytes(manifest)
         return cls(ram, manifest.arena_bytes, manifest.weight_bytes, manifest.operations)
 
     @property

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from tensorkiln.codegen.emit import convention
 from tensorkiln.codegen.emit.c_types import c_type
 from tensorkiln.codegen.emit.functions import INDENT, BodyPrinter, without_dead_code
 from tensorkiln.codegen.emit.interface import Interface
 from tensorkiln.codegen.emit.kernels import KernelTable, comment_lines
-from tensorkiln.codegen.emit.manifest import KernelInfo
+from tensorkiln.codegen.emit.manifest import KernelInfo, PortInfo
 from tensorkiln.codegen.emit.preamble import Preamble
+from tensorkiln.codegen.emit.rendering import render
 from tensorkiln.codegen.emit.weights import WeightWriter
 from tensorkiln.codegen.plan import Arena
 from tensorkiln.loops import statements as ir
@@ -25,6 +27,9 @@ def _arguments(interface: Interface) -> Iterator[tuple[Tensor, tuple[str, str]]]
     for port in interface.program.context:
         yield port.tensor, ("context", f"(&context->{port.name})")
     for port, info in zip(interface.program.ports, interface.ports, strict=True):
+        if info.in_struct:
+            yield port.tensor, ("state", f"state->{info.c_name}")
+            continue
         name = _PARAMETER + info.c_name
         yield port.tensor, (name, f"{name}->data" if port.container else name)
         for member, buffer in port.container.members.items() if port.container else ():
@@ -60,6 +65,8 @@ class EntryPrinter:
         head, tail = [], []
         for size, dim in zip(program.dims, interface.dims, strict=True):
             field, local = f"dims->{dim.c_name}", self._printer.text(size)
+            if dim.in_struct:
+                head.append(f"{field} = state->started ? state->dims.{dim.c_name} : {dim.min};")
             if dim.given:
                 outside = f"{field} < {dim.min} || {field} > {dim.max}"
                 head.append(f"if ({outside}) return {self._prefix}DIMS;")
@@ -68,6 +75,11 @@ class EntryPrinter:
                 local = self._printer.text(program.updated_dims.get(size, size))
                 head.append(f"ptrdiff_t {local} = 0;")
                 tail.append(f"{field} = {local};")
+        if convention.members(interface):
+            head += self._state_opening()
+            recorded = (dim.c_name for dim in convention.member_dims(interface))
+            tail += [f"state->dims.{field} = dims->{field};" for field in recorded]
+            tail.append("state->started = 1;")
         body = self._printer.body(block)
         if "memory" in self._used:
             head.insert(0, "unsigned char *const memory = arena;")
@@ -75,13 +87,36 @@ class EntryPrinter:
             external = "weights" in interface.context
             source = "context->weights" if external else f"(const void *){interface.name}_weights"
             head.insert(0, f"const unsigned char *const weights = {source};")
-        names = (_PARAMETER + port.c_name for port in interface.ports)
+        names = (_PARAMETER + port.c_name for port in interface.ports if not port.in_struct)
         idle = [name for name in names if name not in self._used]
         idle += ["arena"] * ("memory" not in self._used) + ["context"] * bool(interface.context)
         head += [f"(void){name};" for name in idle] + self._mark(-1)
         lines = [INDENT + line for line in head] + body
         lines += [INDENT + line for line in (*tail, "return 0;")]
-        return "\n".join([interface.signature(_PARAMETER), "{", *lines, "}", ""])
+        return render(
+            "entry.c",
+            interface.name,
+            interface=interface,
+            started=self._members_to_start(),
+            signature=interface.signature(_PARAMETER),
+            body=lines,
+        )
+
+    def _state_opening(self) -> Iterator[str]:
+        """A started state must have the caller's sizes, and a fresh one takes its first values."""
+        for dim in convention.member_dims(self._interface):
+            if not dim.in_struct:
+                differs = f"state->started && dims->{dim.c_name} != state->dims.{dim.c_name}"
+                yield f"if ({differs}) return {self._prefix}DIMS;"
+        for port in self._members_to_start():
+            reset = f"{self._interface.name}_reset_{port.c_name}"
+            yield f"if (!state->started) {reset}(state->{port.c_name});"
+
+    def _members_to_start(self) -> list[PortInfo]:
+        """A cache that starts empty is left alone, so that its pages are not touched."""
+        empty = {dim.name for dim in self._interface.dims if dim.in_struct and dim.min == 0}
+        members = convention.members(self._interface)
+        return [port for port in members if port.first or empty.isdisjoint(port.shape)]
 
     def _pointer(self, buffer: Tensor) -> str:
         text = self._argument(buffer)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tensorkiln.codegen.emit import javascript, weights
-from tensorkiln.codegen.emit.containers import port_bytes
+from tensorkiln.codegen.emit.convention import argument_bytes
 from tensorkiln.codegen.emit.entry import EntryPrinter
 from tensorkiln.codegen.emit.interface import CONTEXT_FIELDS, Interface
 from tensorkiln.codegen.emit.kernels import Call, Function
@@ -114,7 +114,7 @@ def write_folder(
 
 
 def _require_small_addresses(manifest: Manifest) -> None:
-    needed = manifest.arena_bytes + manifest.weight_bytes + sum(map(port_bytes, manifest.ports))
+    needed = manifest.arena_bytes + manifest.weight_bytes + argument_bytes(manifest)
     if needed >= 1 << 31:
         raise ModelError(
             f"the model takes {needed:,} bytes, and the 32-bit indices of {manifest.target} reach "

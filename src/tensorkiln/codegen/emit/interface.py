@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import base64
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from tensorkiln import te
+from tensorkiln.codegen.emit import convention
 from tensorkiln.codegen.emit.c_types import c_type
+from tensorkiln.codegen.emit.convention import Parameter, Role
 from tensorkiln.codegen.emit.manifest import ContainerInfo, DimInfo, ErrorInfo, PortInfo
 from tensorkiln.codegen.emit.text import identifiers
 from tensorkiln.loops.program import Port, Program
@@ -15,7 +20,7 @@ from tensorkiln.loops.statements import Check, statements
 from tensorkiln.te import Size, Status
 
 _MEANINGS = {
-    Status.DIMS: "a size in dims is outside its range",
+    Status.DIMS: "a size in dims is outside its range, or is not the state's",
     Status.SHAPE: "the sizes do not fit an operator",
     Status.INDEX: "an index is out of range",
     Status.CAPACITY: "a size that the data decides is above its bound",
@@ -54,12 +59,14 @@ class Interface:
         self.program, self.name = program, name
         wanted = [*context, *(port.name for port in program.context)]
         self.context = [field for field in CONTEXT_FIELDS if field in wanted]
-        taken = ("arena", "context", "dims", f"{name}_dims", f"{name}_context", f"{name}_string")
+        taken = ["arena", "context", "dims", f"{name}_dims", f"{name}_context", f"{name}_string"]
+        taken += ["started", f"{name}_state"] * any(port.in_struct for port in program.states)
         # A tensor's macros end in _SHAPE, _CAPACITY and _BYTES, as some of the model's own do.
         macros = ["error", *["weight", "string"] * any(x.dtype.is_packed for x in program.ports)]
         words = identifiers((x.name for x in program.ports), "tensor", name, [*taken, *macros])
+        scales = program.quantization
         self.ports = [
-            _describe(port, word, program.quantization.get(port.name))
+            _describe(port, word, scales.get(port.name) or scales.get(port.source))
             for port, word in zip(program.ports, words, strict=True)
         ]
         described = iter(self.ports)
@@ -68,6 +75,8 @@ class Interface:
             for ports in (program.states, program.inputs, program.outputs)
         )
         fields = identifiers((dim.name for dim in program.dims), "dim", name)
+        passed = [port for port in (*program.states, *program.inputs) if not port.in_struct]
+        callers_sizes = {size for port in passed for size in port.shape}
         self.dims = [
             DimInfo(
                 dim.name,
@@ -76,6 +85,7 @@ class Interface:
                 dim.hi,
                 dim in program.input_dims,
                 dim in program.updated_dims,
+                dim in program.updated_dims and dim not in callers_sizes,
             )
             for dim, field in zip(program.dims, fields, strict=True)
         ]
@@ -98,15 +108,21 @@ class Interface:
 
     def signature(self, prefix: str = "") -> str:
         """`prefix` keeps the definition's parameters apart from its other names."""
-        parameters = ["void *arena"]
-        parameters += [f"{self.name}_context *context"] * bool(self.context)
-        parameters += [f"{self.name}_dims *dims"] * bool(self.dims)
-        for port in self.ports:
-            qualifier = "const " * (port in self.inputs)
-            struct = f"struct {self.name}_{port.c_name}_value"
-            kind = struct if port.container else self.element_type(port)
-            parameters.append(f"{qualifier}{kind} *{prefix}{port.c_name}")
-        return f"int {self.name}_run({', '.join(parameters)})"
+        declared = (self._type(x) + self.name_of(x, prefix) for x in convention.parameters(self))
+        return f"int {self.name}_run({', '.join(declared)})"
+
+    def name_of(self, parameter: Parameter, prefix: str = "") -> str:
+        if parameter.port:
+            return prefix + parameter.port.c_name
+        clashes = any(prefix + port.c_name == parameter.role for port in self.ports)
+        return parameter.role + "_" * clashes
+
+    def _type(self, parameter: Parameter) -> str:
+        if (port := parameter.port) is None:
+            return "void *" if parameter.role is Role.ARENA else f"{self.name}_{parameter.role} *"
+        qualifier = "const " * (parameter.role is Role.INPUT)
+        struct = f"struct {self.name}_{port.c_name}_value"
+        return f"{qualifier}{struct if port.container else self.element_type(port)} *"
 
     def element_type(self, port: PortInfo) -> str:
         return f"{self.name}_string" if port.max_string else c_type(port.element_type)
@@ -121,4 +137,17 @@ def _describe(port: Port, c_name: str, quantization: tuple[float, int] | None) -
         container = ContainerInfo(held.optional, held.sequence, *limits, list(held.members))
     name, max_string = port.dtype.name, port.dtype.max_string
     fields = port.name, c_name, name, list(shape), capacity, max_string, container, port.source
-    return PortInfo(*fields, *quantization or (None, None))
+    scale, zero_point = quantization or (None, None)
+    first = _first_value(port, zero_point or 0) if port.source else ""
+    return PortInfo(*fields, scale, zero_point, first, port.in_struct)
+
+
+def _first_value(state: Port, zero_point: int) -> str:
+    """The model's own, or else what stands for zero. Equal elements are stated once."""
+    first = np.array(zero_point).astype(state.dtype.numpy) if state.first is None else state.first
+    content = first.tobytes()
+    if not any(content) or not state.tensor.capacity:
+        return ""
+    if first.ndim:
+        content = np.broadcast_to(first, tuple(map(te.upper, state.shape))).tobytes()
+    return base64.b64encode(content).decode()

@@ -6,6 +6,7 @@ from typing import Any
 
 from tensorkiln.codegen.emit import encoding
 from tensorkiln.codegen.emit.containers import port_bytes
+from tensorkiln.codegen.emit.convention import Role, members, pairs, parameters
 from tensorkiln.codegen.emit.manifest import Manifest, PortInfo
 from tensorkiln.codegen.emit.rendering import render
 
@@ -16,10 +17,19 @@ _ARRAYS = {
     "uint64": "BigUint64Array",
 }
 _PAGE = 1 << 16
+# A pointer to the weights, a seed and a counter.
+_CONTEXT_BYTES = 24
 
 
 def file_names(name: str) -> list[str]:
     return [f"{name}.mjs", f"{name}.d.mts"]
+
+
+def exports(manifest: Manifest) -> list[str]:
+    """The C functions that the module calls."""
+    suffixes = ["run", *["reset"] * bool(members(manifest))]
+    suffixes += [f"reset_{port.c_name}" for port in pairs(manifest) if port.first]
+    return [f"{manifest.name}_{suffix}" for suffix in suffixes]
 
 
 def module_texts(manifest: Manifest) -> dict[str, str]:
@@ -32,27 +42,27 @@ def module_texts(manifest: Manifest) -> dict[str, str]:
         return start
 
     external = "weights" in manifest.context
-    layout = {
-        "arena": place(manifest.arena_bytes),
-        "context": place(24),
-        "dims": place(8 * len(manifest.dims)),
-        "weights": place(manifest.weight_bytes * external),
-    }
+    sizes = {Role.ARENA: manifest.arena_bytes, Role.CONTEXT: _CONTEXT_BYTES}
+    placed = [(each, place(sizes.get(each.role, each.bytes))) for each in parameters(manifest)]
+    layout: dict[str, int] = {each.role: offset for each, offset in placed if each.port is None}
+    layout["weights"] = place(manifest.weight_bytes * external)
     groups = {
-        role: [_described(port) | {"offset": place(port_bytes(port))} for port in ports]
-        for role, ports in (
-            ("states", manifest.states),
-            ("inputs", manifest.inputs),
-            ("outputs", manifest.outputs),
-        )
+        f"{role}s": [_described(x.port, at) for x, at in placed if x.port and x.role is role]
+        for role in (Role.PAIR, Role.INPUT, Role.OUTPUT)
     }
-    values = {"manifest": manifest, "layout": layout, "pages": -(-end // _PAGE), **groups}
+    values = {
+        "manifest": manifest,
+        "layout": layout,
+        "offsets": [offset for _, offset in placed],
+        "pages": -(-end // _PAGE),
+        **groups,
+    }
     templates = ("module.mjs", "module.d.mts")
     texts = (render(template, manifest.name, **values) for template in templates)
     return dict(zip(file_names(manifest.name), texts, strict=True))
 
 
-def _described(port: PortInfo) -> dict[str, Any]:
+def _described(port: PortInfo, offset: int) -> dict[str, Any]:
     """What JavaScript has no array for goes as bits or bytes, just as in C."""
     dtype, shape = port.element_type, port.shape
     if port.container:
@@ -62,4 +72,4 @@ def _described(port: PortInfo) -> dict[str, Any]:
     else:
         whole = f"{'Int' if dtype.kind == 'int' else 'Uint'}{8 * dtype.size}Array"
         array, bits = _ARRAYS.get(dtype.name, whole), 8 * dtype.size
-    return {"name": port.name, "array": array, "bits": bits, "shape": shape, "port": port}
+    return {"array": array, "bits": bits, "shape": shape, "port": port, "offset": offset}

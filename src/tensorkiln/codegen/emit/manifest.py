@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import dataclasses
 import json
 from collections.abc import Callable
@@ -9,11 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tensorkiln import dtypes
 from tensorkiln.errors import ModelError
 from tensorkiln.graph.traits import Trait, traits_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,10 @@ class PortInfo:
     # If it is quantized, an integer stands for scale * (integer - zero_point).
     scale: float | None = None
     zero_point: int | None = None
+    # A state's first value in base64: bytes that repeat until they fill it. Empty means zeros.
+    first: str = ""
+    # Whether a state is a member of `net_state`, and not a parameter of its own.
+    in_struct: bool = False
 
     @classmethod
     def of(cls, container: dict[str, Any] | None = None, **fields: Any) -> PortInfo:
@@ -57,6 +64,10 @@ class PortInfo:
     @property
     def element_type(self) -> dtypes.DType:
         return dtypes.string(self.max_string) if self.max_string else dtypes.dtype_of(self.dtype)
+
+    @property
+    def first_bytes(self) -> bytes:
+        return base64.b64decode(self.first) or bytes(1)
 
     @property
     def varies(self) -> bool:
@@ -73,6 +84,8 @@ class DimInfo:
     given: bool
     # Whether it is the size of a state, which each call changes.
     updated: bool = False
+    # Whether `net_state` gives it in the caller's stead: it changes, and no other argument has it.
+    in_struct: bool = False
 
 
 @dataclass(frozen=True)
@@ -152,6 +165,14 @@ class Manifest:
     def largest_shape(self, port: PortInfo) -> list[int]:
         bounds = {dim.name: dim.max for dim in self.dims}
         return [size if isinstance(size, int) else bounds[size] for size in port.shape]
+
+    def first_value(self, state: PortInfo) -> dtypes.Array:
+        """A new array of the state's largest shape."""
+        value = np.zeros(self.largest_shape(state), state.element_type.numpy)
+        if state.first:
+            pattern = np.frombuffer(state.first_bytes, np.uint8)
+            value.reshape(-1).view(np.uint8).reshape(-1, pattern.size)[...] = pattern
+        return value
 
     def as_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

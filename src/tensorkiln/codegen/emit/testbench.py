@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.codegen.emit import containers
+from tensorkiln.codegen.emit import containers, convention
 from tensorkiln.codegen.emit.c_types import c_type
+from tensorkiln.codegen.emit.convention import Parameter, Role
 from tensorkiln.codegen.emit.encoding import corner, encode, encoded_bytes
 from tensorkiln.codegen.emit.folder import descriptions, write_texts
 from tensorkiln.codegen.emit.manifest import Manifest, PortInfo
@@ -28,12 +29,12 @@ def add_testbench(
 ) -> Manifest:
     """`limits` holds the largest error allowed in each output.
 
-    A state starts from its value in `inputs`, and must end as its output in `outputs`.
+    A state starts from its value in `inputs`, or else from its first value, and must end as its
+    output in `outputs`.
     """
     name = manifest.name
     (folder / "testbench").mkdir(exist_ok=True)
     sizes: dict[int | str, int] = {}
-
     next_sizes: dict[int | str, int] = {}
 
     def store(port: PortInfo, value: Any, suffix: str = "") -> dict[str, Any]:
@@ -53,6 +54,7 @@ def add_testbench(
         rounded = dtype.is_narrow and not dtype.is_packed and dtype is not FLOAT8E8M0
         limit = limits.get(port.source or port.name, 0.0)
         return {
+            "port": port,
             "path": path,
             "label": port.c_name,
             "kind": c_type(dtype),
@@ -68,19 +70,28 @@ def add_testbench(
     given = [store(port, inputs[port.name]) for port in manifest.inputs]
     wanted = [store(port, outputs[port.name]) for port in manifest.outputs]
     for port in manifest.states:
-        buffer = np.zeros(manifest.largest_shape(port), port.element_type.numpy)
-        before, after = np.asarray(inputs[port.name]), np.asarray(outputs[port.source])
-        corner(buffer, before.shape)[...] = before
-        start = store(port, buffer)
+        sizes.update(zip(port.shape, np.shape(inputs.get(port.name)), strict=False))
+    sizes = {dim.name: dim.min for dim in manifest.dims} | sizes
+    # The files of the states that the program loads. The generated code starts the others.
+    starts = {}
+    changed = [x for x in manifest.states if not _is_first(x, inputs, manifest)]
+    loads_struct = any(port.in_struct for port in changed)
+    for port in manifest.states:
+        buffer, after = manifest.first_value(port), np.asarray(outputs[port.source])
+        if port.name in inputs:
+            corner(buffer, np.shape(inputs[port.name]))[...] = inputs[port.name]
+        if loads_struct if port.in_struct else port in changed:
+            starts[port.name] = store(port, buffer)["path"]
         corner(buffer, after.shape)[...] = after
-        wanted.append(store(port, buffer, ".next") | {"start": start["path"]})
-        sizes.update(zip(port.shape, before.shape, strict=True))
+        wanted.append(store(port, buffer, ".next"))
         next_sizes.update(zip(port.shape, after.shape, strict=True))
-    results = [f"output[{number}]" for number in range(len(wanted))]
-    arguments = ["arena", *["&context"] * bool(manifest.context), *["&dims"] * bool(manifest.dims)]
-    arguments += results[len(manifest.outputs) :]
-    arguments += [f"input[{number}]" for number in range(len(given))]
-    arguments += results[: len(manifest.outputs)]
+
+    def argument(parameter: Parameter) -> str:
+        if parameter.port is None:
+            return "&" * (parameter.role in (Role.CONTEXT, Role.DIMS)) + parameter.role
+        array, files = ("input", given) if parameter.role is Role.INPUT else ("output", wanted)
+        return f"{array}[{[file['port'] for file in files].index(parameter.port)}]"
+
     ends = sizes | next_sizes
     source = f"testbench/{name}_testbench.c"
     text = render(
@@ -89,13 +100,27 @@ def add_testbench(
         manifest=manifest,
         inputs=given,
         outputs=wanted,
-        arguments=arguments,
+        arguments=map(argument, convention.parameters(manifest)),
+        sizes=sizes,
+        starts=starts,
         inexact_types=sorted({file["kind"] for file in wanted if file["inexact"]}),
         given_dims=[sizes[dim.name] if dim.given else 0 for dim in manifest.dims],
         wanted_dims=[(x.c_name, ends[x.name]) for x in manifest.dims if x.updated or not x.given],
     )
     files = {*manifest.files, source, *(file["path"] for file in given + wanted)}
-    files.update(file["start"] for file in wanted if "start" in file)
+    files.update(starts.values())
     manifest = dataclasses.replace(manifest, files=sorted(files))
     write_texts(folder, {source: text} | descriptions(manifest))
     return manifest
+
+
+def _is_first(state: PortInfo, inputs: Mapping[str, Any], manifest: Manifest) -> bool:
+    """Whether a state is to start just as the generated code would start it."""
+    if state.name not in inputs:
+        return True
+    value = np.asarray(inputs[state.name], state.element_type.numpy)
+    least = {dim.name: dim.min for dim in manifest.dims if dim.in_struct}
+    sizes = zip(map(str, state.shape), value.shape, strict=True)
+    has_grown = any(least.get(name, size) != size for name, size in sizes)
+    first = corner(manifest.first_value(state), value.shape)
+    return not has_grown and first.tobytes() == value.tobytes()
