@@ -96,3 +96,20 @@ def run_testbench(compiled, inputs, outputs, folder, limits=None, flags=SANITIZE
     subprocess.run(
         ["./bench"], cwd=folder, env=environment, check=True, capture_output=True, text=True
     )
+
+
+def program_with(compiled, body, folder, toolchain=None, flags=()):
+    """Build a C program around a model named net. Its `main` has an `arena`, and then `body`."""
+    compiled.save(folder)
+    (folder / "main.c").write_text(f"""
+        #include <assert.h>
+        #include <stdio.h>
+        #include <string.h>
+        #include "net.h"
+        static unsigned char arena[NET_ARENA_BYTES] __attribute__((aligned(NET_ARENA_ALIGN)));
+        int main(void) {{ {body} return 0; }}
+    """)
+    toolchain, manifest = toolchain or find_toolchain(), compiled.manifest
+    objects = toolchain.compile(folder, manifest.sources, [*manifest.cflags, *flags], folder)
+    toolchain.run(["main.c", *objects, *flags, "-lm", "-pthread", "-o", "main"], folder)
+    return folder / "main"

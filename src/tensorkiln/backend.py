@@ -27,6 +27,7 @@ from tensorkiln.te.checks import UnboundedSizeError
 from tensorkiln.te.known import NotConstantError
 from tensorkiln.te.tensor import SMALL, Assembly, Compute, Placeholder
 from tensorkiln.te.traverse import loads
+from tensorkiln.tools import calls
 
 # A bound that the caller does not give grows until the run fits.
 _FIRST_BOUNDS = {Bound.SIZE: 16, Bound.SEQUENCE: 64, Bound.STRING: 256}
@@ -55,7 +56,7 @@ class PreparedModel(base.BackendRep):
         while True:
             try:
                 data = {name: values[name] for name in values if name not in self.constants}
-                outputs = self._build(values).run(data)
+                outputs = calls.call(self._build(values), data)
                 return self._results(*(outputs[name] for name in self._outputs))
             except Error as error:
                 if not self._adapt(error, values):

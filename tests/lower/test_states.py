@@ -1,8 +1,13 @@
+import subprocess
+
 import numpy as np
+import onnx
 import pytest
 
 import tensorkiln as tk
-from harness import assert_same, floats, ints, onnx_runtime, run_testbench
+from elsewhere import require
+from harness import assert_same, floats, ints, onnx_runtime, program_with, run_testbench
+from tensorkiln.importers.states import OwnState, as_metadata
 from texts import parsed
 
 RECURRENT = """(float[b, 8] x, float[b, 8] h, float[b, 8] g) => (old, next_h, next_g) {
@@ -119,6 +124,8 @@ def test_a_sliding_window_and_a_failed_call():
         ({"states": {"present": "keys", "y": "keys"}}, "two outputs"),
         ({"dims": {"new": 1, "past": 4}}, "give a range"),
         ({"consts": {"keys": floats(1, 2, 1, 16)}}, "both a state and a constant"),
+        ({"states": {"present*": "past*"}}, "matches no output"),
+        ({"states": {"pre*": "keys"}}, "equally many"),
         ({"states": ["present"]}, "must be a dict"),
     ],
 )
@@ -138,3 +145,140 @@ def test_the_next_value_may_read_all_of_the_old_one():
     source, states = parsed(text, opset=13), {"next": "s"}
     calls = [{"x": floats(32, 32, seed=seed)} for seed in range(3)]
     stream(source, tk.compile(source, states=states), (states, {}), calls)
+
+
+PATTERN = {"next_*": "*"}
+STARTS = {"h": floats(8, seed=5), "g": np.float32(0.5)}
+
+
+def with_own_states(first=STARTS):
+    source = parsed(RECURRENT.replace("b, 8", "2, 8"))
+    own = {name: OwnState(f"next_{name}", np.asarray(value)) for name, value in first.items()}
+    onnx.helper.set_model_props(source, as_metadata(own))
+    return source
+
+
+@pytest.mark.parametrize("states", [{}, {"next_h": "h"}, SWAPPED, PATTERN], ids=str)
+@pytest.mark.parametrize("target", ["native", "cortex-m4"])
+def test_a_models_own_states_start_at_its_first_values(states, target, tmp_path):
+    require(target)
+    source = with_own_states()
+    first = {name: np.broadcast_to(value, (2, 8)).copy() for name, value in STARTS.items()}
+    tk.compile(source, states=states, target=target).save(tmp_path)
+    model = tk.load(tmp_path)
+    calls = [{"x": floats(2, 8, seed=seed)} for seed in range(3)]
+    for given in ({}, {}, {"g": floats(2, 8)}, {"h": floats(2, 8)}):
+        if given:
+            model.reset(given)
+        assert_same(model.state, first | given)
+        stream(source, model, (SWAPPED, first | given), calls)
+        model.reset()
+
+
+@pytest.mark.parametrize("given", [{}, {"h": floats(2, 8)}, {"g": floats(2, 8)}], ids=list)
+def test_a_testbench_starts_from_the_first_values_or_the_given_ones(given, tmp_path):
+    source, inputs = with_own_states(), {"x": floats(2, 8)} | given
+    first = {name: np.broadcast_to(value, (2, 8)).copy() for name, value in STARTS.items()}
+    want = onnx_runtime(source, first | inputs)
+    model = tk.compile(source, states={"next_h": "h"})
+    run_testbench(model, inputs, want, tmp_path, dict.fromkeys(want, 1e-5))
+    assert not (tmp_path / "testbench/model_h.bin").exists() or "h" in given
+
+
+def test_the_backend_runs_the_graph_as_it_is():
+    source, inputs = with_own_states(), {name: floats(2, 8, seed=ord(name)) for name in "xhg"}
+    want = onnx_runtime(source, inputs)
+    assert_same(dict(zip(want, tk.backend.prepare(source).run(inputs), strict=True)), want)
+
+
+def test_a_constant_overrules_an_own_state_and_a_misfit_is_refused():
+    model = tk.compile(with_own_states(), consts={"h": floats(2, 8)})
+    assert list(model.state) == ["g"]
+    with pytest.raises(tk.ModelError, match=r"starts it as float32\[3\]"):
+        tk.compile(with_own_states({"h": floats(3)}))
+
+
+def test_a_pattern_pairs_names_and_its_sizes_live_in_the_state(tmp_path):
+    source = parsed(CACHED.replace("present", "new_keys"), opset=12)
+    model = tk.compile(source, states={"new_*": "*"}, dims=CACHE["dims"])
+    calls = [{"x": floats(1, 2, new, 16, seed=n)} for n, new in enumerate([3, 1, 2])]
+    for start in ({}, {"keys": floats(1, 2, 5, 16)}):
+        model.reset(start)
+        stream(source, model, ({"new_keys": "keys"}, {}), calls, tk.evaluate)
+    inputs = {"x": floats(1, 2, 3, 16), "keys": np.zeros((1, 2, 7, 16), np.float32)}
+    want = tk.evaluate(source, inputs)
+    run_testbench(model, inputs, want, tmp_path, dict.fromkeys(want, 1e-4))
+
+
+def test_the_state_in_c(tmp_path):
+    text = """(float[b] state, float[b] sum, float[n] log, float[b] gain)
+            => (y, next_sum, next_log, next_gain) {
+        next_sum = Add(sum, state)
+        next_log = Concat <axis = 0> (log, state)
+        next_gain = Add(gain, gain)
+        y = Mul(next_sum, gain)
+    }"""
+    source = parsed(text)
+    own = {name: OwnState(f"next_{name}", np.array(3, "f")) for name in ("sum", "gain")}
+    onnx.helper.set_model_props(source, as_metadata(own))
+    states = {"next_l*": "l*", "next_gain": "gain"}
+    model = tk.compile(source, name="net", states=states, dims={"b": (1, 2), "n": (0, 4)})
+    body = """
+        static net_state state;
+        float gain[NET_GAIN_CAPACITY], x[] = {1, 2}, y[2];
+        net_dims dims = {.b = 2};
+        for (int round = 0; round < 2; round++) {
+            net_reset_gain(gain);
+            assert(net_run(arena, &dims, &state, gain, x, y) == 0 && y[1] == 15 && dims.n == 2);
+            dims.b = 1;
+            assert(net_run(arena, &dims, &state, gain, x, y) == NET_ERROR_DIMS);
+            dims.b = 2;
+            assert(net_run(arena, &dims, &state, gain, x, y) == 0 && y[1] == 42 && dims.n == 4);
+            const net_state before = state;
+            assert(net_run(arena, &dims, &state, gain, x, y) == NET_ERROR_CAPACITY);
+            assert(memcmp(&before, &state, sizeof state) == 0 && gain[0] == 12);
+            net_reset(&state);
+        }
+    """
+    subprocess.run([program_with(model, body, tmp_path)], check=True)
+
+
+SCATTERED = """(float[500] s, int64[1, 1] i, float[1] u, int64[1] j) => (next_s, y) {
+    next_s = ScatterND <reduction = "add"> (s, i, u)
+    %s
+}"""
+
+
+@pytest.mark.parametrize("states", [{"next_s": "s"}, PATTERN], ids=str)
+@pytest.mark.parametrize(
+    ("ending", "in_place"),
+    [
+        ("y = Gather(next_s, j)", True),
+        ("a = Gather(next_s, j) k = Cast <to = 7> (a) y = Gather(next_s, k)", False),
+    ],
+)
+def test_a_failed_call_changes_no_state(states, ending, in_place):
+    source = parsed(SCATTERED % ending)
+    model = tk.compile(source, states=states)
+    assert (model.arena_bytes < 2000) == in_place
+    good = {"i": ints(1)[None], "u": np.float32([1]), "j": ints(1)}
+    late = {"j": ints(500)} if in_place else {"u": np.float32([900])}
+    for bad in (late, {"j": ints(500)}, {"i": ints(500)[None]}):
+        before = model.state
+        with pytest.raises(tk.InputError, match="index"):
+            model.run(good | bad)
+        assert_same(model.state, before)
+        stream(source, model, ({"next_s": "s"}, {}), [good])
+
+
+def test_a_quantized_state_starts_at_its_zero_point_and_has_its_scale():
+    text = """(int8[1] x, int8[2] past) => (y, next)
+        <float scale = {0.5}, int8 zero = {-60}, int64[1] one = {1}, int64[1] end = {3}> {
+        all = Concat <axis = 0> (past, x)
+        next = Slice(all, one, end)
+        y = DequantizeLinear(all, scale, zero)
+    }"""
+    model = tk.compile(parsed(text), states={"next": "past"})
+    assert model(np.int8([-58])).tolist() == [0, 0, 1]
+    ports = model.manifest.states + model.manifest.inputs
+    assert [(port.scale, port.zero_point) for port in ports] == [(0.5, -60)] * 2

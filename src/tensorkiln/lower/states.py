@@ -136,7 +136,7 @@ class States:
             for slot, port in zip(self._slots, self.ports, strict=True)
         ]
         with self._region.on_behalf_of("the states"):
-            overwrite(self._region, changes, self._mark)
+            overwrite(self._region, changes, self._mark, atomic=True)
 
     def next_sizes(self, results: Mapping[str, Value]) -> dict[Size, Dim]:
         """The dimensions that a call changes, each with its next value."""

@@ -10,11 +10,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from onnx import helper
 
 import browser
 import tensorkiln as tk
 from elsewhere import require
 from harness import floats, ints, model_of, node, onnx_runtime
+from tensorkiln.importers.states import OwnState, as_metadata
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 INPUTS = {"x": floats(3, 5), "__proto__": ints(2, 0)}
@@ -114,6 +116,18 @@ def test_a_state_grows_until_it_is_reset(tmp_path):
     """
     got = in_node(tmp_path, graph, body, dims={"n": (0, 4)}, states={"present": "past"})
     assert got == [[-1], [-1, -2], None, [-3]]
+
+
+@pytest.mark.parametrize("states", [{}, {"next": "total"}], ids=str)
+def test_a_state_starts_and_resets_to_its_first_value(states, tmp_path):
+    nodes = [node("Add", "total x", "next"), node("Neg", "next")]
+    graph = model_of(nodes, {"total": floats(2), "x": floats(2)}, {}, "y next")
+    helper.set_model_props(graph, as_metadata({"total": OwnState("next", np.float32([5, 7]))}))
+    body = """
+        const step = () => [...model.run({ x: Float32Array.of(1, 2) }).y];
+        return [step(), step(), model.reset(), step()];
+    """
+    assert in_node(tmp_path, graph, body, states=states) == [[-6, -9], [-7, -11], None, [-6, -9]]
 
 
 def test_random_numbers_are_those_of_the_host(tmp_path):

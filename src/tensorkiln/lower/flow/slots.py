@@ -10,6 +10,7 @@ from tensorkiln.dtypes import DType
 from tensorkiln.errors import Bound
 from tensorkiln.loops.builder import Result
 from tensorkiln.loops.statements import Let, Statement, statements, tensors_read
+from tensorkiln.lower.flow.commits import write_after_checks
 from tensorkiln.lower.flow.forms import Form, is_older
 from tensorkiln.lower.flow.region import Region
 from tensorkiln.lower.flow.values import Extent, Span, Value, room_for
@@ -101,10 +102,13 @@ class Mark:
         return cls(len(region.scope.statements), next(serial_numbers))
 
 
-def overwrite(region: Region, changes: Iterable[tuple[Slot, Tensor]], mark: Mark) -> None:
+def overwrite(
+    region: Region, changes: Iterable[tuple[Slot, Tensor]], mark: Mark, atomic: bool = False
+) -> None:
     """Give all the slots their next values at once.
 
     A value that appends to the old one, or changes a few of its elements, is made in place.
+    If `atomic`, no slot changes unless all checks pass.
     """
     staged: dict[Slot, Tensor] = {}
     patched: list[Slot] = []
@@ -123,12 +127,16 @@ def overwrite(region: Region, changes: Iterable[tuple[Slot, Tensor]], mark: Mark
         else:
             slot.require_room(region, value.shape)
             staged[slot] = region.snapshot(value)
+    region.realize(staged.values())
+    block = region.scope.statements
+    in_place = {staged[slot] for slot in patched if _readers(block, slot) == 1}
+    if atomic:
+        in_place -= write_after_checks(block, in_place)
     for slot in patched:
-        if _readers(region.scope.statements, slot) == 1:
+        if staged[slot] in in_place:
             staged[slot].home = slot.memory
         else:
             staged[slot] = region.snapshot(staged[slot])
-    region.realize(staged.values())
     # A block of their own, so that no kernel mixes these writes with reads of the old values.
     with region.over(Axis("once", 1)):
         for slot, value in staged.items():
