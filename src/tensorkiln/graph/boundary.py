@@ -58,7 +58,7 @@ def _codes(node: ir.Node) -> Sequence[ir.Value]:
 
 
 def _as_read(value: ir.Value) -> Iterator[Quantization | None]:
-    pending, seen = [value], set()
+    pending, seen = [value], set[ir.Node]()
     while pending:
         for node, position in pending.pop().uses():
             if _passes_codes(node, position):

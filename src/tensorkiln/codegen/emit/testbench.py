@@ -70,7 +70,7 @@ def add_testbench(
     given = [store(port, inputs[port.name]) for port in manifest.inputs]
     wanted = [store(port, outputs[port.name]) for port in manifest.outputs]
     for port in manifest.states:
-        sizes.update(zip(port.shape, np.shape(inputs.get(port.name)), strict=False))
+        sizes.update(zip(port.shape, np.shape(inputs.get(port.name, 0)), strict=False))
     sizes = {dim.name: dim.min for dim in manifest.dims} | sizes
     # The files of the states that the program loads. The generated code starts the others.
     starts = {}
