@@ -20,10 +20,10 @@ MODELS = ["kws", "vww", "resnet8", "ad"]
 CORES = ["cortex-m4", "cortex-m55"]
 
 # CMSIS-NN 7 under QEMU 7.2, over the convolution and dense layers alone. Each layer has the better
-# of gcc 12 and clang 19, but ad on the M55 has gcc's: with clang it takes 61,614.
+# of gcc 12 and clang 19.
 CMSIS_NN = {
     "cortex-m4": {"kws": 7_632_947, "vww": 24_071_070, "resnet8": 27_475_919, "ad": 578_968},
-    "cortex-m55": {"kws": 1_742_629, "vww": 6_247_464, "resnet8": 4_328_856, "ad": 146_864},
+    "cortex-m55": {"kws": 1_742_629, "vww": 6_247_464, "resnet8": 4_328_856, "ad": 61_614},
 }
 # As tflite-micro reports them on a 64-bit host. They hold the inputs and outputs, but no stack.
 TFLITE_MICRO_ARENA = {"kws": 24_272, "vww": 103_680, "resnet8": 55_984, "ad": 3_984}

@@ -16,6 +16,7 @@ import numpy as np
 
 import tensorkiln as tk
 import zoo
+from tensorkiln.tools.peers import cleaned
 
 PEER = "onnxruntime-web@1.31.1"
 MODELS = ["vww_float", "ultraface_rfb_320", "vww_int8", "kws_int8"]
@@ -36,12 +37,12 @@ def compare(path: Path, peer: Path, seconds: float) -> dict[str, float]:
     (port,) = model.manifest.inputs
     spread = 1 if port.element_type.is_float else 40
     values = np.random.default_rng(0).standard_normal(port.shape) * spread
-    with tempfile.TemporaryDirectory(dir=peer) as scratch:
+    with tempfile.TemporaryDirectory(dir=peer) as scratch, cleaned(path) as theirs:
         folder = Path(scratch)
         model.save(folder)
         values.clip(-128, 127).astype(port.dtype).tofile(folder / "input.bin")
         script = shutil.copy(Path(__file__).with_suffix(".mjs"), folder)
-        task = {"model": str(path), "name": port.name, "dtype": port.dtype, "shape": port.shape}
+        task = {"model": str(theirs), "name": port.name, "dtype": port.dtype, "shape": port.shape}
         command = ["node", script, json.dumps(task | {"seconds": seconds})]
         done = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, check=True)
         return json.loads(done.stdout) | {"bytes": (folder / "net.wasm").stat().st_size}

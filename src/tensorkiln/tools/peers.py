@@ -12,19 +12,24 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from onnx_ir.passes.common import RemoveInitializersFromInputsPass
 
 from tensorkiln.errors import Error, ModelError, ToolchainError
-from tensorkiln.importers import load_model, tflite
+from tensorkiln.importers import load_model, pytorch, tflite
+from tensorkiln.importers.tflite.file import read
 from tensorkiln.rewrite import to_proto
+from tensorkiln.rewrite.output import save
 
 Values: TypeAlias = Mapping[str, Any]
+Runner: TypeAlias = Callable[[Values], dict[str, Any]]
 Peer: TypeAlias = Callable[[], dict[str, Any]]
 
 _LONGEST_REASON = 400
-_PACKAGES = {"litert": "ai_edge_litert"}
+_FIRST_IR_WITH_UNLISTED_WEIGHTS = 4
+_PACKAGES = {"litert": "ai_edge_litert", "pytorch": "torch"}
 
 
 class PeerError(ToolchainError):
@@ -32,16 +37,36 @@ class PeerError(ToolchainError):
 
 
 def make_peer(name: str, model: Path, inputs: Values, threads: int = 1) -> Peer:
-    """A callable that returns the outputs by name, in the model's order. It has run once."""
-    with blaming(name):
-        peer = _MAKERS[name](model, inputs, threads)
-        peer()
-    return peer
+    """A callable that returns the outputs by name, in the model's order."""
+    require(name)
+    with blaming(name), cleaned(model) as file:
+        return _MAKERS[name](file, inputs, threads)
+
+
+@contextmanager
+def cleaned(path: Path) -> Iterator[Path]:
+    """The model in a file that lists no weights among its inputs.
+
+    A caller could replace such a weight, so other runtimes would neither fold nor pack it.
+    """
+    model = load_model(path)
+    if not any(value.is_initializer() for value in model.graph.inputs):
+        yield path
+        return
+    RemoveInitializersFromInputsPass()(model)
+    model.ir_version = max(model.ir_version, _FIRST_IR_WITH_UNLISTED_WEIGHTS)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        save(model, file := Path(folder, "model.onnx"))
+        yield file
 
 
 def require(name: str) -> None:
     if name not in _MAKERS:
         raise ModelError(f"there is no peer {name!r}. Choose from {', '.join(_MAKERS)}.")
+    _require_package(name)
+
+
+def _require_package(name: str) -> None:
     if not is_installed(name):
         raise PeerError(f"{name} is not installed. Run `pip install {_PACKAGES.get(name, name)}`.")
 
@@ -53,7 +78,7 @@ def is_installed(name: str) -> bool:
 @contextmanager
 def blaming(name: str) -> Iterator[None]:
     """Whatever goes wrong inside is the peer's refusal."""
-    require(name)
+    _require_package(name)
     try:
         yield
     except Error:
@@ -75,7 +100,7 @@ def onnxruntime_session(model: Path | bytes, threads: int, optimized: bool) -> A
     source = model if isinstance(model, bytes) else str(model)
     # The loader makes a tensor of a classifier's maps, and the results must be comparable.
     content = model.read_bytes() if isinstance(model, Path) else b""
-    if b"ZipMap" in content or tflite.is_tflite(content):
+    if b"ZipMap" in content or tflite.is_tflite(content) or pytorch.is_pytorch(content):
         source = to_proto(load_model(model)).SerializeToString()
     return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
 
@@ -86,40 +111,71 @@ def _onnxruntime(model: Path, inputs: Values, threads: int) -> Peer:
     return lambda: dict(zip(names, session.run(names, feeds), strict=True))
 
 
-def litert_runner(model: Path, threads: int, optimized: bool) -> Callable[[Values], dict[str, Any]]:
-    """Unless it is `optimized`, LiteRT uses its reference kernels."""
+class LitePorts(NamedTuple):
+    """Tensors of a TensorFlow Lite file by their numbers, with their names in the graph."""
+
+    inputs: list[tuple[str, int]]
+    outputs: list[tuple[str, int]]
+    states: list[int]
+
+    @classmethod
+    def of(cls, content: bytes) -> LitePorts:
+        if not tflite.is_tflite(content):
+            raise PeerError("litert cannot run the model: it takes only TensorFlow Lite files")
+        graph, main = load_model(content).graph, read(content, "the model")[0]
+        numbers = {tensor: number for number, tensor in enumerate(main.tensors)}
+        # The graph has the states after the file's own inputs and outputs.
+        inputs, outputs = (
+            [(x.name or "", numbers[tensor]) for x, tensor in zip(values, tensors, strict=False)]
+            for values, tensors in ((graph.inputs, main.inputs), (graph.outputs, main.outputs))
+        )
+        return cls(inputs, outputs, [n for tensor, n in numbers.items() if tensor.is_variable])
+
+
+def litert_starter(
+    content: bytes, threads: int, optimized: bool, ports: LitePorts | None = None
+) -> Callable[[], Runner]:
+    """Each runner has an interpreter of its own, which keeps the model's states to itself.
+
+    Unless it is `optimized`, LiteRT uses its reference kernels.
+    """
     litert: Any = importlib.import_module("ai_edge_litert.interpreter")
-    if not tflite.is_tflite(content := model.read_bytes()):
-        raise PeerError("litert cannot run the model: it takes only TensorFlow Lite files")
     kernels = litert.OpResolverType.AUTO if optimized else litert.OpResolverType.BUILTIN_REF
-    interpreter = litert.Interpreter(
-        model_content=content, num_threads=threads, experimental_op_resolver_type=kernels
-    )
-    interpreter.allocate_tensors()
-    graph, ports = load_model(model).graph, interpreter.get_input_details()
-    if len(graph.inputs) != len(ports):
-        raise PeerError("litert cannot run the model: it keeps the model's states to itself")
-    sources = {x.name or "": port["index"] for x, port in zip(graph.inputs, ports, strict=True)}
-    shapes = {port["index"]: tuple(port["shape"]) for port in ports}
-    results = zip(graph.outputs, interpreter.get_output_details(), strict=True)
-    outputs = {x.name or "": port["index"] for x, port in results}
+    inputs, outputs, states = ports or LitePorts.of(content)
 
-    def run(inputs: Values) -> dict[str, Any]:
-        for name, number in sources.items():
-            if inputs[name].shape != shapes[number]:
-                shapes[number] = inputs[name].shape
-                interpreter.resize_tensor_input(number, shapes[number])
+    def start() -> Runner:
+        interpreter = litert.Interpreter(
+            model_content=content, num_threads=threads, experimental_op_resolver_type=kernels
+        )
         interpreter.allocate_tensors()
-        for name, number in sources.items():
-            interpreter.set_tensor(number, inputs[name])
-        interpreter.invoke()
-        return {name: np.asarray(interpreter.get_tensor(n)) for name, n in outputs.items()}
+        shapes = {x["index"]: tuple(x["shape"]) for x in interpreter.get_input_details()}
 
-    return run
+        def resize(values: Values) -> None:
+            # Allocating resets the states.
+            kept = {number: interpreter.get_tensor(number) for number in states}
+            for name, number in inputs:
+                shapes[number] = values[name].shape
+                interpreter.resize_tensor_input(number, shapes[number])
+            interpreter.allocate_tensors()
+            for number, state in kept.items():
+                interpreter.set_tensor(number, state)
+
+        def run(values: Values) -> dict[str, Any]:
+            if any(values[name].shape != shapes[number] for name, number in inputs):
+                resize(values)
+            for name, number in inputs:
+                interpreter.set_tensor(number, values[name])
+            interpreter.invoke()
+            return {name: np.asarray(interpreter.get_tensor(number)) for name, number in outputs}
+
+        return run
+
+    return start
 
 
 def _litert(model: Path, inputs: Values, threads: int) -> Peer:
-    return functools.partial(litert_runner(model, threads, optimized=True), inputs)
+    start = litert_starter(model.read_bytes(), threads, optimized=True)
+    return functools.partial(start(), inputs)
 
 
 def _openvino(model: Path, inputs: Values, threads: int) -> Peer:
@@ -152,7 +208,7 @@ def _has_input(network: Any, name: str) -> bool:
 def _ncnn(model: Path, inputs: Values, threads: int) -> Peer:
     ncnn: Any = importlib.import_module("ncnn")
     graph = load_model(model)
-    arrays = [inputs[x.name or ""] for x in graph.graph.inputs if not x.is_initializer()]
+    arrays = [inputs[x.name or ""] for x in graph.graph.inputs]
     if any(array.dtype != np.float32 for array in arrays):
         raise PeerError("ncnn cannot run the model: it takes float32 inputs only")
     net = ncnn.Net()
