@@ -30,9 +30,10 @@ def verify(
     against: Annotated[
         str | None,
         typer.Option(
-            metavar="onnxruntime|reference|litert",
-            autocompletion=one_of("onnxruntime", "reference", "litert"),
-            help="Default: ONNX Runtime, if installed.",
+            metavar="ORACLE",
+            autocompletion=one_of("onnxruntime", "reference", "litert", "pytorch"),
+            help="onnxruntime, reference, litert or pytorch. Default: ONNX Runtime if it is "
+            "installed, and for a .pt2 file PyTorch too.",
         ),
     ] = None,
     per_node: Annotated[
@@ -44,7 +45,7 @@ def verify(
     seed: Annotated[int, typer.Option(metavar="N", min=0, help="Seeds the inputs.")] = 0,
     as_json: AsJson = False,
 ) -> None:
-    """Compare the C with ONNX Runtime or the evaluator."""
+    """Compare the C with another runtime or the evaluator."""
     from tensorkiln.tools.verify import verification
 
     with terminal.observing() as observer:
@@ -61,33 +62,25 @@ def verify(
 
 
 def _print_verdict(verdict: "Verdict") -> None:
-    from tensorkiln.tools.verify.verification import spelled
-
     if verdict.per_node is not None:
         _print_nodes(verdict.per_node)
-    rows = [
-        (spelled(trial.sizes), output.name, *_figures(output))
-        for trial in verdict.trials
-        for output in trial.outputs
-    ]
-    terminal.print_table(("sizes", "output", *_DIFFERENCE), rows)
+    rows = [(x.place, each.name, *_figures(each)) for x in verdict.trials for each in x.outputs]
+    terminal.print_table(("trial", "output", *_DIFFERENCE), rows)
     for trial in verdict.trials:
         if trial.problem:
-            place = f"At {spelled(trial.sizes)}: " if trial.sizes else ""
-            print(terminal.printable(f"\n{place}{trial.problem}"))
-    word = "PASS" if verdict.passed else "FAIL"
-    clean = ", and clean under ASan and UBSan" * (verdict.passed and verdict.sanitized)
-    print(f"\n{word} against {verdict.against}{clean}")
+            print(terminal.printable(f"\n{trial.place}: {trial.problem}"))
+    print(f"\n{verdict.summary}")
 
 
 def _print_nodes(report: "NodeReport") -> None:
     rows = [(each.node, *_figures(each.difference)) for each in report.nodes]
     terminal.print_table(("node", *_DIFFERENCE), rows)
+    print(f"\nThe nodes were compared with {report.against}.", end=" ")
     if report.first_diverging is None:
-        print("\nNo node diverges.\n")
+        print("No node diverges.\n")
     else:
         when = ", once it is fused with the nodes before it" * report.only_when_fused
-        print(terminal.printable(f"\nThe first to diverge is {report.first_diverging}{when}.\n"))
+        print(terminal.printable(f"The first to diverge is {report.first_diverging}{when}.\n"))
 
 
 def _figures(difference: "Difference") -> Sequence[object]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from tensorkiln.dtypes import Array, is_float, type_info
 from tensorkiln.graph.traits import Trait, has_trait
 
 _RANDOM_SIZES = 3
+# Up to so many combinations of sizes, every one is tried.
+_FEW_SIZES = 16
 # Networks that halve an image several times accept only multiples of this.
 _ROUND_SIZE = 32
 _SEQUENCE_LENGTH = 3
@@ -24,15 +27,24 @@ _WORDS = ("a", "the", "kiln", "Tensor", "")
 
 
 def trial_sizes(manifest: Manifest, seed: int = 0) -> list[dict[str, int]]:
-    """Values for the varying dimensions: all largest, all smallest, round ones, and random ones."""
+    """Values for the varying dimensions: the ends, their neighbours, round and random ones."""
     dims = [dim for dim in manifest.dims if dim.given]
-    random = np.random.default_rng(seed)
-    choices = [[_largest(dim) for dim in dims], [dim.min for dim in dims]]
-    middles = [(dim.min + _largest(dim)) // 2 for dim in dims]
-    choices.append([max(n - n % _ROUND_SIZE, d.min) for n, d in zip(middles, dims, strict=True)])
-    for _ in range(_RANDOM_SIZES):
-        choices.append([int(random.integers(dim.min, _largest(dim) + 1)) for dim in dims])
-    names = [dim.name for dim in dims]
+    names, lows, highs = [x.name for x in dims], [x.min for x in dims], [x.max for x in dims]
+    spans = [range(dim.min, dim.max + 1) for dim in dims]
+    choices = [highs, lows]
+    if math.prod(map(len, spans)) <= _FEW_SIZES:
+        choices += map(list, itertools.product(*spans))
+    else:
+        for n in range(len(dims)):
+            choices.append([*highs[:n], lows[n], *highs[n + 1 :]])
+            choices.append([*lows[:n], highs[n], *lows[n + 1 :]])
+        choices.append([min(dim.min + 1, dim.max) for dim in dims])
+        choices.append([max(dim.max - 1, dim.min) for dim in dims])
+        middles = [(dim.min + dim.max) // 2 // _ROUND_SIZE * _ROUND_SIZE for dim in dims]
+        choices.append(list(map(max, middles, lows)))
+        random = np.random.default_rng(seed)
+        for _ in range(_RANDOM_SIZES):
+            choices.append([int(random.integers(dim.min, _largest(dim) + 1)) for dim in dims])
     return [dict(zip(names, each, strict=True)) for each in dict.fromkeys(map(tuple, choices))]
 
 
@@ -45,7 +57,7 @@ def sample_inputs(
     manifest: Manifest,
     graph: ir.Graph | None = None,
     sizes: Mapping[str, int] | None = None,
-    seed: int = 0,
+    seed: int | Sequence[int] = 0,
 ) -> dict[str, Any]:
     """A value for each input and state, at `sizes` or the largest. The graph says what suits."""
     random = np.random.default_rng(seed)

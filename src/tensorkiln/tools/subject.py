@@ -16,7 +16,7 @@ from tensorkiln.compiler import Observer, Options
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import ModelError
 from tensorkiln.graph import reference
-from tensorkiln.importers import load_model
+from tensorkiln.importers import load_model, states
 from tensorkiln.importers.onnx_file import external_files
 from tensorkiln.runtime import Model
 from tensorkiln.tools import budgets, calls
@@ -29,9 +29,17 @@ class Subject:
     observer: Observer = field(default_factory=Observer)
 
     @cached_property
+    def _model(self) -> ir.Model:
+        return self.load()
+
+    @property
     def graph(self) -> ir.Graph:
         """The model's graph with its local functions inlined. It must not be changed."""
-        return self.load().graph
+        return self._model.graph
+
+    @cached_property
+    def own_states(self) -> dict[str, states.OwnState]:
+        return states.recorded(self._model)
 
     @cached_property
     def fit(self) -> budgets.Fit:
@@ -66,6 +74,14 @@ class Subject:
         model = load_model(self.path)
         graph.normalize(model)
         return model
+
+    def completed(self, values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, int]]:
+        """Like `calls.completed`, with the first values that the file itself gives its states."""
+        full, sizes = calls.completed(self.compiled.manifest, values)
+        for name, state in self.own_states.items():
+            if name in full and name not in values:
+                full[name] = np.broadcast_to(state.first, full[name].shape).copy()
+        return full, sizes
 
     def feeds(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The compiled model's inputs, and those that other runtimes need beside them."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ from tensorkiln.tools.bench.profile import Profile, profile, profiled
 from tensorkiln.tools.bench.timing import time_interleaved
 from tensorkiln.tools.samples import sample_inputs
 from tensorkiln.tools.subject import Subject, built
-from tensorkiln.tools.verify.comparison import compare_all
+from tensorkiln.tools.verify.comparison import compare_all, nudged
 from tensorkiln.tools.verify.precision import precisions
 
 OURS = "tensorkiln"
@@ -62,8 +63,10 @@ def benchmark(
         peers.require(name)
     observer, threads = subject.observer, subject.options.machine.threads
     model = built(subject.compiled, observer)
-    given = sample_inputs(model.manifest, subject.graph) if inputs is None else inputs
-    given, _ = calls.completed(model.manifest, given)
+    if inputs is None:
+        drawn = sample_inputs(model.manifest, subject.graph)
+        inputs = {name: x for name, x in drawn.items() if name not in subject.own_states}
+    given, _ = subject.completed(inputs)
     got = calls.call(model, given)
     if calls.grows(model.manifest):
         observer.note("our time includes putting the state back before each call")
@@ -73,8 +76,7 @@ def benchmark(
     for name in against:
         observer.progress(f"Preparing {name}")
         try:
-            callables[name] = peers.make_peer(name, subject.path, subject.feeds(given), threads)
-            timings[name] = _checked(name, got, callables[name](), subject)
+            callables[name], timings[name] = _checked(name, subject, given, got)
         except peers.PeerError as error:
             timings[name] = Timing(name, problem=str(error))
     shapes = {name: list(x.shape) for name, x in given.items() if hasattr(x, "shape")}
@@ -94,14 +96,22 @@ def benchmark(
 
 
 def _checked(
-    name: str, got: Mapping[str, Any], theirs: Mapping[str, Any], subject: Subject
-) -> Timing:
-    known = precisions(subject.graph)
-    wrong = [each for each in compare_all(got, theirs, known) if not each.passed]
+    name: str, subject: Subject, inputs: Mapping[str, Any], got: Mapping[str, Any]
+) -> tuple[peers.Peer, Timing]:
+    """The peer, and whether its first call agrees with ours."""
+
+    def prepared(values: Mapping[str, Any]) -> peers.Peer:
+        threads = subject.options.machine.threads
+        return peers.make_peer(name, subject.path, subject.feeds(values), threads)
+
+    peer, known = prepared(inputs), precisions(subject.graph)
+    nearby = functools.cache(lambda: [prepared(each)() for each in nudged(inputs)])
+    with peers.blaming(name):
+        wrong = [each for each in compare_all(got, peer(), known, nearby) if not each.passed]
     if not wrong:
-        return Timing(name, agrees=True)
+        return peer, Timing(name, agrees=True)
     if all(each.name in known and known[each.name].random for each in wrong):
-        return Timing(name, problem="not compared: the outputs depend on random numbers")
+        return peer, Timing(name, problem="not compared: the outputs depend on random numbers")
     first = wrong[0]
     detail = first.problem or f"differs by {first.max_error:.2g}"
-    return Timing(name, agrees=False, problem=f"{first.name}: {detail}")
+    return peer, Timing(name, agrees=False, problem=f"{first.name}: {detail}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import bisect
-import dataclasses
+import functools
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,8 +14,9 @@ import onnx
 from tensorkiln import builds, graph
 from tensorkiln.compiler import Observer
 from tensorkiln.rewrite import to_proto
+from tensorkiln.tools import calls
 from tensorkiln.tools.subject import Subject
-from tensorkiln.tools.verify.comparison import Difference, compare_all
+from tensorkiln.tools.verify.comparison import Difference, compare_all, nudged
 from tensorkiln.tools.verify.oracles import make_oracle
 from tensorkiln.tools.verify.precision import precisions
 
@@ -28,6 +29,7 @@ class NodeResult:
 
 @dataclass(frozen=True)
 class NodeReport:
+    against: str
     nodes: list[NodeResult]
     first_diverging: str | None
     # The node is right on its own, and wrong once it is fused with those before it.
@@ -48,7 +50,7 @@ def compare_nodes(
     results = [NodeResult(probe.owners[each.name], each) for each in differences]
     first = next((each.node for each in results if not each.difference.passed), None)
     if first is not None or not known_wrong:
-        return NodeReport(results, first)
+        return NodeReport(oracle, results, first)
 
     def is_wrong(name: str) -> bool:
         subject.observer.progress(f"Cutting the graph after {probe.owners[name]}")
@@ -57,16 +59,16 @@ def compare_nodes(
     names = list(probe.owners)
     position = bisect.bisect_left(names, True, key=is_wrong)
     if position == len(names):
-        return NodeReport(results, None)
-    return NodeReport(results, probe.owners[names[position]], only_when_fused=True)
+        return NodeReport(oracle, results, None)
+    return NodeReport(oracle, results, probe.owners[names[position]], only_when_fused=True)
 
 
 class _Probe:
     """Compiles the model with inner values as its outputs."""
 
     def __init__(self, subject: Subject, oracle: str, inputs: Mapping[str, Any]) -> None:
-        bindings = dataclasses.replace(subject.options.bindings, states={})
-        self._options = dataclasses.replace(subject.options, bindings=bindings)
+        self._options = subject.final_options
+        self._sources = [port.source for port in subject.compiled.manifest.states]
         self._inputs = inputs
         self._precisions = precisions(subject.graph)
         self._model = to_proto(subject.load())
@@ -76,14 +78,18 @@ class _Probe:
             for value in node.outputs
             if value.name in self._precisions and graph.is_used(value)
         }
-        self._want = make_oracle(oracle, self._exposing(owners)).run(subject.feeds(inputs))
+        run = make_oracle(oracle, self._exposing(owners)).start()
+        self._want = run(subject.feeds(inputs))
+        self._nearby = functools.cache(lambda: [run(subject.feeds(x)) for x in nudged(inputs)])
         self.owners = {name: node for name, node in owners.items() if self._is_numeric(name)}
 
     def compare(self, names: Collection[str]) -> list[Difference]:
         if not names:
             return []
         model = builds.generate(self._exposing(names), self._options, Observer())
-        return compare_all(model.run(self._inputs), self._want, self._precisions)
+        outputs = calls.call(model, self._inputs)
+        got = {name: outputs[name] for name in names}
+        return compare_all(got, self._want, self._precisions, self._nearby)
 
     def _is_numeric(self, name: str) -> bool:
         value = self._want[name]
@@ -91,5 +97,6 @@ class _Probe:
 
     def _exposing(self, names: Collection[str]) -> onnx.ModelProto:
         del self._model.graph.output[:]
-        self._model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+        for name in dict.fromkeys([*names, *self._sources]):
+            self._model.graph.output.add(name=name)
         return self._model

@@ -1,21 +1,25 @@
-"""What compiled code is held against: ONNX Runtime with its optimisations off, or the evaluator."""
+"""What compiled code is held against: another runtime, PyTorch, or the evaluator."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import onnx
 import onnx_ir as ir
 
 from tensorkiln.errors import InputError, ModelError
 from tensorkiln.graph import reference
-from tensorkiln.importers import load_model
+from tensorkiln.importers import load_model, pytorch
 from tensorkiln.tools import peers
+from tensorkiln.tools.peers import Runner
+from tensorkiln.tools.subject import Subject
 
-Runner: TypeAlias = Callable[[Mapping[str, Any]], dict[str, Any]]
+# These run any ONNX graph, and so can give its inner tensors.
+GRAPH_ORACLES = ("onnxruntime", "reference")
+NAMES = (*GRAPH_ORACLES, "litert", "pytorch")
 
 # On processors without VNNI, ONNX Runtime's kernels for these saturate.
 _INTEGER_PRODUCTS = frozenset(
@@ -26,37 +30,85 @@ _INTEGER_PRODUCTS = frozenset(
 
 @dataclass(frozen=True)
 class Oracle:
-    """`run` raises InputError for inputs that the model does not accept."""
+    """`start` gives a runner for calls in a row, which raises InputError for unsuitable inputs.
+
+    A runner is fed every state, and gives its next value. LiteRT and PyTorch are the exceptions:
+    they carry the model's own states themselves, from the first values that they know.
+    """
 
     name: str
-    run: Runner
+    start: Callable[[], Runner]
+
+    @property
+    def carries_states(self) -> bool:
+        return self.name not in GRAPH_ORACLES
 
 
-def choose_oracle(
-    path: Path, graph: ir.Graph, wish: str | None, note: Callable[[str], None]
-) -> Oracle:
-    """The one that is asked for, or else ONNX Runtime wherever it can be trusted."""
-    if wish is not None:
-        return make_oracle(wish, path)
+def choose_oracles(subject: Subject, wish: str | None) -> list[Oracle]:
+    """The one that is asked for. Else one for the graph, and for a .pt2 file PyTorch as well."""
+    if wish is None:
+        names = ["pytorch"] if pytorch.is_pytorch(subject.path.read_bytes()) else []
+        return [graph_oracle(subject), *(_named(subject, name) for name in names)]
+    return [_named(subject, wish)]
+
+
+def _named(subject: Subject, name: str) -> Oracle:
+    if name not in NAMES:
+        raise ModelError(f"there is no oracle {name!r}. Choose from {', '.join(NAMES)}.")
+    if name == "litert":
+        return litert_oracle(subject.path.read_bytes())
+    if name in GRAPH_ORACLES:
+        return make_oracle(name, subject.path)
+    if not pytorch.is_pytorch(subject.path.read_bytes()):
+        raise peers.PeerError("pytorch cannot run the model: it takes only modules and .pt2 files")
+    return pytorch_oracle(subject, subject.path)
+
+
+def graph_oracle(subject: Subject) -> Oracle:
+    """ONNX Runtime wherever it can be trusted, and else the evaluator."""
+    graph = subject.graph
     if not peers.is_installed("onnxruntime"):
         reason = "ONNX Runtime is not installed"
     elif any(node.op_type in _INTEGER_PRODUCTS for node in graph.all_nodes()):
         reason = "ONNX Runtime's integer products can saturate"
-    elif not all(_is_in_numpy(value) for value in (*graph.inputs, *graph.outputs)):
+    elif not all(is_in_numpy(value) for value in (*graph.inputs, *graph.outputs)):
         reason = "ONNX Runtime cannot exchange these element types with NumPy"
     else:
         try:
-            return make_oracle("onnxruntime", path)
+            return make_oracle("onnxruntime", subject.path)
         except peers.PeerError as error:
             reason = str(error).rstrip(".")
-    note(f"{reason}; comparing with the evaluator")
-    return make_oracle("reference", path)
+    subject.observer.note(f"{reason}; comparing with the evaluator")
+    return make_oracle("reference", subject.path)
 
 
 def make_oracle(name: str, source: Path | onnx.ModelProto) -> Oracle:
-    if name not in NAMES:
-        raise ModelError(f"there is no oracle {name!r}. Choose from {', '.join(NAMES)}.")
-    return Oracle(name, _MAKERS[name](source))
+    """One of `GRAPH_ORACLES`."""
+    runner = {"onnxruntime": _onnxruntime, "reference": _evaluator}[name](source)
+    return Oracle(name, lambda: runner)
+
+
+def litert_oracle(content: bytes, ports: peers.LitePorts | None = None) -> Oracle:
+    with peers.blaming("litert"):
+        start = peers.litert_starter(content, threads=1, optimized=False, ports=ports)
+        start()
+    return Oracle("litert", lambda: _refusing("litert", start()))
+
+
+def pytorch_oracle(
+    subject: Subject, source: object, args: object = None, kwargs: Mapping[str, Any] | None = None
+) -> Oracle:
+    """`source` and its example inputs are what the subject's graph was exported from."""
+    with peers.blaming("pytorch"):
+        from tensorkiln.tools.verify.eager import Eager
+
+        eager = Eager(subject.graph, subject.own_states, source, args, kwargs)
+
+    def start() -> Runner:
+        with peers.blaming("pytorch"):
+            return _refusing("pytorch", eager.start())
+
+    return Oracle("pytorch", start)
 
 
 def _evaluator(source: Path | onnx.ModelProto) -> Runner:
@@ -83,13 +135,6 @@ def _onnxruntime(source: Path | onnx.ModelProto) -> Runner:
     return _refusing("onnxruntime", run)
 
 
-def _litert(source: Path | onnx.ModelProto) -> Runner:
-    if not isinstance(source, Path):
-        raise ModelError("litert gives only a model's outputs. Leave out --per-node or --against.")
-    with peers.blaming("litert"):
-        return _refusing("litert", peers.litert_runner(source, threads=1, optimized=False))
-
-
 def _refusing(name: str, runner: Runner) -> Runner:
     """Once a runtime has loaded the model, what goes wrong is down to the inputs."""
 
@@ -103,9 +148,5 @@ def _refusing(name: str, runner: Runner) -> Runner:
     return run
 
 
-def _is_in_numpy(value: ir.Value) -> bool:
+def is_in_numpy(value: ir.Value) -> bool:
     return not value.dtype or value.dtype.numpy().isbuiltin == 1
-
-
-_MAKERS = {"onnxruntime": _onnxruntime, "reference": _evaluator, "litert": _litert}
-NAMES = tuple(_MAKERS)

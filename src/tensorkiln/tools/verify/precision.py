@@ -12,12 +12,15 @@ from tensorkiln.graph.signatures import subgraphs
 from tensorkiln.graph.traits import Trait, has_trait, is_deterministic
 from tensorkiln.tools.verify.comparison import Precision, coarser
 
-_FLOAT_TYPES = {
+_FLOAT_TYPES: dict[int, str] = {
     ir.DataType.FLOAT: "float32",
     ir.DataType.FLOAT16: "float16",
     ir.DataType.BFLOAT16: "bfloat16",
     ir.DataType.DOUBLE: "float64",
 }
+_NARROW_FLOATS = {x for x in ir.DataType if x.is_floating_point() and x not in _FLOAT_TYPES}
+# They quantize, and give floats.
+_ROUNDING_INSIDE = frozenset({"DynamicQuantizeLSTM", "DynamicQuantizeMatMul", "QAttention"})
 
 
 def precisions(graph: ir.Graph) -> dict[str, Precision]:
@@ -38,6 +41,11 @@ def _follow(graph: ir.Graph, known: dict[ir.Value, Precision]) -> None:
             sources.append(Precision(random=True))
         if sources:
             known.update(dict.fromkeys(node.outputs, _after(node, sources)))
+        for body in subgraphs(node):
+            # A loop's body has its condition before the results.
+            for value, inner in zip(node.outputs[::-1], body.outputs[::-1], strict=False):
+                if inner in known and known[inner].steps:
+                    known[value] = dataclasses.replace(known[value], steps=True)
 
 
 def _after(node: ir.Node, sources: list[Precision]) -> Precision:
@@ -47,21 +55,33 @@ def _after(node: ir.Node, sources: list[Precision]) -> Precision:
     if name == "Cast":
         sources = [*sources, _stored_as(node.attributes.get_int("to"))]
     precision = _joined(sources)
-    if has_trait(node, Trait.QUANTIZES):
-        return dataclasses.replace(precision, quantized=True, steps=True)
-    moves = has_trait(node, Trait.MOVES) or name == "Concat"
-    return dataclasses.replace(precision, steps=moves and sources[0].steps)
+    if name in _ROUNDING_INSIDE:
+        return dataclasses.replace(precision, quantized=True)
+    if rounds(node):
+        return dataclasses.replace(precision, steps=True)
+    moved = sources if name == "Concat" else sources[:1] if has_trait(node, Trait.MOVES) else []
+    if any(x.steps for x in moved):
+        quantized = any(x.quantized for x in sources)
+        return dataclasses.replace(precision, quantized=quantized, steps=True)
+    return precision
+
+
+def rounds(node: ir.Node) -> bool:
+    """Whether its result is quantized: to integer codes, or to floats of 8 bits or fewer."""
+    if node.op_type == "Cast":
+        return node.attributes.get_int("to") in _NARROW_FLOATS
+    return has_trait(node, Trait.QUANTIZES) and node.op_type not in _ROUNDING_INSIDE
 
 
 def _stored_as(code: int | None) -> Precision:
-    if code not in tuple(ir.DataType) or not (dtype := ir.DataType(code)).is_floating_point():
-        return Precision()
-    return Precision(_FLOAT_TYPES[dtype]) if dtype in _FLOAT_TYPES else Precision(quantized=True)
+    return Precision(_FLOAT_TYPES.get(code or 0, "float64"))
 
 
 def _joined(sources: Iterable[Precision]) -> Precision:
     def join(a: Precision, b: Precision) -> Precision:
         coarsest = coarser(a.coarsest, b.coarsest)
-        return Precision(coarsest, a.quantized or b.quantized, random=a.random or b.random)
+        return Precision(
+            coarsest, a.quantized or b.quantized or b.steps, random=a.random or b.random
+        )
 
     return functools.reduce(join, sources, Precision())

@@ -1,58 +1,77 @@
-"""Holding compiled code against an oracle."""
+"""Comparing compiled code with one or more oracles."""
 
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tensorkiln.dtypes import is_float
-from tensorkiln.errors import InputError
+from tensorkiln.errors import Error, InputError
 from tensorkiln.runtime import Model
-from tensorkiln.tools import calls
-from tensorkiln.tools.samples import sample_inputs, trial_sizes
+from tensorkiln.tools.peers import Values
 from tensorkiln.tools.subject import Subject, built
 from tensorkiln.tools.testbenches import Sanitizer, with_testbench
-from tensorkiln.tools.verify.comparison import Difference, compare_all
+from tensorkiln.tools.verify.comparison import Difference, Precision
 from tensorkiln.tools.verify.divergence import NodeReport, compare_nodes
-from tensorkiln.tools.verify.layerwise import by_layer
-from tensorkiln.tools.verify.oracles import Oracle, choose_oracle
+from tensorkiln.tools.verify.layerwise import Layers
+from tensorkiln.tools.verify.oracles import GRAPH_ORACLES, Oracle, choose_oracles, graph_oracle
 from tensorkiln.tools.verify.precision import precisions
-
-
-@dataclass(frozen=True)
-class Case:
-    sizes: dict[str, int]
-    inputs: Mapping[str, Any]
-    wanted: Mapping[str, Any]
+from tensorkiln.tools.verify.runs import Call, Run, given_run, performed, seeded_runs, spelled
 
 
 @dataclass(frozen=True)
 class Trial:
+    """Calls in a row, shown by the first that fails, or else by the one nearest to its limits."""
+
+    against: str
     sizes: dict[str, int]
     passed: bool
-    outputs: list[Difference]
-    # Why there are no outputs: the run was refused, or a sanitizer stopped it.
+    outputs: list[Difference] = field(default_factory=list)
+    # Why there are no outputs: the call was refused, or a sanitizer stopped it.
     problem: str = ""
+    # It counts from 1.
+    call: int = 1
+    calls: int = 1
+    layer_by_layer: bool = False
+    # If the layers decided, how far the outputs of the whole model were apart at worst.
+    end_to_end: list[Difference] = field(default_factory=list)
+
+    @property
+    def place(self) -> str:
+        call = f"call {self.call} of {self.calls}" * (self.calls > 1)
+        return ", ".join(filter(None, [self.against, spelled(self.sizes), call]))
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """It is true if it passed. `against` names the oracles, or if it failed, those that differ."""
+
     passed: bool
     against: str
     sanitized: bool
+    layer_by_layer: bool
     trials: list[Trial]
     per_node: NodeReport | None
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    @property
+    def summary(self) -> str:
+        layers = ", layer by layer" * self.layer_by_layer
+        clean = ", and clean under ASan and UBSan" * (self.passed and self.sanitized)
+        return f"{'PASS' if self.passed else 'FAIL'} against {self.against}{layers}{clean}"
 
 
 def verify(
     subject: Subject,
-    inputs: Mapping[str, Any] | None = None,
-    against: str | None = None,
+    inputs: Values | None = None,
+    against: str | Sequence[Oracle] | None = None,
     *,
     seed: int = 0,
     sanitize: bool = False,
@@ -61,92 +80,116 @@ def verify(
     """Compare on `inputs`, or else on seeded ones at several sizes of each varying dimension."""
     observer = subject.observer
     model = built(subject.compiled, observer)
-    oracle = choose_oracle(subject.path, subject.graph, against, observer.note)
-    trials: list[Trial] = []
-    examined: Case | None = None
+    oracles = choose_oracles(subject, against) if isinstance(against, str | None) else against
+    tried: list[tuple[Trial, Call]] = []
     with tempfile.TemporaryDirectory() as scratch:
         if sanitize:
             observer.progress("Building the C with sanitizers")
         sanitizer = Sanitizer(model, Path(scratch)) if sanitize else None
-        for case in _cases(subject, oracle, inputs, seed):
-            if all(trial.passed for trial in trials):
-                examined = case
-            trials.append(_try(subject, oracle, case, sanitizer))
-            _remark_on(subject, case, trials[-1])
-    assert examined is not None
-    passed = all(trial.passed for trial in trials)
+        for oracle in oracles:
+            layers = Layers(subject, oracle)
+            runs = _runs(subject, oracle, inputs, seed)
+            tried += [_try(subject, oracle, layers, run, sanitizer) for run in runs]
+    for remark in dict.fromkeys(x for each in tried for x in _remarks(subject, *each)):
+        observer.note(remark)
+
+    passed = all(trial.passed for trial, _ in tried)
+    deciding = [(trial, call) for trial, call in tried if trial.passed == passed]
+    names = list(dict.fromkeys(trial.against for trial, _ in deciding))
+    if oracles[0].name not in names:
+        observer.note(f"the C agrees with {oracles[0].name} on the graph, so the export differs")
     nodes = None
-    if per_node and not any(trial.problem for trial in trials):
-        nodes = compare_nodes(subject, oracle.name, examined.inputs, known_wrong=not passed)
-    return Verdict(passed, oracle.name, sanitize, trials, nodes)
+    if per_node and not any(trial.problem for trial, _ in tried):
+        judge = oracles[0] if oracles[0].name in GRAPH_ORACLES else graph_oracle(subject)
+        nodes = compare_nodes(subject, judge.name, deciding[0][1].inputs, known_wrong=not passed)
+    by_layer = any(trial.layer_by_layer for trial, _ in deciding)
+    return Verdict(passed, " and ".join(names), sanitize, by_layer, [x for x, _ in tried], nodes)
 
 
-def add_testbench(subject: Subject, folder: Path, inputs: Mapping[str, Any] | None) -> Model:
+def add_testbench(subject: Subject, folder: Path, inputs: Values | None) -> Model:
     """A copy of the compiled model with a testbench that expects the oracle's results."""
     model = subject.compiled
-    oracle = choose_oracle(subject.path, subject.graph, None, subject.observer.note)
-    case = next(_cases(subject, oracle, inputs, seed=0))
-    return with_testbench(model, folder, case.inputs, case.wanted, precisions(subject.graph))
+    call = next(_runs(subject, graph_oracle(subject), inputs, seed=0)).first
+    return with_testbench(model, folder, call.inputs, call.wanted, precisions(subject.graph))
 
 
-def _cases(
-    subject: Subject, oracle: Oracle, inputs: Mapping[str, Any] | None, seed: int
-) -> Iterator[Case]:
-    """Sizes that the model itself does not accept are left out, but at least one case is given."""
-    manifest, observer = subject.compiled.manifest, subject.observer
-    observer.progress(f"Comparing with {oracle.name}")
-    if inputs is not None:
-        values, sizes = calls.completed(manifest, inputs)
-        yield Case(sizes, values, oracle.run(subject.feeds(values)))
-        return
-    choices, refusals = trial_sizes(manifest, seed), 0
-    for sizes in choices:
-        values = sample_inputs(manifest, subject.graph, sizes, seed)
-        try:
-            wanted = oracle.run(subject.feeds(values))
-            if not calls.states_fit(manifest, wanted):
-                raise InputError("a state outgrows its range")
-        except InputError as error:
-            refusals += 1
-            if refusals == len(choices):
-                raise InputError(
-                    f"seeded inputs do not suit this model ({error}). Give real ones with --inputs."
-                ) from error
-            observer.note(f"the model does not take seeded inputs at {spelled(sizes)}; skipped")
-        else:
-            yield Case(sizes, values, wanted)
+def _runs(subject: Subject, oracle: Oracle, inputs: Values | None, seed: int) -> Iterator[Run]:
+    subject.observer.progress(f"Comparing with {oracle.name}")
+    if inputs is None:
+        yield from seeded_runs(subject, oracle, seed)
+    else:
+        yield given_run(subject, oracle, inputs)
 
 
-def _try(subject: Subject, oracle: Oracle, case: Case, sanitizer: Sanitizer | None) -> Trial:
+def _try(
+    subject: Subject, oracle: Oracle, layers: Layers, run: Run, sanitizer: Sanitizer | None
+) -> tuple[Trial, Call]:
+    first, states = run.first, subject.compiled.manifest.states
+    stopped = Trial(oracle.name, dict(first.sizes), passed=False)
+    unseen = {x.source: first.inputs[x.name] for x in states if x.source not in first.wanted}
     # The sanitized program goes first, since a fault that it finds could end this process.
-    if sanitizer and (findings := sanitizer.findings(case.inputs, case.wanted)):
-        return Trial(case.sizes, False, [], findings)
+    if sanitizer and (findings := sanitizer.findings(first.inputs, {**unseen, **first.wanted})):
+        return replace(stopped, problem=findings), first
     try:
-        got = calls.call(subject.compiled, case.inputs)
+        calls = performed(subject, oracle, run)
     except InputError as error:
-        return Trial(case.sizes, False, [], f"the compiled model refuses the inputs: {error}")
-    outputs = compare_all(got, case.wanted, precisions(subject.graph))
-    if any(not output.passed and output.rule == "quantized" for output in outputs):
-        outputs = by_layer(subject, oracle.name, case.inputs, got) or outputs
-    return Trial(case.sizes, all(output.passed for output in outputs), outputs)
+        return replace(stopped, problem=f"the compiled model refuses the inputs: {error}"), first
+
+    judged = _by_layer(subject, layers, calls)
+    deciding = judged or [call.differences for call in calls]
+
+    def severity(number: int) -> tuple[bool, float]:
+        failed, ratio = max((x.severity for x in deciding[number]), default=(False, 0))
+        return failed, -number if failed else ratio
+
+    number = max(range(len(calls)), key=severity)
+    call, outputs = calls[number], deciding[number]
+    trial = Trial(oracle.name, dict(call.sizes), all(x.passed for x in outputs), outputs)
+    trial = replace(trial, call=number + 1, calls=len(calls), layer_by_layer=bool(judged))
+    return replace(trial, end_to_end=_worst_of(calls) if judged else []), call
 
 
-def _remark_on(subject: Subject, case: Case, trial: Trial) -> None:
-    note, known = subject.observer.note, precisions(subject.graph)
-    for name, value in case.wanted.items():
+def _by_layer(subject: Subject, layers: Layers, calls: Sequence[Call]) -> list[list[Difference]]:
+    """Each call's differences layer by layer, or nothing if those from end to end decide.
+
+    The layers are compared even if the outputs agree, since a saturated output hides a fault.
+    """
+    if not layers.names:
+        return []
+    try:
+        found = layers.compare(calls)
+    except Error as error:
+        subject.observer.note(f"the layers are not compared, since {error}")
+        return []
+    disputed = any(x.is_disputed for call in calls for x in call.differences)
+    return found if disputed or not all(x.passed for each in found for x in each) else []
+
+
+def _worst_of(calls: Sequence[Call]) -> list[Difference]:
+    found = sorted((x for call in calls for x in call.differences), key=lambda x: x.severity)
+    return list({each.name: each for each in found}.values())
+
+
+def _remarks(subject: Subject, trial: Trial, call: Call) -> Iterator[str]:
+    known = precisions(subject.graph)
+    for name, value in call.wanted.items():
         if _is_floats(value) and value.size and not np.isfinite(value).any():
-            note(f"{name!r} has no finite element for these inputs; --inputs gives better ones")
+            yield f"{name!r} has no finite element for these inputs; --inputs gives better ones"
+    if trial.passed and (names := [repr(x.name) for x in trial.end_to_end if x.is_disputed]):
+        yield (
+            f"from end to end, {trial.against} differs in {', '.join(names)}, as ties round either "
+            "way. So it computed each layer from the C's quantized tensors, and agreed"
+        )
     for output in trial.outputs:
-        if not output.passed and output.name in known and known[output.name].random:
-            note(f"{output.name!r} depends on random numbers, which differ between runtimes")
-    finite = all(np.isfinite(x).all() for x in case.inputs.values() if _is_floats(x))
-    if not trial.passed and not finite and not subject.options.machine.exact:
-        note("without --exact, Winograd may spread a non-finite input over its tile")
+        precision = known.get(output.name, Precision())
+        if not output.passed and precision.random:
+            yield f"{output.name!r} depends on random numbers, which differ between runtimes"
+        if not output.passed and precision.quantized and not trial.layer_by_layer:
+            yield (
+                f"{output.name!r} follows a quantization, and was not compared with "
+                f"{trial.against} layer by layer. A tie that rounds otherwise may be the cause"
+            )
 
 
 def _is_floats(value: Any) -> bool:
     return isinstance(value, np.ndarray) and is_float(value.dtype)
-
-
-def spelled(sizes: Mapping[str, int]) -> str:
-    return ", ".join(f"{name}={size}" for name, size in sizes.items())
