@@ -55,11 +55,12 @@ class Op:
     intermediates: tuple = ()
 
 
-def file_of(*graphs):
+def file_of(*graphs, signature=None):
     """Each graph is a list of operators, or a triple of its inputs, operators and outputs."""
     model = schema.ModelT()
     model.version, model.buffers, model.operatorCodes = 3, [schema.BufferT()], []
     model.subgraphs = [_subgraph(model, *_with_ports(each)) for each in graphs]
+    model.signatureDefs = [_signature(model.subgraphs[0], signature)] if signature else None
     builder = flatbuffers.Builder()
     builder.Finish(model.Pack(builder), b"TFL3")
     return bytes(builder.Output())
@@ -116,6 +117,13 @@ def _with_ports(graph):
     read = dict.fromkeys(x for each in graph for x in each.inputs if x is not None)
     results = [x for each in graph for x in each.outputs if x not in read]
     return [x for x in read if x.role == "input"], graph, results
+
+
+def _signature(graph, key):
+    def ports(numbers):
+        return [schema.TensorMapT(graph.tensors[number].name, number) for number in numbers]
+
+    return schema.SignatureDefT(ports(graph.inputs), ports(graph.outputs), key)
 
 
 def _subgraph(model, inputs, operators, outputs):

@@ -17,6 +17,7 @@ from tensorkiln.files import replacing
 from tensorkiln.loops.program import Program
 from tensorkiln.loops.show import show
 from tensorkiln.lower import Bindings, lower
+from tensorkiln.lower.bindings import forget_overridden_sizes
 from tensorkiln.rewrite import Pattern
 
 # The planner gets the same from the parts, with no copy of the weights and in more cases.
@@ -63,7 +64,7 @@ class Observer:
 def compile_graph(model: ir.Model, options: Options, folder: Path, observer: Observer) -> Manifest:
     observer.progress("Rewriting the graph")
     graph.normalize(model)
-    _forget_overridden_sizes(model.graph, options.bindings)
+    forget_overridden_sizes(model.graph, options.bindings)
     quantization = graph.boundary_quantization(model.graph)
     patterns = rewrite.BUILT_IN if options.patterns is None else options.patterns
     wanted = [
@@ -78,13 +79,6 @@ def compile_graph(model: ir.Model, options: Options, folder: Path, observer: Obs
     observer.progress("Lowering the graph")
     program = lower(model, options.bindings, observer.note, options.machine.exact)
     return compile_program(replace(program, quantization=quantization), options, folder, observer)
-
-
-def _forget_overridden_sizes(model: ir.Graph, bindings: Bindings) -> None:
-    """Patterns must not rely on a declared size that the user has replaced."""
-    for value in model.inputs:
-        if value.shape is not None and value.name in bindings.shapes:
-            value.shape = ir.Shape([None if isinstance(x, int) else x for x in value.shape])
 
 
 def _check_ports(program: Program) -> None:

@@ -18,6 +18,7 @@ import onnx_ir as ir
 from tensorkiln import limits
 from tensorkiln.graph import symbolic
 from tensorkiln.graph.facts import SIZE_TYPES, Content, Facts
+from tensorkiln.graph.naming import dimension_name
 from tensorkiln.graph.shape_rules import CONTENTS, SHAPES, Site, rule_for
 from tensorkiln.graph.signatures import (
     TINY,
@@ -37,8 +38,6 @@ from tensorkiln.graph.traits import Trait, has_trait
 # A type as ONNX's inference sees it, with each symbolic size replaced by a label.
 _Sketch: TypeAlias = tuple[ir.DataType | None, tuple[int | str, ...] | None]
 _Partial: TypeAlias = tuple[ir.DataType | None, Content | None]
-
-_ANONYMOUS = frozenset({"none", "null", "unk", "unknown", "dynamic"})
 
 
 class Inference:
@@ -190,12 +189,10 @@ def _declared(value: ir.Value) -> Facts:
 
 
 def _declared_size(size: int | ir.SymbolicDim) -> Dim | None:
-    """Files write an unknown size as -1, or give different ones the same name, such as "?"."""
     if isinstance(size, int):
         return size if size >= 0 else None
-    name = size.value or ""
-    is_name = any(map(str.isalpha, name)) and name.lower() not in _ANONYMOUS
-    return symbolic.named(name) if is_name else None
+    name = dimension_name(size)
+    return symbolic.named(name) if name else None
 
 
 def _with_symbols(value: ir.Value, shape: Content | None) -> symbolic.Shape | None:

@@ -1,6 +1,14 @@
-"""How messages and reports name a node."""
+"""How messages and reports name a node, and which dimensions have a name."""
 
 import onnx_ir as ir
+
+_ANONYMOUS = frozenset({"none", "null", "unk", "unknown", "dynamic"})
+
+
+def dimension_name(dimension: int | ir.SymbolicDim) -> str | None:
+    """Exporters write "?", "-1" or "unk" for sizes that have nothing to do with each other."""
+    name = (dimension.value if isinstance(dimension, ir.SymbolicDim) else None) or ""
+    return name if any(map(str.isalpha, name)) and name.lower() not in _ANONYMOUS else None
 
 
 def operator_name(node: ir.Node) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -14,6 +15,7 @@ import onnx_ir as ir
 from tensorkiln import dtypes, limits, te
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.graph.naming import dimension_name
 from tensorkiln.importers.ranges import Range
 from tensorkiln.lower.containers import unwrapped
 from tensorkiln.te import Dim, Size, Tensor
@@ -53,10 +55,19 @@ def _ends(extent: Extent) -> tuple[int, int]:
     return lo, hi
 
 
-def dimension_name(dimension: int | ir.SymbolicDim) -> str | None:
-    """Exporters write "?" for sizes that have nothing to do with each other."""
-    name = dimension.value if isinstance(dimension, ir.SymbolicDim) else None
-    return name if name and name not in ("?", "-1", "None") else None
+def forget_overridden_sizes(graph: ir.Graph, bindings: Bindings) -> None:
+    """Patterns must not rely on a declared size that the user has replaced.
+
+    A stated shape replaces the fixed sizes, and any name that it gives two different sizes.
+    """
+    stated = {x: x.shape for x in graph.inputs if x.shape and x.name in bindings.shapes}
+    extents: dict[str | None, set[str]] = defaultdict(set)
+    for value, shape in stated.items():
+        for size, extent in zip(shape, bindings.shapes[value.name or ""], strict=False):
+            extents[dimension_name(size)].add(str(np.ravel(extent)))
+    kept = {name for name, given in extents.items() if len(given) == 1 or name in bindings.dims}
+    for value, shape in stated.items():
+        value.shape = ir.Shape([x if x in kept else None for x in map(dimension_name, shape)])
 
 
 class Binder:

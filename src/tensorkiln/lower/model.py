@@ -9,13 +9,14 @@ import onnx_ir as ir
 
 from tensorkiln import dtypes, limits, te
 from tensorkiln.errors import UnsupportedError
+from tensorkiln.graph.naming import dimension_name
 from tensorkiln.graph.signatures import opset_of, schema_of
 from tensorkiln.graph.traits import is_quantized
 from tensorkiln.importers import ranges
 from tensorkiln.loops.program import Port, Program
 from tensorkiln.loops.statements import Assign
 from tensorkiln.lower import containers
-from tensorkiln.lower.bindings import Binder, Bindings, dimension_name
+from tensorkiln.lower.bindings import Binder, Bindings
 from tensorkiln.lower.flow import Region, Value
 from tensorkiln.lower.flow.values import content_of
 from tensorkiln.lower.graphs import Lowering

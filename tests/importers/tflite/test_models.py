@@ -13,6 +13,7 @@ import tensorkiln as tk
 from harness import assert_same, floats
 from lite_files import (
     RELU,
+    SAME,
     TANH,
     Op,
     T,
@@ -171,6 +172,56 @@ def test_varying_sizes():
         assert_same(model.run({"image": image}), {"scores": want})
 
 
+def window(kind, options, *constants, **fields):
+    fields = {"padding": SAME, "strideH": 3, "strideW": 2, **fields}
+    return Op(kind, [T(floats(1, 6, 6, 2)), *constants], [blank(1, 2, 3, 2)], options, fields)
+
+
+def tiled_and_joined():
+    tiles, blocks = blank(4, 4, 3, 2), i32(2, 2)
+    margins = constant([[1, 1], [0, 0]], np.int32)
+    return [
+        Op("SPACE_TO_BATCH_ND", [T(floats(1, 6, 6, 2)), blocks, margins], [tiles]),
+        Op("BATCH_TO_SPACE_ND", [tiles, blocks, margins], [blank(1, 6, 6, 2)]),
+    ]
+
+
+def split_with_a_rest():
+    inputs, parts = (
+        [T(floats(1, 6, 6, 2)), i32(-1, 2), i32(1)],
+        [blank(1, 4, 6, 2), blank(1, 2, 6, 2)],
+    )
+    return [Op("SPLIT_V", inputs, parts, "SplitV", {"numSplits": 2})]
+
+
+@pytest.mark.parametrize(
+    "operators",
+    [
+        [window("CONV_2D", "Conv2D", weights(2, 2, 3, 2), weights(2))],
+        [window("CONV_2D", "Conv2D", weights(2, 3, 2, 2), weights(2), dilationHFactor=2)],
+        [window("AVERAGE_POOL_2D", "Pool2D", filterHeight=2, filterWidth=3)],
+        tiled_and_joined(),
+        split_with_a_rest(),
+    ],
+    ids=lambda operators: operators[0].kind,
+)
+def test_other_sizes_than_those_in_the_file(operators):
+    content = file_of(operators)
+    model = tk.compile(content, shapes={"t0": (1, (4, 10), 8, 2)})
+    for height in (4, 8, 10):
+        image = floats(1, height, 8, 2)
+        got = model.run({"t0": image})
+        assert_same(got, dict(zip(got, invoke(interpreter_of(content), [image]), strict=True)))
+
+
+def test_open_leading_sizes_may_differ():
+    a, b = (T(floats(1, 3), name=name, varying=(0,)) for name in "ab")
+    content = file_of([Op("CONCATENATION", [a, b], [blank(2, 3, varying=(0,))], "Concatenation")])
+    model = tk.compile(content, shapes={"a": (2, 3), "b": ((1, 5), 3)})
+    parts = floats(2, 3), floats(4, 3)
+    np.testing.assert_array_equal(model(*parts), np.concatenate(parts))
+
+
 def test_inner_tensors_keep_their_names_and_can_be_found():
     x, a, b, y = T(floats(1, 4, 4, 4)), blank(1, 4, 4, 4), blank(4, 16, name="rows"), blank(4, 16)
     convolution = Op("CONV_2D", [x, weights(4, 1, 1, 4), weights(4)], [a], "Conv2D")
@@ -234,6 +285,7 @@ def test_a_plugin_defines_a_custom_operator(own_operators):
             "Unsupported",
             "COMPLEX",
         ),
+        (Op("ABS", [T(floats(3))], [blank(3, dtype=np.int32)]), "Unsupported", "of type INT32"),
         (Op("CONV_2D", [T(floats(3))], [blank(3)]), "Model", "CONV_2D 't1' has tensors"),
         (Op("ABS", [blank(3)], [blank(3)]), "Model", "nothing computes 't0'"),
         (Op("WHILE", [T(floats(3))], [blank(3)], "While"), "Model", "cannot call the subgraph 0"),

@@ -358,6 +358,66 @@ def test_images_keep_their_channels_first_between_convolutions():
     assert kinds.count("Transpose") == 4
 
 
+def test_a_dequantized_constant_is_moved_as_real_numbers():
+    table, real = in_steps(w(4, 3), 0.02, 3), blank(4, 3)
+    rows = Op("GATHER", [real, whole(2, 0)], [blank(2, 3)], "Gather")
+    compare([Op("DEQUANTIZE", [table], [real]), rows], compiled)
+
+
+@pytest.mark.parametrize("corners", CORNERS)
+def test_nearest_neighbours_are_those_of_litert(corners):
+    sizes = [(56, 64), (14, 2), (224, 96), (26, 22), (2, 83), (5, 1), (4, 12)]
+    ramps = [T(np.arange(old, dtype=np.float32).reshape(1, 1, -1, 1)) for old, _ in sizes]
+    kind = "RESIZE_NEAREST_NEIGHBOR"
+    resizes = [
+        Op(kind, [ramp, i32(1, new)], [blank(1, 1, new, 1)], "ResizeNearestNeighbor", corners)
+        for ramp, (_, new) in zip(ramps, sizes, strict=True)
+    ]
+    compare(resizes, compiled)
+
+
+@pytest.mark.parametrize(
+    ("height", "width", "kernel", "padding"),
+    [(8, 5, 1, SAME), (7, 6, 4, SAME), (8, 5, 3, SAME), (10, 7, 3, VALID)],
+)
+def test_a_transposed_convolution_follows_its_computed_shape(height, width, kernel, padding):
+    operator = with_shapes(transposed(height, width, kernel, **slide(padding, 2, 2)))
+    operator.inputs[0] = whole(1, height, width, 4)
+    compare([operator], compiled)
+
+
+def test_a_product_to_int32_takes_the_codes():
+    a, b = in_steps(x(2, 3), 0.02, 5), in_steps(x(4, 3), 0.03)
+    y = blank(2, 4, dtype=np.int32)
+    compare([Op("BATCH_MATMUL", [a, b], [y], "BatchMatMul", {"adjY": True})], compiled)
+
+
+def test_a_backward_slice_from_before_the_start_is_empty():
+    compare([strided([-7], [-9], [-1])], tk.evaluate)
+
+
+@pytest.mark.parametrize(
+    "reader",
+    [
+        lambda made: case("RANK", [made], **INT),
+        lambda made: case("SUM", [made, i32(-1)], "Reducer"),
+        lambda made: case("SELECT", [flags(3), made, x(3, 3)]),
+        lambda made: case("CONCATENATION", [made, x(3, 3)], "Concatenation", axis=1),
+    ],
+)
+def test_tensors_whose_rank_the_file_does_not_give(reader):
+    made = blank()
+    compare([Op("RESHAPE", [x(9), i32(3, 3)], [made]), reader(made)], compiled)
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_a_negative_index_is_an_error(dtype):
+    model = tk.compile(file_of([case("GATHER", [w(4, 3), T(np.zeros(1, dtype))], "Gather")]))
+    np.testing.assert_array_equal(model(np.array([3], dtype)), w(4, 3).array[3:])
+    with pytest.raises(tk.InputError):
+        model(np.array([-1], dtype))
+
+
 def test_every_translation_is_tested():
     from tensorkiln.importers.tflite import TRANSLATIONS
 

@@ -132,6 +132,11 @@ def select(g: Graph, condition: Tensor, yes: Tensor, no: Tensor) -> Value:
     """A condition of one axis chooses along the first."""
     if condition.rank == 1 < yes.rank:
         return g.op("Where", g.op("Unsqueeze", condition, ints(*range(1, yes.rank))), yes, no)
+    if any(x.may_lack_rank for x in (condition, yes)):
+        # With the axes reversed, broadcasting aligns the first ones whatever the ranks are.
+        return g.op(
+            "Transpose", g.op("Where", *(g.op("Transpose", x) for x in (condition, yes, no)))
+        )
     return g.op("Where", condition, yes, no)
 
 
@@ -150,10 +155,11 @@ def dequantize(g: Graph, x: Tensor) -> Value | list[Value]:
     if x.data is None:
         return g.value_of(x) if x.quantization else g.as_result(g.value_of(x))
     # Weights stay constants, so that their readers can put their axes in order.
-    if x.quantization is None:
-        g.aliases[g.result] = dataclasses.replace(g.result, data=x.data.astype(g.result.dtype))
-        return []
-    g.aliases[g.result] = x
+    if x.quantization or x.blocks:
+        g.aliases[g.result] = dataclasses.replace(g.result, shape=x.shape, codes=x)
+    else:
+        widened = x.data.astype(g.result.dtype)
+        g.aliases[g.result] = dataclasses.replace(g.result, shape=x.shape, data=widened)
     return []
 
 

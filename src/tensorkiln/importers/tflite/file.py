@@ -8,7 +8,7 @@ import math
 import re
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import ml_dtypes
@@ -19,14 +19,19 @@ from tensorkiln.errors import ModelError, UnsupportedError
 
 _SCHEMA_VERSION = 3
 _ABSENT = -1
-_BUILTIN_CODE_SLOT = 10
+# Parts of the format that are newer than the `tflite` package. Fields count from 0.
+_NEWER_TYPES = {19: "INT2", 20: "UINT4"}
+_BUILTIN_CODE_FIELD = 3
+_BLOCKWISE = 2
+_BLOCK_SHAPE_FIELD = 3
+_PACKED_BITS = {"INT2": 2, "INT4": 4, "UINT4": 4}
 _NUMPY_TYPES = {
     name.upper(): np.dtype(getattr(ml_dtypes, name, name))
     for name in (
         *("float16", "bfloat16", "float32", "float64", "bool", "int4", "int8", "int16"),
-        *("int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+        *("int32", "int64", "uint4", "uint8", "uint16", "uint32", "uint64"),
     )
-}
+} | {"INT2": np.dtype(ml_dtypes.int4)}
 # What the generated accessors, and NumPy, raise when an offset or a length is wrong.
 _DAMAGE = (struct.error, ArithmeticError, LookupError, TypeError, ValueError)
 
@@ -43,6 +48,15 @@ class Quantization:
 
 
 @dataclass(frozen=True, eq=False)
+class Blocks:
+    """Weights with a scale and a zero point for each run of `size` along their last axis."""
+
+    size: int
+    scale: Array
+    zero_point: Array | None
+
+
+@dataclass(frozen=True, eq=False)
 class Tensor:
     name: str
     kind: str
@@ -52,6 +66,18 @@ class Tensor:
     quantization: Quantization | None = None
     data: Array | None = None
     is_variable: bool = False
+    blocks: Blocks | None = None
+    # The quantized constant whose real numbers this tensor holds.
+    codes: Tensor | None = None
+
+    @property
+    def is_constant(self) -> bool:
+        return self.data is not None or self.codes is not None
+
+    @property
+    def may_lack_rank(self) -> bool:
+        """The file cannot tell a scalar from a tensor whose rank the converter did not know."""
+        return not self.shape and not self.is_constant
 
     @property
     def rank(self) -> int:
@@ -112,7 +138,11 @@ class _Reader:
         return graphs
 
     def _subgraph(self, graph: Any) -> Subgraph:
-        tensors = tuple(map(self._tensor, _tables(graph, "Tensors")))
+        tables = _tables(graph, "Tensors")
+        plain = tuple(map(self._tensor, tables))
+        tensors = tuple(
+            self._with_blocks(x, table, plain) for x, table in zip(plain, tables, strict=True)
+        )
         codes = _tables(self._model, "OperatorCodes")
 
         def listed(table: Any, field: str) -> tuple[Tensor, ...]:
@@ -130,15 +160,14 @@ class _Reader:
     def _kind(self, code: Any) -> str:
         # Writers set the old one-byte field, the new field or both, so the larger one counts.
         # The generated accessor ignores the new field below 127.
-        offset = code._tab.Offset(_BUILTIN_CODE_SLOT)
-        new = struct.unpack_from("<i", self._content, code._tab.Pos + offset)[0] if offset else 0
-        number = max(code.DeprecatedBuiltinCode(), new)
+        number = max(code.DeprecatedBuiltinCode(), _integer(code._tab, _BUILTIN_CODE_FIELD))
         name = _names(self._schema.BuiltinOperator).get(number, f"BUILTIN_{number}")
         return _text(code.CustomCode()) or name if name == "CUSTOM" else name
 
     def _tensor(self, table: Any) -> Tensor:
         name, shape = _text(table.Name()), _numbers(table, "Shape")
-        kind = _names(self._schema.TensorType).get(table.Type(), f"number {table.Type()}")
+        kinds = _NEWER_TYPES | _names(self._schema.TensorType)
+        kind = kinds.get(table.Type(), f"number {table.Type()}")
         if min(shape, default=0) < 0:
             raise ValueError("a size is negative")
         varying = frozenset(n for n, x in enumerate(_numbers(table, "ShapeSignature")) if x < 0)
@@ -152,11 +181,7 @@ class _Reader:
         return Tensor(name, kind, shape, varying, quantization, data, bool(table.IsVariable()))
 
     def _quantization(self, table: Any, shape: tuple[int, ...]) -> Quantization | None:
-        if table is not None and table.DetailsType():
-            raise UnsupportedError(
-                f"{self._label} is quantized by blocks or in a custom way. Quantize it by channel."
-            )
-        scale = () if table is None else _numbers(table, "Scale")
+        scale = () if table is None or table.DetailsType() else _numbers(table, "Scale")
         if not any(scale):
             return None
         zero_point = _numbers(table, "ZeroPoint") or (0,)
@@ -167,6 +192,27 @@ class _Reader:
         if not all(0 <= each < math.inf for each in scale):
             raise ValueError("a scale is not a positive number")
         return Quantization(scale, tuple(np.broadcast_to(zero_point, len(scale)).tolist()), axis)
+
+    def _with_blocks(self, tensor: Tensor, table: Any, tensors: Sequence[Tensor]) -> Tensor:
+        if (quantization := table.Quantization()) is None or not quantization.DetailsType():
+            return tensor
+        details = quantization.Details()
+        is_blockwise = quantization.DetailsType() == _BLOCKWISE and details is not None
+        if not is_blockwise or _offset(details, _BLOCK_SHAPE_FIELD) or tensor.data is None:
+            raise UnsupportedError(
+                f"{self._label} quantizes {tensor.name!r} in a way of its own. Quantize "
+                "by channel, or by blocks along the last axis."
+            )
+        scales, zero_points, size = (_integer(details, field) for field in range(3))
+        shape = (*tensor.shape[:-1], tensor.shape[-1] // size)
+
+        def numbers(number: int, dtype: Any) -> Array:
+            if (data := _item(tensors, number).data) is None or tensor.shape[-1] % size:
+                raise ValueError("the blocks do not fit the weights")
+            return data.astype(np.float32).astype(dtype).reshape(shape)
+
+        zero_point = None if zero_points == _ABSENT else numbers(zero_points, tensor.dtype)
+        return replace(tensor, blocks=Blocks(size, numbers(scales, np.float32), zero_point))
 
     def _data(self, number: int, kind: str, shape: tuple[int, ...]) -> Array | None:
         if not number or kind not in _NUMPY_TYPES:
@@ -180,8 +226,11 @@ class _Reader:
             raw = buffer.DataAsNumpy()
         else:
             return None if math.prod(shape) else np.zeros(shape, _NUMPY_TYPES[kind])
-        if kind == "INT4":
-            raw = np.stack([raw & 15, raw >> 4], axis=-1).ravel()[: math.prod(shape)]
+        if bits := _PACKED_BITS.get(kind):
+            # The first element has the lowest bits. Shifting up and then down extends the sign.
+            raised = raw[:, None] << np.arange(8 - bits, -1, -bits, dtype=np.uint8)
+            codes = raised.view(np.uint8 if kind == "UINT4" else np.int8) >> (8 - bits)
+            raw = codes.ravel()[: math.prod(shape)].astype(_NUMPY_TYPES[kind])
         data: Array = raw.view(_NUMPY_TYPES[kind]).reshape(shape)
         return data
 
@@ -225,6 +274,16 @@ def _field(table: Any, field: str) -> Any:
         return _numbers(table, field)
     value = getattr(table, field)()
     return _text(value) if isinstance(value, bytes) else value
+
+
+def _offset(table: Any, field: int) -> int:
+    """Where a field lies in a raw table, or 0 if it is absent."""
+    return int(table.Offset(4 + 2 * field))
+
+
+def _integer(table: Any, field: int) -> int:
+    offset = _offset(table, field)
+    return int(struct.unpack_from("<i", table.Bytes, table.Pos + offset)[0]) if offset else 0
 
 
 def _tables(table: Any, field: str) -> list[Any]:

@@ -20,6 +20,8 @@ Order: TypeAlias = tuple[int, ...]
 # A value, a tensor of the file, or a constant. A bare number is a float32.
 Operand: TypeAlias = Value | Tensor | Array | np.generic | float
 
+# Beyond the end of any axis.
+FAR = np.iinfo(np.int64).max
 _CLAMPS = {2: (-1.0, 1.0), 3: (0.0, 6.0)}
 _ACTIVATIONS = {1: "Relu", 4: "Tanh"}
 
@@ -30,6 +32,10 @@ def ints(*values: int) -> Array:
 
 def channels_first(rank: int) -> Order:
     return (0, rank - 1, *range(1, rank - 1))
+
+
+def _in_order(array: Array, order: Order) -> Array:
+    return np.expand_dims(array, tuple(range(len(order) - array.ndim))).transpose(order)
 
 
 def type_code(tensor: Tensor) -> DataType:
@@ -52,6 +58,8 @@ class Shared:
     initial: dict[str, Array] = field(default_factory=dict)
     # The names that are kept for the values of the main graph's inner tensors.
     titles: dict[Tensor, str] = field(default_factory=dict)
+    # Each tensor that was given a value, with the operator that did it.
+    defined: list[tuple[Operator, Tensor, Value]] = field(default_factory=list)
 
 
 class Graph:
@@ -101,10 +109,11 @@ class Graph:
 
     def stored(self, tensor: Tensor, order: Order | None = None) -> Value:
         """The tensor's own elements. A constant gains leading axes if `order` has more."""
+        if tensor.codes is not None:
+            return self.real(tensor.codes, order)
         order = order or tuple(range(tensor.rank))
         if tensor.data is not None:
-            data = np.expand_dims(tensor.data, tuple(range(len(order) - tensor.rank)))
-            return self._constant(data.transpose(order), tensor.name)
+            return self._constant(_in_order(tensor.data, order), tensor.name)
         if tensor.is_variable and tensor not in self._values:
             self._open_state(tensor)
         if tensor not in self._values:
@@ -125,6 +134,11 @@ class Graph:
         return self.dequantized(self.stored(tensor, order), tensor, order)
 
     def dequantized(self, value: Value, like: Tensor, order: Order | None = None) -> Value:
+        if blocks := like.blocks:
+            order = order or tuple(range(like.rank))
+            grid = [_in_order(x, order) for x in (blocks.scale, blocks.zero_point) if x is not None]
+            axis = order.index(len(order) - 1)
+            return self.op("DequantizeLinear", value, *grid, axis=axis, block_size=blocks.size)
         if like.quantization is None:
             return value
         return self._convert("DequantizeLinear", value, like, order)
@@ -156,6 +170,7 @@ class Graph:
             value.name = title if order == plain else fresh(f"{title}/channels_first")
         self._unclaimed.discard(value)
         self._values[tensor] = {order: value}
+        self.shared.defined.append((self.operator, tensor, value))
 
     def computed(self, tensor: Tensor) -> tuple[Order, Value] | None:
         """The value that was computed for a tensor, and the order of its axes."""
@@ -166,7 +181,9 @@ class Graph:
         return tensor.rank > 2 and next(iter(orders), None) == channels_first(tensor.rank)
 
     def axis(self, axis: int, rank: int) -> int:
-        """Where an axis of the file is in the values of this translation."""
+        """Where an axis of the file is in the values of this translation. Rank 0 is unknown."""
+        if not rank:
+            return axis
         if not -rank <= axis < rank:
             raise ModelError(f"it has no axis {axis}")
         return self.order.index(axis % rank) if self.order else axis % rank
@@ -181,6 +198,21 @@ class Graph:
         if tensor.data is not None:
             return self._constant(tensor.data.astype(np.int64), tensor.name)
         return self.op("Cast", self.stored(tensor), to=DataType.INT64)
+
+    def indices(self, tensor: Tensor) -> Value:
+        """LiteRT refuses a negative index, so it must not count from the end as in ONNX."""
+        if tensor.data is not None:
+            if (tensor.data < 0).any():
+                raise ModelError("it has a negative index")
+            return self.int64(tensor)
+        given = self.stored(tensor)
+        if tensor.kind == "INT64":
+            return self.op("Where", self.op("Less", given, np.int64(0)), np.int64(FAR), given)
+        return self.op("Cast", self.op("Cast", given, to=DataType.UINT32), to=DataType.INT64)
+
+    def size(self, value: Value, axis: int) -> Value:
+        """One size as a vector. The file's own sizes will not do: the user may choose others."""
+        return self.op("Gather", self.op("Shape", value), ints(axis))
 
     def as_result(self, value: Value, number: int = 0) -> Value:
         return self.op("Cast", value, to=type_code(self.operator.outputs[number]))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,11 +10,8 @@ from onnx_ir import Value
 
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.importers.tflite.file import Tensor
-from tensorkiln.importers.tflite.graph import Graph, Operand, ints
+from tensorkiln.importers.tflite.graph import FAR, Graph, Operand, ints
 from tensorkiln.importers.tflite.registry import Channels, Numbers, translates
-
-# Beyond the end of any axis.
-_FAR = np.iinfo(np.int64).max
 
 moves = functools.partial(translates, numbers=Numbers.MOVED)
 
@@ -24,8 +20,10 @@ moves = functools.partial(translates, numbers=Numbers.MOVED)
 def reshape(
     g: Graph, x: Tensor, shape: Tensor | None = None, *, new_shape: Sequence[int] = ()
 ) -> Value:
-    if shape is not None and shape.rank == 1:
-        return g.op("Reshape", x, g.int64(shape))
+    if shape is not None and (shape.rank == 1 or (shape.may_lack_rank and not new_shape)):
+        # A size of 0 means 0, and not the input's size.
+        may_be_empty = shape.data is None or not shape.data.all()
+        return g.op("Reshape", x, g.int64(shape), allowzero=may_be_empty or None)
     # Old files write a scalar's shape as [0].
     return g.op("Reshape", x, ints() if tuple(new_shape) == (0,) else ints(*new_shape))
 
@@ -68,10 +66,12 @@ def split(g: Graph, axis: Tensor, x: Tensor) -> list[Value]:
 
 @moves("SPLIT_V", channels=Channels.EITHER)
 def split_v(g: Graph, x: Tensor, sizes: Tensor, axis: Tensor) -> list[Value]:
-    along, given = g.known(axis).item(), g.known(sizes).tolist()
-    rest = x.shape[along] - sum(size for size in given if size >= 0)
-    lengths = ints(*(rest if size < 0 else size for size in given))
-    return g.ops("Split", len(given), x, lengths, axis=g.axis(along, x.rank))
+    along, given = g.axis(g.known(axis).item(), x.rank), g.known(sizes).astype(np.int64)
+    value, lengths = g.value_of(x), g.value_of(given)
+    if (is_rest := given < 0).any():
+        rest = g.op("Sub", g.size(value, along), ints(given[~is_rest].sum()))
+        lengths = g.op("Where", is_rest, rest, lengths)
+    return g.ops("Split", len(given), value, lengths, axis=along)
 
 
 @moves("SLICE")
@@ -79,7 +79,7 @@ def slice_(g: Graph, x: Tensor, begin: Tensor, size: Tensor) -> Value:
     starts, sizes = g.int64(begin), g.int64(size)
     to_the_end = g.op("Less", sizes, np.int64(0))
     return g.op(
-        "Slice", x, starts, g.op("Where", to_the_end, ints(_FAR), g.op("Add", starts, sizes))
+        "Slice", x, starts, g.op("Where", to_the_end, ints(FAR), g.op("Add", starts, sizes))
     )
 
 
@@ -116,9 +116,13 @@ def strided_slice(
             position = np.int64(0) if begin_mask >> n & 1 else g.op("Gather", starts, np.int64(n))
             value = g.op("Gather", value, position, axis=axis)
         elif not (begin_mask & end_mask) >> n & 1 or steps[n] != 1:
-            widest = (0, _FAR) if steps[n] > 0 else (-1, -_FAR)
+            widest = (0, FAR) if steps[n] > 0 else (-1, -FAR)
             first = ints(widest[0]) if begin_mask >> n & 1 else g.op("Gather", starts, ints(n))
             last = ints(widest[1]) if end_mask >> n & 1 else g.op("Gather", ends, ints(n))
+            if steps[n] < 0 and not begin_mask >> n & 1:
+                # Going back from before the first element gives nothing, where ONNX gives that one.
+                place = g.op("Add", first, g.size(value, axis))
+                last = g.op("Where", g.op("Less", place, ints(0)), ints(FAR), last)
             value = g.op("Slice", value, first, last, ints(axis), ints(steps[n]))
     return value
 
@@ -127,7 +131,7 @@ def strided_slice(
 def reverse(g: Graph, x: Tensor, axes: Tensor) -> Value:
     listed = ints(*g.known(axes).ravel())
     backwards = np.full_like(listed, -1)
-    return g.op("Slice", x, backwards, backwards * _FAR, listed, backwards)
+    return g.op("Slice", x, backwards, backwards * FAR, listed, backwards)
 
 
 def _zero(g: Graph, x: Tensor) -> Operand:
@@ -160,7 +164,7 @@ def mirror_pad(g: Graph, x: Tensor, paddings: Tensor, *, mode: int = 0) -> Value
         axis, back = g.axis(number, x.rank), ints(-1)
         parts = [value]
         if before:
-            parts.insert(0, g.op("Slice", value, ints(before - 1), ints(-_FAR), ints(axis), back))
+            parts.insert(0, g.op("Slice", value, ints(before - 1), ints(-FAR), ints(axis), back))
         if after:
             parts.append(g.op("Slice", value, back, ints(-1 - after), ints(axis), back))
         value = g.op("Concat", *parts, axis=axis)
@@ -170,23 +174,25 @@ def mirror_pad(g: Graph, x: Tensor, paddings: Tensor, *, mode: int = 0) -> Value
 @moves("GATHER")
 def gather(g: Graph, x: Tensor, indices: Tensor, *, axis: int = 0, batch_dims: int = 0) -> Value:
     if not batch_dims:
-        return g.op("Gather", x, g.int64(indices), axis=axis)
+        return g.op("Gather", x, g.indices(indices), axis=axis)
     batch_dims += indices.rank * (batch_dims < 0)
     if g.axis(axis, x.rank) != batch_dims:
         raise UnsupportedError("its axis does not follow its batch dimensions")
-    return g.op("GatherND", x, g.op("Unsqueeze", g.int64(indices), ints(-1)), batch_dims=batch_dims)
+    return g.op(
+        "GatherND", x, g.op("Unsqueeze", g.indices(indices), ints(-1)), batch_dims=batch_dims
+    )
 
 
 @moves("GATHER_ND")
 def gather_nd(g: Graph, x: Tensor, indices: Tensor) -> Value:
-    return g.op("GatherND", x, g.int64(indices))
+    return g.op("GatherND", x, g.indices(indices))
 
 
 @translates("EMBEDDING_LOOKUP")
 def embedding_lookup(g: Graph, indices: Tensor, table: Tensor) -> list[Value]:
     """A quantized table gives real numbers unless the result is of the table's own type."""
     rows = g.stored(table) if g.result.kind == table.kind else g.real(table)
-    g.define(g.result, g.op("Gather", rows, g.int64(indices)))
+    g.define(g.result, g.op("Gather", rows, g.indices(indices)))
     return []
 
 
@@ -215,9 +221,9 @@ def shape_of(g: Graph, x: Tensor) -> Value:
     return g.as_result(g.op("Shape", x))
 
 
-@translates("RANK")
+@translates("RANK", numbers=Numbers.STORED)
 def rank_of(g: Graph, x: Tensor) -> Value:
-    return g.value_of(np.int32(x.rank))
+    return g.as_result(g.op("Size", g.op("Shape", x)))
 
 
 @translates("BROADCAST_ARGS")
@@ -236,8 +242,9 @@ def one_hot(
     g: Graph, indices: Tensor, depth: Tensor, on: Tensor, off: Tensor, *, axis: int = 0
 ) -> Value:
     """Unlike in ONNX, a negative index selects nothing."""
-    axis = g.axis(axis, indices.rank + 1)
-    classes = np.arange(g.known(depth).item()).reshape(-1, *[1] * (indices.rank - axis))
+    # Counted from the end, the last axis needs no rank.
+    axis = axis if axis == -1 else g.axis(axis, indices.rank + 1) - indices.rank - 1
+    classes = np.arange(g.known(depth).item()).reshape(-1, *[1] * (-1 - axis))
     chosen = g.op("Equal", g.op("Unsqueeze", g.int64(indices), ints(axis)), classes)
     return g.op("Where", chosen, on, off)
 
@@ -248,31 +255,32 @@ def between_space_and_depth(g: Graph, x: Tensor, *, block_size: int) -> Value:
     return g.op(kind, x, blocksize=block_size)
 
 
-def _fixed_sizes(x: Tensor) -> tuple[int, ...]:
-    if x.varying - {0}:
-        raise UnsupportedError("a size other than its batch varies")
-    return x.shape[1:]
+def _reshaped(g: Graph, value: Value, *sizes: Operand) -> Value:
+    return g.op("Reshape", value, g.op("Concat", *sizes, axis=0))
 
 
 @moves("SPACE_TO_BATCH_ND")
 def space_to_batch(g: Graph, x: Tensor, block: Tensor, paddings: Tensor) -> Value:
-    blocks, pads, sizes = g.known(block).tolist(), g.known(paddings), _fixed_sizes(x)
+    blocks, pads = g.known(block).tolist(), g.known(paddings)
     count, spatial = len(blocks), range(1, len(blocks) + 1)
     padded = g.op("Pad", x, ints(*pads.T.ravel()), _zero(g, x), ints(*spatial))
-    tiles = [(sizes[n] + int(pads[n].sum())) // blocks[n] for n in range(count)]
-    pairs = [size for pair in zip(tiles, blocks, strict=True) for size in pair]
-    cut = g.op("Reshape", padded, ints(-1, *pairs, math.prod(sizes[count:])))
-    order = [*(2 * n for n in spatial), 0, *(2 * n - 1 for n in spatial), 2 * count + 1]
-    return g.op("Reshape", g.op("Transpose", cut, perm=order), ints(-1, *tiles, *sizes[count:]))
+    tiles = [g.op("Div", g.size(padded, n), ints(blocks[n - 1])) for n in spatial]
+    pairs = [size for n in spatial for size in (tiles[n - 1], ints(blocks[n - 1]))]
+    rest = g.op("Shape", padded, start=count + 1)
+    cut = _reshaped(g, padded, g.size(padded, 0), *pairs, rest)
+    order = [*(2 * n for n in spatial), 0, *(2 * n - 1 for n in spatial)]
+    moved = g.op("Transpose", cut, perm=[*order, *range(len(order), x.rank + count)])
+    return _reshaped(g, moved, ints(-1), *tiles, rest)
 
 
 @moves("BATCH_TO_SPACE_ND")
 def batch_to_space(g: Graph, x: Tensor, block: Tensor, crops: Tensor) -> Value:
-    blocks, cropped, sizes = g.known(block).tolist(), g.known(crops), _fixed_sizes(x)
+    blocks, cropped, value = g.known(block).tolist(), g.known(crops), g.value_of(x)
     count = len(blocks)
-    cut = g.op("Reshape", x, ints(*blocks, -1, *sizes[:count], math.prod(sizes[count:])))
-    order = [count, *(axis for n in range(count) for axis in (count + 1 + n, n)), 2 * count + 1]
-    whole = ints(*sizes[:count]) * blocks
-    joined = g.op("Reshape", g.op("Transpose", cut, perm=order), ints(-1, *whole, *sizes[count:]))
-    starts, ends = ints(*cropped[:, 0]), whole - cropped[:, 1]
+    cut = _reshaped(g, value, ints(*blocks, -1), g.op("Shape", value, start=1))
+    order = [count, *(axis for n in range(count) for axis in (count + 1 + n, n))]
+    moved = g.op("Transpose", cut, perm=[*order, *range(len(order), x.rank + count)])
+    whole = g.op("Mul", g.op("Shape", value, start=1, end=count + 1), ints(*blocks))
+    joined = _reshaped(g, moved, ints(-1), whole, g.op("Shape", value, start=count + 1))
+    starts, ends = ints(*cropped[:, 0]), g.op("Sub", whole, ints(*cropped[:, 1]))
     return g.op("Slice", joined, starts, ends, ints(*range(1, count + 1)))

@@ -63,6 +63,9 @@ def sequence_lstm(
     def product(value: Value, matrix: Tensor | None) -> Value:
         if matrix is None:
             raise ValueError("a gate has no weights")
+        if matrix.rank == 1:
+            # It is the diagonal alone.
+            return step.op("Mul", value, g.real(matrix))
         return step.op("MatMul", value, g.real(matrix, (1, 0)))
 
     def gate(number: int, seen: Value) -> Value:

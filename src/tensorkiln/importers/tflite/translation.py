@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import ModelError, UnsupportedError
-from tensorkiln.graph import GraphBuilder, Names
+from tensorkiln.graph import GraphBuilder, Names, infer
 from tensorkiln.importers.states import OwnState, as_metadata
 from tensorkiln.importers.tflite.control import variable_name
 from tensorkiln.importers.tflite.file import Operator, Subgraph, Tensor, read
@@ -53,14 +53,15 @@ def _translated(content: bytes, label: str) -> tuple[ir.Model, Graph]:
     builder = GraphBuilder(_OPSET, names=Names(first_suffix=2))
     graph = Graph(Shared(read(content, label), _fill), builder)
     try:
-        own = _main_graph(graph)
+        model = builder.model(as_metadata(_main_graph(graph)))
+        _check_types(graph.shared, model)
     except ModelError as error:
         error.locate(f"{label} is not valid")
         raise
     except UnsupportedError as error:
         error.locate(f"{label} is not supported")
         raise
-    return builder.model(as_metadata(own)), graph
+    return model, graph
 
 
 def _main_graph(graph: Graph) -> dict[str, OwnState]:
@@ -94,6 +95,18 @@ def _main_graph(graph: Graph) -> dict[str, OwnState]:
     return own
 
 
+def _check_types(shared: Shared, model: ir.Model) -> None:
+    """A kernel that gives another type than its translation does means something else."""
+    facts = infer(model)
+    for operator, tensor, value in shared.defined:
+        found = facts[value].dtype
+        if operator.kind and found is not None and found != type_code(tensor):
+            raise UnsupportedError(
+                f"{operator.kind} {tensor.name!r} has a result of type {tensor.kind}, which is not "
+                "translated for its inputs. Convert the model with other types."
+            )
+
+
 def _first_value(shared: Shared, state: Tensor) -> Array:
     if shared.variables.get(state.name) is state and state.name in shared.initial:
         return shared.initial[state.name]
@@ -108,8 +121,7 @@ def _declared(graph: Graph, port: ir.Value, tensor: Tensor, is_input: bool) -> i
             return tensor.shape[axis]
         return None if not is_input else f"{port.name}_{axis}" if axis else "batch"
 
-    # The file cannot tell a scalar result from one whose rank the converter did not know.
-    if is_input or tensor.rank:
+    if is_input or not tensor.may_lack_rank:
         port.shape = ir.Shape(map(size, range(tensor.rank)))
     port.dtype = type_code(tensor)
     graph.annotate(port, tensor)
@@ -152,7 +164,7 @@ def _order(graph: Graph, channels: Channels) -> Order | None:
         return None
     rank = graph.result.rank
     if channels is Channels.EITHER:
-        computed = [x for x in graph.operator.inputs if x is not None and x.data is None]
+        computed = [x for x in graph.operator.inputs if x is not None and not x.is_constant]
         alike = all(tensor.rank == rank for tensor in computed)
         if not alike or not any(map(graph.has_channels_first, computed)):
             return None
@@ -162,6 +174,8 @@ def _order(graph: Graph, channels: Channels) -> Order | None:
 def _takes_stored_numbers(operator: Operator, numbers: Numbers) -> bool:
     if numbers is not Numbers.MOVED:
         return numbers is Numbers.STORED
+    if any(x and x.blocks for x in operator.inputs):
+        return False
     tensors = [x for x in (*operator.inputs, *operator.outputs) if x and x.quantization]
     alike = len({(tensor.kind, tensor.quantization) for tensor in tensors}) <= 1
     return alike and not operator.options.get(_ACTIVATION)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from tensorkiln import te
 from tensorkiln.graph.traits import Trait
 from tensorkiln.lower.ops.axes import put, require_below, require_rank, require_shape, resolve
@@ -67,7 +69,19 @@ def coordinates_in(indices: Tensor, shape: Sequence[Dim]) -> Callable[..., list[
 @operator("Gather", traits=Trait.MOVES)
 def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     axis = resolve(axis, x.rank)
-    return taken(x, positions_in(indices, x.shape[axis]), axis)
+    positions = positions_in(indices, x.shape[axis])
+    if repeats := _repeats(indices):
+        positions = te.compute(indices.shape, lambda i: te.cast(i // repeats, "int64"))
+    return taken(x, positions, axis)
+
+
+def _repeats(indices: Tensor) -> int | None:
+    """k, if the indices are i // k, as in upsampling. The result is then a view, with no table."""
+    if not isinstance(indices, Constant) or indices.rank != 1 or indices.array.size < 2:
+        return None
+    count = np.count_nonzero(indices.array == 0)
+    regular = count and np.array_equal(indices.array, np.arange(indices.array.size) // count)
+    return int(count) if regular else None
 
 
 def taken(x: Tensor, positions: Tensor, axis: int) -> Tensor:

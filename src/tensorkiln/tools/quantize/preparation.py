@@ -12,9 +12,10 @@ from onnx_ir.passes.common import NameFixPass
 
 from tensorkiln import graph, rewrite
 from tensorkiln.errors import ModelError
+from tensorkiln.graph.naming import dimension_name
 from tensorkiln.graph.signatures import imported_opsets
 from tensorkiln.graph.traits import Trait, has_trait
-from tensorkiln.lower.bindings import Bindings, dimension_name, require_known
+from tensorkiln.lower.bindings import Bindings, require_known
 from tensorkiln.tools.quantize.graphs import (
     Names,
     array_of,

@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError, UnsupportedError
-from tensorkiln.lower.bindings import dimension_name
+from tensorkiln.graph.naming import dimension_name
 from tensorkiln.tools.quantize.graphs import name_of
 from tensorkiln.tools.quantize.reading import UNNAMED, Data, Stored, items_of
 
