@@ -57,6 +57,11 @@ def recorded(model: ir.Model) -> dict[str, OwnState]:
         ) from None
 
 
+def forget(model: ir.Model) -> None:
+    """Leave the states as plain inputs and outputs."""
+    model.metadata_props.pop(_KEY, None)
+
+
 def _encoded(array: Array) -> str:
     # A large cache that starts out uniform should not make the file large.
     element = array.reshape(-1)[:1]

@@ -5,6 +5,7 @@ import pytest
 
 import tensorkiln as tk
 from harness import floats, model_of, node, onnx_runtime
+from tools.quantize import aimet_files
 from tools.quantize.networks import IMAGES, Qdq, convnet, dense, weights
 
 pytestmark = pytest.mark.usefixtures("no_compiler", "no_trials")
@@ -68,6 +69,36 @@ def test_each_version_means_what_aimet_says(version, tmp_path):
     assert graph.operands("MatMul")[2] == 100 and graph.operands("Add", 1)[0].dtype == np.int32
 
 
+RECORDED = json.loads(aimet_files.RECORD.read_text())
+
+
+@pytest.mark.parametrize("case", aimet_files.CASES)
+def test_aimets_own_files_give_what_its_simulation_gives(case, tmp_path):
+    model, inputs = aimet_files.model_and_input(case)
+    for version, content in RECORDED[case]["files"].items():
+        (tmp_path / "e.json").write_text(json.dumps(content))
+        got = tk.evaluate(tk.quantize(model, encodings=tmp_path / "e.json"), inputs)["y"]
+        np.testing.assert_allclose(got, RECORDED[case]["y"], atol=1e-5, err_msg=version)
+
+
+@pytest.mark.parametrize("layer", ["MatMul", "Gemm", "transposed Gemm"])
+def test_blocks_are_written_in_the_order_that_aimet_writes(layer, tmp_path):
+    files = RECORDED[f"{layer} by block"]["files"]
+    (tmp_path / "e.json").write_text(json.dumps(files["2.0.0"]))
+    model, _ = aimet_files.model_and_input(f"{layer} by block")
+    older = {"write_encodings": tmp_path / "older.json", "encodings_version": "1.0.0"}
+    tk.quantize(model, encodings=tmp_path / "e.json", **older)
+    written = json.loads((tmp_path / "older.json").read_text())
+    assert written["param_encodings"] == files["1.0.0"]["param_encodings"]
+
+
+def test_an_axis_that_nothing_shows_is_not_guessed(tmp_path):
+    model = model_of([node("Mul", "x w")], {"x": floats(2, 2)}, {"w": floats(2, 2)})
+    (tmp_path / "e.json").write_text(json.dumps({"version": "1.0.0", **FILES["1.0.0"]}))
+    with pytest.raises(tk.InputError, match=r"along which axis .* version 2\.0\.0"):
+        tk.quantize(model, encodings=tmp_path / "e.json")
+
+
 def round_trip(model, x, version, folder, **options):
     files = {"write_encodings": folder / "e.json", "write_float": folder / "float.onnx"}
     first = tk.quantize(model, x, encodings_version=version, **files, **options)
@@ -110,6 +141,8 @@ def entry(**fields):
         (entry(y_scale=[1, 0]), "positive"),
         (entry(y_scale=[1, 2, 3]), "3 scales do not fit axis 1"),
         (entry(y_zero_point=[0, 300]), "values of int8"),
+        (entry(y_zero_point=[0, 0.25]), "halfway between two"),
+        (entry(name="x", y_scale=1, y_zero_point=0.5), "only constants can have"),
         (entry(axis=5), "encoding of 'w' is not valid"),
         (entry(block_size=-1), "block size"),
     ],

@@ -15,8 +15,8 @@ X = floats(12, 3, 4, 5)
 def calls(data, shape=("n", 3, 4, 5), dtype=np.float32, **others):
     shapes = {"x": shape, **others}
     inputs = {name: np.zeros(1, dtype) for name in shapes}
-    graph = load_model(model_of([node("Identity", "x")], inputs, shapes=shapes)).graph
-    return list(Samples(data, graph, lambda note: None))
+    model = load_model(model_of([node("Identity", "x")], inputs, shapes=shapes))
+    return list(Samples(data, model, lambda note: None))
 
 
 def saved(save, name, *arrays, **named):

@@ -1,11 +1,14 @@
 """AIMET's encodings files, in the versions 0.6.1, 1.0.0 and 2.0.0.
 
-Before 2.0.0, real = scale * (code + offset) with unsigned codes, and no axis is stated.
+Before 2.0.0, real = scale * (code + offset + zero_point_shift) with unsigned codes, and the axes of
+the scales follow from the layer that reads the weights.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import json
+import math
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -13,14 +16,18 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
+from tensorkiln import dtypes
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InputError, UnsupportedError
 from tensorkiln.tools.quantize.encoding import INTEGER_TYPES, Encoding
-from tensorkiln.tools.quantize.graphs import array_of, is_constant, values_by_name
-from tensorkiln.tools.quantize.layers import Layer
+from tensorkiln.tools.quantize.graphs import array_of, is_constant, kind_of, values_by_name
+from tensorkiln.tools.quantize.qdq import Plan
 
 VERSIONS = ("0.6.1", "1.0.0", "2.0.0")
 _SECTIONS = ("activation_encodings", "param_encodings")
+
+_TYPES = INTEGER_TYPES | {"int2": dtypes.INT2, "uint2": dtypes.UINT2}
+_SIGNED = (dtypes.INT4, dtypes.INT8, dtypes.INT16, dtypes.INT32)
 
 _Entry: TypeAlias = dict[str, Any]
 
@@ -60,15 +67,23 @@ def _entry(name: str, encoding: Encoding) -> _Entry:
 
 def _offset_entry(name: str, encoding: Encoding) -> _Entry:
     kind = "BLOCK" if encoding.block_size else "TENSOR" if encoding.axis is None else "CHANNEL"
+    scale, offset = encoding.scale, encoding.dtype.lowest - encoding.zero_point
+    if _is_listed_transposed(scale.ndim, encoding.axis):
+        scale, offset = scale.T, offset.T
     return {
         "name": name,
         "enc_type": f"PER_{kind}",
         "dtype": "INT",
         "bw": encoding.dtype.bits,
         "is_sym": encoding.is_symmetric,
-        "scale": encoding.scale.ravel().tolist(),
-        "offset": np.ravel(encoding.dtype.lowest - encoding.zero_point).tolist(),
+        "scale": scale.ravel().tolist(),
+        "offset": np.ravel(offset).tolist(),
     } | ({"block_size": encoding.block_size} if encoding.block_size else {})
+
+
+def _is_listed_transposed(rank: int, block_axis: int | None) -> bool:
+    """Version 1.0.0 lists a matrix's blocks as [outputs, blocks], whichever way it is stored."""
+    return rank == 2 and block_axis == 0
 
 
 def _channel_entries(encoding: Encoding) -> list[_Entry]:
@@ -82,7 +97,7 @@ def _channel_entries(encoding: Encoding) -> list[_Entry]:
     return [shared | dict(zip(("min", "max", "scale", "offset"), x, strict=True)) for x in rows]
 
 
-def read(path: Path, graph: ir.Graph, note: Callable[[str], None]) -> dict[str, Encoding]:
+def read(path: Path, graph: ir.Graph, note: Callable[[str], None]) -> Plan:
     """The integer encodings that the file gives the graph's tensors."""
     try:
         content = json.loads(path.read_bytes())
@@ -90,28 +105,28 @@ def read(path: Path, graph: ir.Graph, note: Callable[[str], None]) -> dict[str, 
         raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not JSON, as AIMET's encodings are: {error}") from None
-    values, encodings, unknown = values_by_name(graph), {}, []
+    values, plan, unknown = values_by_name(graph), Plan(), []
     place = "its list of encodings"
     try:
         for name, entry in _entries(content):
             place = f"the encoding of {name!r}"
             if name not in values:
                 unknown.append(name)
-            elif (encoding := _encoding(entry, values[name])) is not None:
-                encodings[name] = encoding
+            elif "float" not in str(entry.get("output_dtype", entry.get("dtype"))).lower():
+                _add(plan, name, values[name], _encoding(entry, values[name]))
     except KeyError as error:
         raise InputError(f"in {path}, {place} has no field {error}") from None
     except (TypeError, ValueError, AttributeError, IndexError, OverflowError) as error:
         raise InputError(f"in {path}, {place} is not valid: {error}") from None
     example = f", such as {unknown[0]!r}" if unknown else ""
-    if not encodings:
+    if not plan.encodings:
         raise InputError(
             f"{path} has no integer encoding for a tensor of this model; {len(unknown)} are for "
             f"others{example}. Give the model that was exported with it."
         )
     if unknown:
         note(f"{len(unknown)} encodings are for tensors that the model does not have{example}")
-    return encodings
+    return plan
 
 
 def _entries(content: Any) -> Iterator[tuple[str, _Entry]]:
@@ -141,62 +156,124 @@ def _joined(channels: list[_Entry]) -> _Entry:
     return {"bw": first["bitwidth"], "is_sym": is_symmetric, "scale": scales, "offset": offsets}
 
 
-def _encoding(entry: _Entry, value: ir.Value) -> Encoding | None:
-    """None for a tensor that stays in float."""
-    if "float" in str(entry.get("output_dtype", entry.get("dtype"))).lower():
-        return None
+def _encoding(entry: _Entry, value: ir.Value) -> Encoding:
+    """The grid as the file states it. Its zero points are floats, and may lie between codes."""
     if "per_block_int_scale" in entry:
         raise ValueError("blocks with integer scales (LPBQ) are not supported")
-    shape = array_of(value).shape if is_constant(value) else None
     block = entry.get("block_size") or 0
     if not isinstance(block, int) or not 0 <= block < 1 << 31:
         raise ValueError(f"the block size is {block!r}")
-    if "output_dtype" in entry:
+    states_axis = "output_dtype" in entry
+    if states_axis:
         dtype, scale = _type_named(entry["output_dtype"]), np.array(entry["y_scale"], np.float64)
         zero = np.array(entry.get("y_zero_point") or 0, np.float64)
-        axis = entry.get("axis", 1)
     else:
         dtype = _type_named(f"{'int' if entry['is_sym'] else 'uint'}{entry['bw']}")
         scale = np.array(entry["scale"], np.float64)
-        zero = dtype.lowest - np.array(entry["offset"], np.float64)
-        axis = _implied_axis(value, scale.size, block)
+        shift = np.array(entry.get("zero_point_shift") or 0, np.float64)
+        zero = dtype.lowest - np.array(entry["offset"], np.float64) - shift
     with np.errstate(over="ignore"):
         scale, zero = np.broadcast_arrays(scale.astype(np.float32), zero)
     if not scale.size or not (np.isfinite(scale) & (scale > 0)).all():
         raise ValueError("scales must be positive numbers")
-    if not np.array_equal(zero, np.rint(zero).clip(dtype.lowest, dtype.highest)):
-        raise ValueError(f"zero points must be values of {dtype}")
-    if dtype.bits == 32 and (shape is None or zero.any()):
+    if not np.array_equal(zero, (np.rint(2 * zero) / 2).clip(dtype.lowest, dtype.highest)):
+        raise ValueError(f"zero points must be values of {dtype}, or halfway between two")
+    if dtype.bits == 32 and (not is_constant(value) or zero.any()):
         raise ValueError("only symmetric constants can have 32 bits")
-    zero = zero.astype(np.int64)
     if scale.size == 1:
         return Encoding(dtype, scale.reshape(()), zero.reshape(()))
-    if shape is None:
+    if not is_constant(value):
         raise ValueError("an activation must have one scale")
-    axis = range(len(shape))[axis]
-    scale, zero = (_shaped(each, shape, axis, block) for each in (scale, zero))
+    shape = array_of(value).shape
+    if states_axis:
+        axis = range(len(shape))[entry.get("axis", 1)]
+        scale, zero = (_stated_shape(each, shape, axis, block) for each in (scale, zero))
+    else:
+        channels, inputs = _weight_axes(value) or _only_fitting_axes(shape, scale.size, block)
+        axis = inputs if block else channels
+        scale, zero = (_from_list(each, shape, axis, block, channels) for each in (scale, zero))
     return Encoding(dtype, scale, zero, axis, block)
 
 
+def _add(plan: Plan, name: str, value: ir.Value, stated: Encoding) -> None:
+    whole = stated.zero_point.astype(np.int64)
+    if stated.dtype.name in INTEGER_TYPES and np.array_equal(whole, stated.zero_point):
+        plan.encodings[name] = dataclasses.replace(stated, zero_point=whole)
+        return
+    if not is_constant(value):
+        raise ValueError("only constants can have 2 bits or a shifted zero point")
+    # scale * (code - zero) = scale / 2 * (2 * code - 2 * zero), which a wider type holds exactly.
+    weights = array_of(value)
+    scale, zero = stated.spread(weights.shape)
+    steps = np.rint(weights / scale + zero).clip(stated.dtype.lowest, stated.dtype.highest) - zero
+    plan.constants[name] = np.asarray(steps * scale, np.float32)
+    dtype = next(each for each in _SIGNED if 2 * np.abs(steps).max(initial=0) <= each.highest)
+    half = np.asarray(stated.scale / 2)
+    plan.encodings[name] = Encoding(dtype, half, whole * 0, stated.axis, stated.block_size)
+
+
 def _type_named(name: str) -> DType:
-    if name not in INTEGER_TYPES:
-        raise ValueError(f"its type is {name}, and not one of {', '.join(INTEGER_TYPES)}")
-    return INTEGER_TYPES[name]
+    if name not in _TYPES:
+        raise ValueError(f"its type is {name}, and not one of {', '.join(_TYPES)}")
+    return _TYPES[name]
 
 
-def _implied_axis(value: ir.Value, count: int, block: int) -> int:
-    for layer in map(Layer.of, value.consumers()):
-        if layer is not None and layer.weights is value:
-            return layer.input_axis if block else layer.channel_axis
-    shape = array_of(value).shape if is_constant(value) else ()
-    return shape.index(count) if count in shape and not block else int(block > 0)
+def _weight_axes(value: ir.Value) -> tuple[int, int] | None:
+    """The axes along the outputs and the inputs of the first layer that has these weights."""
+    rank = len(array_of(value).shape)
+    pending = [(value, tuple(range(rank)))] if rank > 1 else []
+    for source, axes in pending:
+        for node, position in source.uses():
+            match kind_of(node), position:
+                case "Identity", 0:
+                    pending.append((node.outputs[0], axes))
+                case "Transpose", 0:
+                    order = node.attributes.get_ints("perm") or range(rank)[::-1]
+                    pending.append((node.outputs[0], tuple(axes[each] for each in order)))
+                case ("Conv", 1) | ("Gather", 0):
+                    return axes[0], axes[1]
+                case "Gemm", 1 if node.attributes.get_int("transB"):
+                    return axes[0], axes[1]
+                case "ConvTranspose", 1:
+                    return axes[1], axes[0]
+                case "MatMul" | "Gemm", 1:
+                    return axes[-1], axes[-2]
+    return None
 
 
-def _shaped(values: Array, shape: tuple[int, ...], axis: int, block: int) -> Array:
-    """In QuantizeLinear's shape. AIMET's blocks span all the taps of a convolution."""
-    blocks = [-(-size // block) if block and n == axis else size for n, size in enumerate(shape)]
-    across_taps = blocks[:2] + [1] * (len(shape) - 2)
-    for candidate in (blocks, across_taps) if block else ([shape[axis]],):
-        if values.size == np.prod(candidate):
-            return np.broadcast_to(values.reshape(candidate), blocks if block else candidate)
+def _only_fitting_axes(shape: tuple[int, ...], count: int, block: int) -> tuple[int, int]:
+    if len(shape) > 1 and (block or shape.count(count) > 1):
+        raise ValueError(
+            f"no layer shows along which axis of {list(shape)} its scales lie. Export version "
+            "2.0.0, which states the axis."
+        )
+    axis = shape.index(count) if count in shape else 0
+    return axis, axis
+
+
+def _from_list(
+    values: Array, shape: tuple[int, ...], axis: int, block: int, channel_axis: int
+) -> Array:
+    """In QuantizeLinear's shape. A block spans all but the channels, such as a kernel's taps."""
+    sizes = _scale_shape(shape, axis, block)
+    listed = [size if n in (axis, channel_axis) else 1 for n, size in enumerate(sizes)]
+    if block and values.size == math.prod(listed):
+        is_transposed = _is_listed_transposed(len(shape), axis)
+        values = values.reshape(listed, order="F" if is_transposed else "C")
+    return _stated_shape(values, shape, axis, block)
+
+
+def _stated_shape(values: Array, shape: tuple[int, ...], axis: int, block: int) -> Array:
+    """In QuantizeLinear's shape. Blocks may have size 1 on the axes that they span."""
+    sizes = _scale_shape(shape, axis, block)
+    if block and values.ndim == len(sizes) and values.shape[axis] == sizes[axis]:
+        return np.broadcast_to(values, sizes)
+    if values.size == math.prod(sizes) and (values.ndim == 1 or not block):
+        return values.reshape(sizes)
     raise ValueError(f"its {values.size} scales do not fit axis {axis} of the shape {list(shape)}")
+
+
+def _scale_shape(shape: tuple[int, ...], axis: int, block: int) -> list[int]:
+    if not block:
+        return [shape[axis]]
+    return [-(-size // block) if n == axis else size for n, size in enumerate(shape)]

@@ -87,15 +87,13 @@ class Calibrator:
     def __init__(
         self, model: ir.Model, tensors: Sequence[ir.Value], samples: Samples, runner: Runner
     ) -> None:
-        computed = [name_of(x) for x in dict.fromkeys(tensors) if not x.is_graph_input()]
-        self._run = runner.compiled(model, samples, computed) if computed else lambda inputs: {}
+        self._run = runner.compiled(model, samples, [name_of(x) for x in dict.fromkeys(tensors)])
         self._samples = samples
 
     def observe(
         self, observers: Mapping[ir.Value, RangeObserver], moments: Mapping[Layer, Moments]
     ) -> None:
-        for position, inputs in enumerate(self._samples):
-            tensors = inputs | self._run(inputs)
+        for position, tensors in enumerate(self._run(self._samples)):
             for value, observer in observers.items():
                 try:
                     observer.update(tensors[name_of(value)])

@@ -92,6 +92,11 @@ class Encoding:
             (self.dtype.highest - self.zero_point) * scale,
         )
 
+    def transposed(self) -> Encoding:
+        """The same grid, for the transpose of a matrix."""
+        axis = None if self.axis is None else 1 - self.axis
+        return Encoding(self.dtype, self.scale.T, self.zero_point.T, axis, self.block_size)
+
     def spread(self, shape: tuple[int, ...]) -> tuple[Array, Array]:
         """The scale and the zero point, shaped to broadcast over a tensor."""
         if self.axis is None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 import numpy as np
 import onnx_ir as ir
 
 from tensorkiln.dtypes import Array
-from tensorkiln.graph import constant_array, is_used
+from tensorkiln.graph import constant_array
+from tensorkiln.graph.building import GraphBuilder, values_of
+from tensorkiln.graph.signatures import imported_opsets
+from tensorkiln.importers import states
 
 
 def name_of(value: ir.Value) -> str:
@@ -47,39 +48,17 @@ def only_reader(value: ir.Value) -> ir.Node | None:
     return readers[0]
 
 
-def drop_unused(graph: ir.Graph) -> None:
-    for name, value in list(graph.initializers.items()):
-        if not is_used(value):
-            del graph.initializers[name]
-
-
-class Names:
-    """Makes values and constants under names that the model does not use yet."""
-
-    def __init__(self, model: ir.Model) -> None:
-        self._graph = model.graph
-        self._taken = {value.name for graph in model.graphs() for value in _values(graph)}
-        self._taken |= {node.name for node in model.graph.all_nodes()}
-
-    def fresh(self, wanted: str) -> str:
-        name, count = wanted, 1
-        while name in self._taken:
-            count += 1
-            name = f"{wanted}_{count}"
-        self._taken.add(name)
-        return name
-
-    def constant(self, wanted: str, array: Array) -> ir.Value:
-        tensor = ir.Tensor(np.asarray(array, order="C"), name=self.fresh(wanted))
-        value = ir.val(tensor.name, tensor.dtype, tensor.shape, const_value=tensor)
-        self._graph.register_initializer(value)
-        return value
-
-
 def values_by_name(graph: ir.Graph) -> dict[str, ir.Value]:
-    return {value.name: value for value in _values(graph) if value.name}
+    return {value.name: value for value in values_of(graph) if value.name}
 
 
-def _values(graph: ir.Graph) -> Iterable[ir.Value]:
-    computed = (value for node in graph for value in node.outputs)
-    return (*graph.inputs, *graph.initializers.values(), *computed)
+def builder_of(model: ir.Model) -> GraphBuilder:
+    return GraphBuilder(imported_opsets(model)[""], model.graph)
+
+
+def callers_ports(model: ir.Model) -> tuple[list[ir.Value], list[ir.Value]]:
+    """The inputs and outputs that the caller sees."""
+    own = states.recorded(model)
+    sources = {state.source for state in own.values()}
+    inputs = [value for value in model.graph.inputs if value.name not in own]
+    return inputs, [value for value in model.graph.outputs if value.name not in sources]

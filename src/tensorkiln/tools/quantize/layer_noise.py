@@ -10,7 +10,13 @@ import onnx_ir as ir
 from tensorkiln import rewrite
 from tensorkiln.compiler import Observer
 from tensorkiln.importers import ModelSource, load_model
-from tensorkiln.tools.quantize.graphs import name_of, operand, values_by_name
+from tensorkiln.tools.quantize.graphs import (
+    builder_of,
+    callers_ports,
+    name_of,
+    operand,
+    values_by_name,
+)
 from tensorkiln.tools.quantize.quality import Noise
 from tensorkiln.tools.quantize.reading import Data
 from tensorkiln.tools.quantize.running import Runner
@@ -48,12 +54,11 @@ def layer_noise(
     nodes = {name: node for name, node in known.items() if node and name in twins}
     if not nodes:
         return []
-    samples = Samples(data, exact.graph, runner.observer.note)
+    samples = Samples(data, exact, runner.observer.note)
     want = runner.compiled(exact, samples, list(nodes))
     got = runner.compiled(rounded, samples, list(dict.fromkeys(twins[name] for name in nodes)))
     noises = {name: Noise() for name in nodes}
-    for inputs in samples:
-        wanted, results = want(inputs), got(inputs)
+    for wanted, results in zip(want(samples), got(samples), strict=True):
         for name, noise in noises.items():
             noise.add(wanted[name], results[twins[name]])
     return [
@@ -78,17 +83,17 @@ def _twins(quantized: ir.Graph, known: Mapping[str, object]) -> Iterator[tuple[s
 
 def _with_float_ports(model: ir.Model) -> None:
     """Put the quantizers back that integer inputs and outputs leave to the caller."""
-    body = model.graph
-    for value in body.inputs:
+    body, builder = model.graph, builder_of(model)
+    inputs, outputs = callers_ports(model)
+    for value in inputs:
         readers = value.consumers()
         if readers and all(node.op_type == "DequantizeLinear" for node in readers):
-            quantizer = ir.node("QuantizeLinear", [value, *readers[0].inputs[1:]])
-            body.insert_before(body[0], quantizer)
+            quantizer = builder.node("QuantizeLinear", [value, *readers[0].inputs[1:]])
             for node in readers:
                 node.replace_input_with(0, quantizer.outputs[0])
             value.dtype = ir.DataType.FLOAT
     for position, value in enumerate(body.outputs):
-        if (last := value.producer()) and last.op_type == "QuantizeLinear":
-            body.append(real := ir.node("DequantizeLinear", [value, *last.inputs[1:]]))
+        if value in outputs and (last := value.producer()) and last.op_type == "QuantizeLinear":
+            real = builder.node("DequantizeLinear", [value, *last.inputs[1:]])
             body.outputs[position] = real.outputs[0]
     body.sort()

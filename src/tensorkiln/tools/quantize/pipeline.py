@@ -15,8 +15,7 @@ from tensorkiln.compiler import Observer
 from tensorkiln.errors import InputError, ModelError
 from tensorkiln.lower import Bindings
 from tensorkiln.tools.quantize import aimet, preparation, qdq, search
-from tensorkiln.tools.quantize.equalization import equalize
-from tensorkiln.tools.quantize.graphs import name_of
+from tensorkiln.tools.quantize.graphs import callers_ports, name_of
 from tensorkiln.tools.quantize.layers import layers_of
 from tensorkiln.tools.quantize.placement import Group, Placement
 from tensorkiln.tools.quantize.planning import Planner, Precisions, complete
@@ -84,7 +83,7 @@ class _Work:
         self.report = Report(weight_bytes_before=rewrite.stored_bytes(model))
         observer.progress("Reading the data")
         self._samples, held_out = (
-            None if data is None else Samples(data, model.graph, observer.note)
+            None if data is None else Samples(data, model, observer.note)
             for data in (job.data, job.eval_data)
         )
         self._scored = held_out or self._samples
@@ -146,13 +145,8 @@ class _Work:
         self._observer.progress("Preparing the graph")
         model, settings, precision = self._model, self._settings, self._settings.precision
         selection = preparation.Selection(model.graph, settings.keep_float)
-        preparation.simplify(model, self._job.patterns)
-        if precision.activations:
-            preparation.convolve_batch_norms(model)
-        preparation.regularize(model, settings.correct_bias and self._samples is not None)
-        if settings.equalizes:
-            equalize(model.graph)
-        placement = Placement(model, settings.integer_inputs, settings.integer_outputs)
+        add_biases = settings.correct_bias and self._samples is not None
+        placement = preparation.prepare(model, settings, self._job.patterns, add_biases)
         kept = selection.nodes_in(model.graph)
         precisions = {
             group: precision
@@ -208,8 +202,9 @@ def _check(job: Job) -> None:
 
 
 def _integer_ports(model: ir.Model, plan: qdq.Plan, settings: Settings) -> list[Port]:
-    values = [*model.graph.inputs] if settings.integer_inputs else []
-    values += [*model.graph.outputs] if settings.integer_outputs else []
+    inputs, outputs = callers_ports(model)
+    values = inputs if settings.integer_inputs else []
+    values += outputs if settings.integer_outputs else []
     ports = []
     for value in values:
         if encoding := plan.encodings.get(name := name_of(value)):

@@ -11,7 +11,14 @@ import onnx_ir as ir
 
 from tensorkiln.graph import infer
 from tensorkiln.graph.traits import Trait, has_trait
-from tensorkiln.tools.quantize.graphs import array_of, is_constant, kind_of, only_reader, operand
+from tensorkiln.tools.quantize.graphs import (
+    array_of,
+    callers_ports,
+    is_constant,
+    kind_of,
+    only_reader,
+    operand,
+)
 from tensorkiln.tools.quantize.layers import Layer
 
 
@@ -54,8 +61,7 @@ class Placement:
         candidates = list(self._candidates(model.graph))
         has_products = any(group.layer and group.inputs for group in candidates)
         inputs, outputs = (
-            [value for value in ports if self.is_float(value)]
-            for ports in (model.graph.inputs, model.graph.outputs)
+            [value for value in ports if self.is_float(value)] for ports in callers_ports(model)
         )
         self.inputs = inputs if integer_inputs else []
         self.outputs = outputs if integer_outputs else []

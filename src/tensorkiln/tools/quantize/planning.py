@@ -200,9 +200,8 @@ class Planner:
         _add_bias(plan, layer, read)
 
 
-def complete(graph: ir.Graph, encodings: Mapping[str, Encoding]) -> Plan:
-    """A plan from another tool's encodings, which leave out moved tensors and often biases."""
-    plan = Plan(dict(encodings))
+def complete(graph: ir.Graph, plan: Plan) -> Plan:
+    """Add what another tool's encodings leave out: moved tensors, and often biases."""
     for node in graph:
         source = node.inputs[0] if moves_codes(node) else None
         if source and not is_constant(source) and name_of(source) in plan.encodings:
@@ -210,7 +209,7 @@ def complete(graph: ir.Graph, encodings: Mapping[str, Encoding]) -> Plan:
                 plan.encodings.setdefault(name_of(value), plan.encodings[name_of(source)])
     for layer in layers_of(graph):
         bias = layer.bias
-        if layer.source and bias and len(bias.uses()) == 1 and name_of(bias) not in encodings:
+        if layer.source and bias and len(bias.uses()) == 1 and name_of(bias) not in plan.encodings:
             _add_bias(plan, layer, plan.encodings.get(name_of(layer.source)))
     return plan
 

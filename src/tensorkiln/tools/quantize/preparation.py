@@ -12,15 +12,17 @@ from onnx_ir.passes.common import NameFixPass
 
 from tensorkiln import graph, rewrite
 from tensorkiln.errors import ModelError
+from tensorkiln.graph.building import GraphBuilder, make_node, remove_unused_constants
 from tensorkiln.graph.naming import dimension_name
 from tensorkiln.graph.signatures import imported_opsets
 from tensorkiln.graph.traits import Trait, has_trait
 from tensorkiln.lower.bindings import Bindings, require_known
+from tensorkiln.tools.quantize.equalization import equalize
 from tensorkiln.tools.quantize.graphs import (
-    Names,
     array_of,
     assign,
-    drop_unused,
+    builder_of,
+    callers_ports,
     is_constant,
     kind_of,
     name_of,
@@ -29,6 +31,8 @@ from tensorkiln.tools.quantize.graphs import (
     values_by_name,
 )
 from tensorkiln.tools.quantize.layers import Layer, layers_of
+from tensorkiln.tools.quantize.placement import Placement
+from tensorkiln.tools.quantize.settings import Settings
 from tensorkiln.tools.subject import typed_constant
 
 # The first with 4-bit and 16-bit integers and with blocks.
@@ -48,14 +52,14 @@ def require_float(model: ir.Model) -> None:
 def bind(model: ir.Model, bindings: Bindings) -> None:
     """Write the user's constants and fixed sizes into the graph. Ranges come from the data."""
     graph.normalize(model)
-    inputs = model.graph.inputs
+    inputs, outputs = callers_ports(model)
     labels = [dimension_name(size) for value in inputs for size in value.shape or ()]
     require_known(bindings.dims, [label for label in labels if label], "dimension")
     require_known([*bindings.shapes, *bindings.consts], list(map(name_of, inputs)), "input")
-    for value in list(inputs):
+    for value in inputs:
         name = name_of(value)
         if name in bindings.consts:
-            inputs.remove(value)
+            model.graph.inputs.remove(value)
             value.const_value = ir.Tensor(typed_constant(bindings.consts[name], value), name=name)
             model.graph.register_initializer(value)
         elif name in bindings.shapes:
@@ -64,7 +68,7 @@ def bind(model: ir.Model, bindings: Bindings) -> None:
             given = (bindings.dims.get(dimension_name(size) or "") for size in value.shape)
             value.shape = ir.Shape(map(_fixed, given, value.shape))
     if bindings.shapes:
-        for value in model.graph.outputs:
+        for value in outputs:
             value.shape = value.shape and ir.Shape([None] * len(value.shape))
 
 
@@ -72,7 +76,23 @@ def _fixed(extent: object, otherwise: int | ir.SymbolicDim | None) -> int | ir.S
     return extent if isinstance(extent, int) else otherwise
 
 
-def simplify(model: ir.Model, patterns: Iterable[rewrite.Pattern] | None) -> None:
+def prepare(
+    model: ir.Model,
+    settings: Settings,
+    patterns: Iterable[rewrite.Pattern] | None = None,
+    add_biases: bool = False,
+) -> Placement:
+    """Rewrite the model in place, and say where its quantizers go."""
+    _simplify(model, patterns)
+    if settings.precision.activations:
+        _convolve_batch_norms(model)
+    _regularize(model, add_biases)
+    if settings.equalizes:
+        equalize(model.graph)
+    return Placement(model, settings.integer_inputs, settings.integer_outputs)
+
+
+def _simplify(model: ir.Model, patterns: Iterable[rewrite.Pattern] | None) -> None:
     """Fold batch norms, scales and biases into layers, and join what exporters take apart."""
     rewrite.rewrite(model, patterns, _opset_for(model))
     NameFixPass()(model)
@@ -88,42 +108,42 @@ def _opset_for(model: ir.Model) -> int:
     return max(_OPSET, imported_opsets(model).get("", _OPSET))
 
 
-def regularize(model: ir.Model, add_biases: bool) -> None:
+def _regularize(model: ir.Model, add_biases: bool) -> None:
     """Give each layer plain weights and a plain bias that nothing else uses."""
-    names = Names(model)
+    builder = builder_of(model)
     for node in [node for node in model.graph if kind_of(node) == "Transpose"]:
-        _untie(node, names)
+        _untie(node, builder)
     for layer in layers_of(model.graph):
         node = layer.node
         if len(layer.weights.uses()) > 1 or layer.weights.is_graph_output():
-            own = names.constant(name_of(layer.weights), array_of(layer.weights))
+            own = builder.constant(array_of(layer.weights), name_of(layer.weights))
             node.replace_input_with(node.inputs.index(layer.weights), own)
     for layer in layers_of(model.graph):
         if not np.isfinite(array_of(layer.weights)).all():
             raise ModelError(f"the weights of {graph.describe(layer.node)} are not all finite")
         if layer.kind == "Gemm":
-            _plain_gemm(layer, names)
+            _plain_gemm(layer, builder)
         if add_biases and layer.kind not in ("MatMul", "Gather") and not operand(layer.node, 2):
             zeros = np.zeros(layer.channels, np.float32)
             layer.node.resize_inputs(3)
-            layer.node.replace_input_with(2, names.constant(f"{layer.weights.name}_bias", zeros))
+            layer.node.replace_input_with(2, builder.constant(zeros, f"{layer.weights.name}_bias"))
         if (use := layer.bias_use) and layer.bias and len(layer.bias.uses()) > 1:
-            own = names.constant(name_of(layer.bias), array_of(layer.bias))
+            own = builder.constant(array_of(layer.bias), name_of(layer.bias))
             use[0].replace_input_with(use[1], own)
-    drop_unused(model.graph)
+    remove_unused_constants(model.graph)
 
 
-def _untie(transpose: ir.Node, names: Names) -> None:
+def _untie(transpose: ir.Node, builder: GraphBuilder) -> None:
     """Rewriting copies no large table, but a classifier tied to one needs scales of its own."""
     table, result = transpose.inputs[0], transpose.outputs[0]
     if table and is_constant(table) and has_trait(only_reader(result), Trait.PRODUCT):
-        transposed = array_of(table).transpose(transpose.attributes.get_ints("perm"))
-        result.replace_all_uses_with(names.constant(name_of(result), transposed))
+        transposed = array_of(table).transpose(transpose.attributes.get_ints("perm")).copy()
+        result.replace_all_uses_with(builder.constant(transposed, name_of(result)))
         assert transpose.graph is not None
         transpose.graph.remove(transpose, safe=True)
 
 
-def _plain_gemm(layer: Layer, names: Names) -> None:
+def _plain_gemm(layer: Layer, builder: GraphBuilder) -> None:
     """Without `alpha` and `beta`, and with a vector for a bias."""
     attributes, bias = layer.node.attributes, operand(layer.node, 2)
     if (alpha := attributes.get_float("alpha", 1.0)) != 1:
@@ -134,13 +154,13 @@ def _plain_gemm(layer: Layer, names: Names) -> None:
     beta, values = attributes.get_float("beta", 1.0), array_of(bias)
     if values.shape[:-1] in ((), (1,)) and (beta != 1 or values.shape != (layer.channels,)):
         vector = np.resize(values * np.float32(beta), layer.channels)
-        layer.node.replace_input_with(2, names.constant(name_of(bias), vector))
+        layer.node.replace_input_with(2, builder.constant(vector, name_of(bias)))
         attributes.pop("beta", None)
 
 
-def convolve_batch_norms(model: ir.Model) -> None:
+def _convolve_batch_norms(model: ir.Model) -> None:
     """A batch norm with no layer to fold into runs in integers as a depthwise convolution."""
-    facts, names = graph.infer(model), Names(model)
+    facts, builder = graph.infer(model), builder_of(model)
     for node in [node for node in model.graph if kind_of(node) == "BatchNormalization"]:
         x, *statistics = node.inputs
         constants = [array_of(each) for each in statistics if each and is_constant(each)]
@@ -150,8 +170,11 @@ def convolve_batch_norms(model: ir.Model) -> None:
         scale, shift, mean, variance = (each.astype(np.float64) for each in constants)
         factor = scale / np.sqrt(variance + node.attributes.get_float("epsilon", 1e-5))
         parts = {"weights": factor.reshape(-1, *[1] * (rank - 1)), "bias": shift - mean * factor}
-        made = [names.constant(f"{node.name}_{k}", v.astype(np.float32)) for k, v in parts.items()]
-        convolution = ir.node("Conv", [x, *made], {"group": len(factor)}, name=node.name)
+        made = [
+            builder.constant(v.astype(np.float32), f"{node.name}_{k}") for k, v in parts.items()
+        ]
+        convolution = make_node("Conv", [x, *made], {"group": len(factor)})
+        convolution.name = node.name
         ir.convenience.replace_nodes_and_values(
             model.graph, node, [node], [convolution], node.outputs, convolution.outputs
         )

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,12 +9,13 @@ import onnx_ir as ir
 
 from tensorkiln.dtypes import INT32, Array
 from tensorkiln.graph import infer, is_used
+from tensorkiln.graph.building import remove_unused_constants
 from tensorkiln.tools.quantize.encoding import Encoding
 from tensorkiln.tools.quantize.graphs import (
-    Names,
     array_of,
     assign,
-    drop_unused,
+    builder_of,
+    callers_ports,
     is_constant,
     name_of,
     values_by_name,
@@ -56,7 +55,7 @@ def quantized(
     for name, value in values_by_name(model.graph).items():
         if name in plan.encodings:
             writer.quantize(value, plan.encodings[name], plan.readers.get(name))
-    drop_unused(model.graph)
+    remove_unused_constants(model.graph)
     model.graph.sort()
     return model
 
@@ -74,13 +73,14 @@ def _declare_outputs(model: ir.Model) -> None:
 
 class _Writer:
     def __init__(self, model: ir.Model, integer_inputs: bool, integer_outputs: bool) -> None:
-        self._graph, self._names = model.graph, Names(model)
-        self._integer_inputs, self._integer_outputs = integer_inputs, integer_outputs
-        self._stored: dict[Hashable, ir.Value] = {}
+        self._graph, self._builder = model.graph, builder_of(model)
+        inputs, outputs = callers_ports(model)
+        self._integer_inputs = inputs if integer_inputs else []
+        self._integer_outputs = outputs if integer_outputs else []
 
     def quantize(self, value: ir.Value, encoding: Encoding, readers: set[str] | None) -> None:
         name, uses = name_of(value), list(value.uses())
-        is_port = value.is_graph_input() and self._integer_inputs
+        is_port = value in self._integer_inputs
         if readers is not None and not is_port:
             uses = [use for use in uses if use.node.name in readers]
         grid = self._grid(name, encoding)
@@ -95,18 +95,18 @@ class _Writer:
         for node, position in uses:
             node.replace_input_with(position, real)
         if value.is_graph_output() and value.producer() and (readers is None or "" in readers):
-            self._export(value, codes if self._integer_outputs else real, encoding)
+            if value in self._integer_outputs:
+                self._export(value, codes, ir.DataType(encoding.dtype.onnx))
+            else:
+                self._export(value, real, ir.DataType.FLOAT)
         if not is_used(real):
             self._graph.remove(real.producer() or (), safe=True)
 
-    def _export(self, value: ir.Value, result: ir.Value, encoding: Encoding) -> None:
+    def _export(self, value: ir.Value, result: ir.Value, dtype: ir.DataType) -> None:
         """Make `result` the model's output, under the name of `value`."""
         name = name_of(value)
-        value.name = self._names.fresh(f"{name}_float")
-        result.name, result.shape = name, value.shape
-        result.dtype = (
-            ir.DataType(encoding.dtype.onnx) if self._integer_outputs else ir.DataType.FLOAT
-        )
+        value.name = self._builder.names.fresh(f"{name}_float")
+        result.name, result.shape, result.dtype = name, value.shape, dtype
         for position, output in enumerate(self._graph.outputs):
             if output is value:
                 self._graph.outputs[position] = result
@@ -120,17 +120,10 @@ class _Writer:
 
     def _constant(self, name: str, array: Array) -> ir.Value:
         """Equal constants are stored once, so weights that were tied stay so."""
-        key = array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()
-        if key not in self._stored:
-            self._stored[key] = self._names.constant(name, np.asarray(array))
-        return self._stored[key]
+        return self._builder.constant(np.asarray(array, order="C"), name, shared=True)
 
     def _node(self, kind: str, name: str, inputs: list[ir.Value], encoding: Encoding) -> ir.Value:
-        attributes = {} if encoding.axis is None else {"axis": encoding.axis}
-        if encoding.block_size:
-            attributes["block_size"] = encoding.block_size
+        attributes = {"axis": encoding.axis, "block_size": encoding.block_size or None}
         if kind == "QuantizeLinear" and len(inputs) < 3:
             attributes["output_dtype"] = encoding.dtype.onnx
-        result = ir.Value(name=self._names.fresh(name))
-        self._graph.append(ir.node(kind, inputs, attributes, outputs=[result], name=result.name))
-        return result
+        return self._builder.node(kind, inputs, attributes, name=name).outputs[0]

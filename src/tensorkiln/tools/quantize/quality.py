@@ -88,8 +88,8 @@ class Judge:
     def __init__(self, run: Run, samples: Spool, labels: Array | None = None) -> None:
         self._samples, self._wanted = samples, Spool()
         answers: dict[str, int] = defaultdict(int)
-        for inputs in samples:
-            outputs = {name: x for name, x in run(inputs).items() if _is_numeric(x)}
+        for results in run(samples):
+            outputs = {name: x for name, x in results.items() if _is_numeric(x)}
             self._wanted.append(outputs)
             for name, x in outputs.items():
                 answers[name] += 0 if (given := _answers(x)) is None else given.size
@@ -104,15 +104,17 @@ class Judge:
                 )
 
     def assess(self, run: Run, most: int | None = None) -> Quality:
-        """On all the samples, or on `most` that are evenly spaced, which leaves out accuracy."""
-        step = 1 if most is None else -(-len(self._samples) // most)
-        pairs = itertools.islice(zip(self._samples, self._wanted, strict=True), 0, None, step)
+        """On all the samples, or on at most `most` of them, which leaves out accuracy."""
+        chosen = self._samples.chosen(most)
+        inputs, targets = (
+            itertools.islice(each, 0, chosen.stop, chosen.step)
+            for each in (self._samples, self._wanted)
+        )
         noises: dict[str, Noise] = defaultdict(Noise)
         agreements: dict[str, _Share] = defaultdict(_Share)
         before, after = _Share(), _Share()
         wanted: Mapping[str, Array] = {}
-        for inputs, wanted in pairs:
-            results = run(inputs)
+        for results, wanted in zip(run(inputs), targets, strict=True):
             for name, want in wanted.items():
                 if want.dtype.kind == "f":
                     noises[name].add(want, results[name])
@@ -129,7 +131,7 @@ class Judge:
             for name in wanted
             for share in [agreements[name]]
         ]
-        return Quality(-(-len(self._samples) // step), outputs, before.percent, after.percent)
+        return Quality(len(chosen), outputs, before.percent, after.percent)
 
 
 @dataclass

@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
+import functools
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import numpy as np
 import onnx_ir as ir
 
 from tensorkiln import builds, rewrite
 from tensorkiln.compiler import Observer, Options
 from tensorkiln.errors import ModelError, ToolchainError, UnsupportedError
 from tensorkiln.graph import reference
-from tensorkiln.lower import Bindings
-from tensorkiln.tools.quantize.graphs import values_by_name
+from tensorkiln.graph.naming import dimension_name
+from tensorkiln.importers import states
+from tensorkiln.lower.bindings import Bindings
+from tensorkiln.tools.quantize.graphs import callers_ports, name_of, values_by_name
 from tensorkiln.tools.quantize.samples import Samples
 from tensorkiln.tools.subject import built
 
-Run: TypeAlias = Callable[[Mapping[str, Any]], dict[str, Any]]
+# From each call's inputs to its results. A model's own states go from call to call, and start each
+# pass at their first values.
+Run: TypeAlias = Callable[[Iterable[Mapping[str, Any]]], Iterator[dict[str, Any]]]
+_Call: TypeAlias = Callable[[Mapping[str, Any]], dict[str, Any]]
 
 
 @dataclass
@@ -30,28 +37,76 @@ class Runner:
     fell_back: bool = False
 
     def compiled(self, model: ir.Model, samples: Samples, keep: Sequence[str] | None = None) -> Run:
-        """A function from a call's inputs to the outputs, or to the tensors in `keep`.
+        """A run that gives the outputs, or else the tensors in `keep`.
 
         What cannot be compiled can still be quantized, so the evaluator stands in.
         """
-        if keep is not None:
-            model = model.clone()
-            values = values_by_name(model.graph)
-            model.graph.outputs[:] = [values[name] for name in keep]
+        exposed = _exposed(model, keep)
+        if not exposed.graph.outputs:
+            return _in_turn(lambda inputs: {}, model, keep)
         bindings = Bindings(shapes=samples.extents, max_size=self.max_size)
         options = Options("model", builds.machine_for("native", 1, False), bindings)
         try:
             with tempfile.TemporaryDirectory() as folder:
-                rewrite.save(model, path := Path(folder) / "model.onnx")
-                run = built(builds.generate(path, options, Observer()), Observer()).run
+                rewrite.save(exposed, path := Path(folder) / "model.onnx")
+                call = built(builds.generate(path, options, Observer()), Observer()).run
         except (ModelError, UnsupportedError, ToolchainError) as error:
             if not self.fell_back:
                 self.observer.note(f"the evaluator runs the model, as compiling failed: {error}")
             self.fell_back = True
-            return evaluated(model)
+            return evaluated(model, keep)
         self.fell_back = False
-        return run
+        return _in_turn(call, model, keep)
 
 
-def evaluated(model: ir.Model) -> Run:
-    return lambda inputs: reference.evaluate(model, inputs)
+def evaluated(model: ir.Model, keep: Sequence[str] | None = None) -> Run:
+    return _in_turn(functools.partial(reference.evaluate, _exposed(model, keep)), model, keep)
+
+
+def _exposed(model: ir.Model, keep: Sequence[str] | None) -> ir.Model:
+    """A copy whose states are plain inputs and outputs, and whose other outputs are `keep`."""
+    sources = [state.source for state in states.recorded(model).values()]
+    model = model.clone()
+    states.forget(model)
+    if keep is not None:
+        values = values_by_name(model.graph)
+        computed = [name for name in keep if not values[name].is_graph_input()]
+        model.graph.outputs[:] = [values[name] for name in dict.fromkeys([*computed, *sources])]
+    return model
+
+
+def _in_turn(call: _Call, model: ir.Model, keep: Sequence[str] | None) -> Run:
+    own = states.recorded(model)
+    wanted = [name_of(value) for value in callers_ports(model)[1]] if keep is None else keep
+
+    def run(samples: Iterable[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
+        carried = None
+        for inputs in samples:
+            if carried is None:
+                carried = _first_values(model, own, inputs)
+            tensors = {**inputs, **carried}
+            tensors |= call(tensors)
+            carried = {name: tensors[state.source] for name, state in own.items()}
+            yield {name: tensors[name] for name in wanted}
+
+    return run
+
+
+def _first_values(
+    model: ir.Model, own: Mapping[str, states.OwnState], inputs: Mapping[str, Any]
+) -> dict[str, Any]:
+    """A size of a state that varies is that of the same name in the first call."""
+    declared = {name_of(value): value.shape or () for value in model.graph.inputs}
+    sizes = {
+        dimension_name(label): size
+        for name, array in inputs.items()
+        for label, size in zip(declared[name], np.shape(array), strict=False)
+    }
+    values = {}
+    for name, state in own.items():
+        shape = state.first.shape or [
+            x if isinstance(x, int) else sizes.get(dimension_name(x) or "", 1)
+            for x in declared[name]
+        ]
+        values[name] = np.broadcast_to(state.first, shape).copy()
+    return values

@@ -16,7 +16,7 @@ import onnx_ir as ir
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError, UnsupportedError
 from tensorkiln.graph.naming import dimension_name
-from tensorkiln.tools.quantize.graphs import name_of
+from tensorkiln.tools.quantize.graphs import callers_ports, name_of
 from tensorkiln.tools.quantize.reading import UNNAMED, Data, Stored, items_of
 
 _SEQUENCE = re.compile(r"seq|time|len|frame|token|point|^t$", re.IGNORECASE)
@@ -25,7 +25,9 @@ _SEQUENCE = re.compile(r"seq|time|len|frame|token|point|^t$", re.IGNORECASE)
 class Spool:
     """Dicts of arrays in a temporary file, to be gone through many times in little memory."""
 
-    def __init__(self) -> None:
+    def __init__(self, in_order: bool = False) -> None:
+        # Whether each call depends on those before it.
+        self.in_order = in_order
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._names: list[str] = []
@@ -33,6 +35,12 @@ class Spool:
 
     def __len__(self) -> int:
         return self._count
+
+    def chosen(self, most: int | None) -> range:
+        """At most that many positions: evenly spaced, or the first if none may be skipped."""
+        if most is None or self.in_order:
+            return range(self._count)[:most]
+        return range(0, self._count, -(-self._count // most))
 
     def append(self, arrays: Mapping[str, Array]) -> None:
         self._names = list(arrays)
@@ -59,10 +67,11 @@ class Spool:
 class Samples(Spool):
     """The inputs of each call, checked. Batches are split into the least that the model takes."""
 
-    def __init__(self, data: Data, graph: ir.Graph, note: Callable[[str], None]) -> None:
-        super().__init__()
+    def __init__(self, data: Data, model: ir.Model, note: Callable[[str], None]) -> None:
+        inputs, _ = callers_ports(model)
+        super().__init__(in_order=len(inputs) < len(model.graph.inputs))
         self._note, self._noted = note, set[str]()
-        self._ports = _ports(graph)
+        self._ports = _ports(inputs, self.in_order)
         # The least and the greatest size on each axis of each input.
         self.extents: dict[str, list[tuple[int, int]]] = {}
         self._waiting: list[dict[str, Array]] = []
@@ -212,16 +221,17 @@ class _Port:
         return result
 
 
-def _ports(graph: ir.Graph) -> list[_Port]:
-    for value in graph.inputs:
+def _ports(inputs: Sequence[ir.Value], has_states: bool) -> list[_Port]:
+    for value in inputs:
         if not isinstance(value.type, ir.TensorType) or value.dtype == ir.DataType.STRING:
             raise UnsupportedError(
                 f"the input {value.name!r} is not a tensor of numbers, so the model cannot be "
                 "calibrated. --activations float needs no data."
             )
-    is_batched = _is_batched([list(value.shape or ()) for value in graph.inputs])
+    # Split into calls, the rows of a batch would inherit each other's states.
+    is_batched = not has_states and _is_batched([list(value.shape or ()) for value in inputs])
     ports = []
-    for value in graph.inputs:
+    for value in inputs:
         sizes = [None if _varies(size) else size for size in value.shape or ()]
         if is_batched and sizes and sizes[0] is None:
             sizes[0] = 1

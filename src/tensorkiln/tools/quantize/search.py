@@ -58,8 +58,8 @@ def choose_calibration(planner: Planner, precisions: Precisions, samples: Sample
     count = min(_AFFORDABLE_VALUES // max(cost, 1), len(samples), _MOST_SAMPLES)
     if count < _LEAST_SAMPLES:
         return
-    some = Spool()
-    for inputs in itertools.islice(samples, 0, None, -(-len(samples) // count)):
+    some, chosen = Spool(), samples.chosen(count)
+    for inputs in itertools.islice(samples, 0, chosen.stop, chosen.step):
         some.append(inputs)
     try:
         judge = Judge(evaluated(planner.model), some)
