@@ -37,7 +37,7 @@ def array_of(value: ir.Value) -> Array:
 def assign(value: ir.Value, array: Array) -> None:
     """Give a float32 constant other elements."""
     value.const_value = ir.Tensor(np.array(array, np.float32, order="C"), name=value.name)
-    value.shape = ir.Shape(array.shape)
+    value.dtype, value.shape = ir.DataType.FLOAT, ir.Shape(array.shape)
 
 
 def only_reader(value: ir.Value) -> ir.Node | None:
