@@ -105,3 +105,11 @@ def test_external_data_goes_with_its_model(tensorkiln):
 def test_a_constant_is_an_input(tensorkiln):
     np.save("x.npy", floats(1, 20))
     assert "also an input" in tensorkiln("run net.onnx --const x=x.npy -o x.npy", status=2).err
+
+
+def test_a_link_stays(tensorkiln):
+    tensorkiln("optimize net.onnx -o out.onnx")
+    for link, target in [(Path("latest.onnx"), "out.onnx"), (Path("broken.onnx"), "nowhere")]:
+        link.symlink_to(target)
+        assert "a link" in tensorkiln("optimize net.onnx -o", link, status=2).err
+        assert link.readlink() == Path(target)

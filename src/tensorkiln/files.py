@@ -6,8 +6,9 @@ import logging
 import math
 import os
 import re
-import shutil
 import tempfile
+import uuid
+import zipfile
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -41,7 +42,7 @@ def replacing(
             old.mkdir()
             yield new / path.name
             files = sorted(x.relative_to(new).as_posix() for x in new.rglob("*") if x.is_file())
-            replaced, unverified = _make_way(path, form, new, files, earlier)
+            replaced, unverified = _replaceable(path, form, new, files, earlier)
             seals.append(new / path.name, form, [new / x for x in files if x != path.name])
             _back_up(folder, unverified)
             _swap(folder, sorted({*files, *replaced, *unverified}), new, old)
@@ -51,7 +52,7 @@ def replacing(
         ) from error
 
 
-def _make_way(
+def _replaceable(
     main: Path, form: seals.Format, new: Path, files: list[str], earlier: Collection[str]
 ) -> tuple[list[str], list[str]]:
     """The existing files that may go: those known to be unchanged, and those with no checksum."""
@@ -60,9 +61,10 @@ def _make_way(
     unchanged, unverified = [], []
     for file in sorted({*files, *earlier}):
         place, is_written = folder / file, file in files
-        if not place.is_file():
-            if is_written and place.exists():
-                raise InputError(f"{place} is a folder or a device", "Name a file for the output.")
+        if place.is_symlink() or not place.is_file():
+            if is_written and os.path.lexists(place):
+                cause = f"{place} is a folder, a link or a device"
+                raise InputError(cause, "Name a file for the output.")
         elif (
             (seal is not None and seal.covers(place))
             or (is_written and _starts_with(new / file, place))
@@ -88,12 +90,13 @@ def _starts_with(path: Path, prefix: Path) -> bool:
 
 
 def _back_up(folder: Path, files: list[str]) -> None:
+    """Into an archive, where a build that takes every C file of a tree does not find them."""
     if not files:
         return
-    backup = Path(tempfile.mkdtemp(dir=folder, prefix=".replaced-"))
-    for file in files:
-        (backup / file).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy2(folder / file, backup / file)
+    backup = folder / f".replaced-{uuid.uuid4().hex[:8]}.zip"
+    with zipfile.ZipFile(backup, "x", strict_timestamps=False) as archive:
+        for file in files:
+            archive.write(folder / file, file)
     log.warning("The earlier output has no checksums to show edits, so a copy is in %s", backup)
 
 

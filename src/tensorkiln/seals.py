@@ -8,6 +8,7 @@ record survives copying and version control, and needs no file of its own.
 from __future__ import annotations
 
 import hashlib
+import mmap
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -17,9 +18,10 @@ from pathlib import Path
 _LABEL = b"Tensorkiln checksums:"
 _DIGITS = 16
 _BLANK = b"0" * _DIGITS
-_SEAL = re.compile(_LABEL + rb" ([0-9a-f]{%d})((?:\s[0-9a-f]{%d})*)" % (_DIGITS, _DIGITS))
+_SEAL = re.compile(_LABEL + rb" ([0-9a-f]{%d})((?:\s+[0-9a-f]{%d})*)" % (_DIGITS, _DIGITS))
 _CHECKSUMS_IN_A_LINE = 4
 _SIGNED_WITHIN = 1024
+_CHUNK_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -67,14 +69,16 @@ class Seal:
 
 
 def read(path: Path) -> Seal | None:
-    content = path.read_bytes() if path.is_file() else b""
-    found = _SEAL.match(content, max(content.rfind(_LABEL), 0))
-    if found is None:
+    if not path.is_file() or not path.stat().st_size:
         return None
-    # A file's own checksum is computed with zeros in its place.
-    digest = hashlib.sha256(memoryview(content)[: found.start(1)])
-    digest.update(_BLANK + content[found.end(1) :])
-    return Seal(digest.hexdigest()[:_DIGITS].encode() == found[1], frozenset(found[2].split()))
+    # A private mapping: the change below does not reach the file.
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) as content:
+        start = content.rfind(_LABEL)
+        if start < 0 or (found := _SEAL.match(content[start:])) is None:
+            return None
+        # A file's own checksum is computed with zeros in its place.
+        content[start + found.start(1) : start + found.end(1)] = _BLANK
+        return Seal(_digest(content.read) == found[1], frozenset(found[2].split()))
 
 
 def is_intact(path: Path) -> bool:
@@ -99,4 +103,12 @@ def append(path: Path, form: Format, companions: Iterable[Path] = ()) -> None:
 
 def _checksum(path: Path) -> bytes:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:_DIGITS].encode()
+        return _digest(file.read)
+
+
+def _digest(read: Callable[[int], bytes]) -> bytes:
+    """Carriage returns are left out, since git adds them to text files on Windows."""
+    digest = hashlib.sha256()
+    while chunk := read(_CHUNK_BYTES):
+        digest.update(chunk.replace(b"\r", b""))
+    return digest.hexdigest()[:_DIGITS].encode()

@@ -8,6 +8,7 @@ import resource
 import signal
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import onnx
@@ -208,5 +209,14 @@ def test_a_folder_without_checksums_is_backed_up_and_replaced(tmp_path):
     (tmp_path / "CMakeLists.txt").write_text(VERSION_1_BUILD_FILE)
     model.save(tmp_path)
     (backup,) = tmp_path.glob(".replaced-*")
-    assert (backup / "net.c").read_text() == edited
+    assert zipfile.Path(backup, "net.c").read_text() == edited
     assert sorted(path.name for path in tmp_path.glob("[!.]*")) == model.manifest.files
+
+
+def test_the_line_endings_of_a_windows_checkout_are_no_edit(out):
+    for path in out.iterdir():
+        if path.suffix != ".weights":
+            path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
+    model = tk.compile(product(5), name="net", threads=2)
+    model.save(out)
+    assert sorted(path.name for path in out.iterdir()) == model.manifest.files

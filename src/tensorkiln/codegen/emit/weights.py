@@ -20,17 +20,20 @@ MODES = ("source", "incbin", "file")
 LARGEST_SOURCE = 4 << 20
 # Code reaches its data by offsets of 32 bits, so a program can hold no more than this.
 LARGEST_LINKED = (1 << 31) - (1 << 27)
+# gcc takes about 30 times an array's size in memory to compile it.
+LARGEST_ISO_SOURCE = 64 << 20
 _WORDS_IN_A_LINE = 5
 
 
-def stay_in_a_file(program: Program, mode: str | None) -> bool:
+def stay_in_a_file(program: Program, mode: str | None, target: Target) -> bool:
     """Whether the caller must load the weights: by request, or because they are too large."""
     if mode not in (None, *MODES):
         raise ModelError(f"weights must be one of {', '.join(MODES)}")
     size = sum(each.nbytes for each in tensors_used(program.body) if isinstance(each, Weights))
     if size > LARGEST_LINKED and mode not in (None, "file"):
         raise ModelError(f"{size:,} bytes of weights are too many to link", "Use --weights file.")
-    return size > LARGEST_LINKED or mode == "file"
+    limit = LARGEST_ISO_SOURCE if target.is_iso_c else LARGEST_LINKED
+    return mode == "file" if mode else size > limit
 
 
 def default_mode(size: int, target: Target) -> str:
