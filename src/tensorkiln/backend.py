@@ -95,7 +95,7 @@ class PreparedModel(base.BackendRep):
             return bool(needed)
         if isinstance(error, UnboundedSizeError):
             needed = _inputs_behind([error.size], arrays)
-            # With no input left, the compiler would work out the result itself.
+            # If every input were constant, the result would be folded and no C would run.
             leaves_data = len(self.constants) + len(needed) < len(values)
             if needed and leaves_data and all(_is_shape_like(arrays[name]) for name in needed):
                 self.constants += needed

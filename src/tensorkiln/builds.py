@@ -52,7 +52,7 @@ def machine_for(target: str, threads: int, exact: bool) -> Machine:
 
 
 def generate(source: ModelSource, options: Options, observer: Observer) -> Model:
-    """The model as a folder of C in the cache. It is built when it is first called."""
+    """Generate the model's C in the cache. The C compiler runs at the first call."""
 
     def fill(folder: Path) -> None:
         notes: list[str] = []
@@ -61,7 +61,7 @@ def generate(source: ModelSource, options: Options, observer: Observer) -> Model
         compile_graph(load_model(source), options, folder, listener)
         (folder / _NOTES).write_text(json.dumps(notes))
 
-    key = None if observer.dump or _is_extended(options) else _key(source, options)
+    key = None if observer.dump or _has_plugins(options) else _key(source, options)
     folder = cache.entry(key, fill)
     for note in json.loads((folder / _NOTES).read_text()):
         observer.note(note)
@@ -73,8 +73,8 @@ def generate_program(program: Program, options: Options, observer: Observer) -> 
     return Model(folder, Manifest.find(folder))
 
 
-def _is_extended(options: Options) -> bool:
-    """Whether the user's Python code takes part. The cache cannot see it change."""
+def _has_plugins(options: Options) -> bool:
+    """Whether a plugin is loaded. The cache key cannot cover its code."""
     own_patterns = options.patterns not in (None, rewrite.BUILT_IN)
     if own_patterns or pytorch.has_users_translations():
         return True
@@ -83,29 +83,29 @@ def _is_extended(options: Options) -> bool:
 
 def _key(source: ModelSource, options: Options) -> str | None:
     try:
-        return cache.fingerprint(_ingredients(source, options))
+        return cache.fingerprint(_key_parts(source, options))
     except (OSError, ValueError, TypeError, AttributeError):
         # Build without a key. If the source is at fault, compiling reports it.
         return None
 
 
-def _described(value: object) -> str:
-    """Like `repr`, but the same in every process, whatever order its sets have."""
+def _stable_repr(value: object) -> str:
+    """Like `repr`, with sets sorted so that the text is the same in every process."""
     if dataclasses.is_dataclass(value):
         shown = [field.name for field in dataclasses.fields(value) if field.repr]
-        return _described({name: getattr(value, name) for name in shown})
+        return _stable_repr({name: getattr(value, name) for name in shown})
     if isinstance(value, Mapping):
-        return repr([(key, _described(item)) for key, item in value.items()])
+        return repr([(key, _stable_repr(item)) for key, item in value.items()])
     if isinstance(value, set | frozenset):
-        return repr(sorted(map(_described, value)))
+        return repr(sorted(map(_stable_repr, value)))
     return repr(value)
 
 
-def _ingredients(source: ModelSource, options: Options) -> Iterator[bytes | str | Path]:
+def _key_parts(source: ModelSource, options: Options) -> Iterator[bytes | str | Path]:
     yield cache.own_fingerprint()
     yield f"onnx {onnx.__version__}, numpy {np.__version__}"
     bindings = dataclasses.replace(options.bindings, consts={})
-    yield _described(dataclasses.replace(options, bindings=bindings, patterns=None))
+    yield _stable_repr(dataclasses.replace(options, bindings=bindings, patterns=None))
     for name, value in options.bindings.consts.items():
         array = np.asarray(value)
         yield repr((name, array.dtype, array.shape))

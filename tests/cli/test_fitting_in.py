@@ -15,8 +15,7 @@ import tensorkiln as tk
 from harness import floats
 from reported import hostile, residual_blocks
 from tensorkiln import builds
-from tensorkiln.cli.application import app
-from tensorkiln.cli.examples import EXAMPLES
+from tensorkiln.cli.application import EXAMPLES, app
 from tensorkiln.codegen.emit.testbench import add_testbench
 from tensorkiln.compiler import Observer, Options
 from tensorkiln.runtime import toolchain
@@ -31,7 +30,7 @@ def python(*arguments, **variables):
 
 @pytest.mark.parametrize("command", ["", *COMMANDS])
 def test_help_ends_with_examples_that_parse(tensorkiln, command):
-    assert command in EXAMPLES, "add examples to cli/examples.py"
+    assert command in EXAMPLES, "add examples to cli/application.py"
     shown = tensorkiln(f"{command} --help").out.partition("Examples:")[2].strip().splitlines()
     assert len(shown) == len(EXAMPLES[command])
     for _, name, *words in map(shlex.split, shown):

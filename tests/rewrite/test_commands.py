@@ -7,7 +7,7 @@ import typer
 from typer.testing import CliRunner
 
 from rewrite.oracle import build, operators
-from tensorkiln.cli import rewriting
+from tensorkiln.cli import converting
 from tensorkiln.errors import ModelError
 from tensorkiln.rewrite import BUILT_IN
 
@@ -20,8 +20,8 @@ softsign = Pattern("softsign", lambda op, x: x / (op.Abs(x) + 1), lambda op, x: 
 
 def command(*arguments):
     app = typer.Typer()
-    app.command()(rewriting.optimize)
-    app.command()(rewriting.patterns)
+    app.command()(converting.optimize)
+    app.command()(converting.patterns)
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stdout
 
 

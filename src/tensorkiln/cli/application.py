@@ -1,4 +1,4 @@
-"""The table of commands, and how each kind of failure ends the process."""
+"""The commands, their examples, and the exit status for each kind of failure."""
 
 import io
 import os
@@ -12,14 +12,11 @@ import typer
 
 from tensorkiln.cli import (
     building,
-    caching,
-    examples,
-    exporting,
+    converting,
     inspecting,
     listing,
     measuring,
     quantizing,
-    rewriting,
     terminal,
 )
 from tensorkiln.cli.terminal import Status
@@ -31,15 +28,65 @@ _COMMANDS: Sequence[Callable[..., None]] = (
     measuring.verify,
     measuring.bench,
     inspecting.inspect,
-    rewriting.optimize,
+    converting.optimize,
     quantizing.quantize,
-    exporting.export,
+    converting.export,
     listing.ops,
-    rewriting.patterns,
+    converting.patterns,
     listing.targets,
-    caching.cache,
+    listing.cache,
 )
 _STATUSES = {BudgetError: Status.FAILED, ToolchainError: Status.TOOLCHAIN}
+
+# Shown at the end of each --help.
+EXAMPLES = {
+    "": [
+        "inspect model.onnx --html report.html",
+        "verify model.onnx",
+        "compile model.onnx -o out --dim seq=1..512",
+    ],
+    "compile": [
+        "compile model.onnx -o out --dim seq=1..512",
+        "compile kws.onnx -o out --target cortex-m4 --max-ram 64K --testbench",
+        "compile decoder.onnx -o out --state present=past --dim length=0..256",
+    ],
+    "run": [
+        "run model.onnx --inputs in.npz -o out.npz",
+        "run out --inputs in.npz",
+    ],
+    "verify": [
+        "verify model.onnx --dim seq=1..512",
+        "verify model.onnx --inputs in.npz --per-node --sanitize",
+    ],
+    "bench": [
+        "bench model.onnx --dim seq=128 --against onnxruntime,openvino",
+        "bench kws.onnx --target cortex-m55 --per-kernel",
+    ],
+    "inspect": [
+        "inspect model.onnx",
+        "inspect model.onnx --dim seq=128 --profile --html report.html",
+        "inspect int8.onnx --float model.onnx --data samples.npz --html report.html",
+    ],
+    "optimize": [
+        "optimize model.onnx -o smaller.onnx --opset 23",
+        "optimize model.onnx -o smaller.onnx --explain layer_norm",
+    ],
+    "quantize": [
+        "quantize model.onnx --data samples.npz -o int8.onnx",
+        "quantize model.onnx --data samples.npz -o mixed.onnx --min-sqnr 30",
+    ],
+    "export": ["export program.pt2 -o model.onnx --opset 18"],
+    "ops": ["ops --missing", "ops --plugin mine.py"],
+    "patterns": ["patterns", "patterns layer_norm"],
+    "targets": ["targets --json"],
+    "cache": ["cache --clear"],
+}
+
+
+def _epilog(command: str = "") -> str:
+    # The backspace tells the formatter not to wrap this paragraph.
+    lines = [f"  tensorkiln {example}" for example in EXAMPLES.get(command, ())]
+    return "\n".join(["\b", "Examples:", *lines]) if lines else ""
 
 
 def _application(commands: Sequence[Callable[..., None]], **settings: Any) -> typer.Typer:
@@ -50,11 +97,11 @@ def _application(commands: Sequence[Callable[..., None]], **settings: Any) -> ty
         **settings,
     )
     for command in commands:
-        made.command(epilog=examples.epilog(command.__name__))(command)
+        made.command(epilog=_epilog(command.__name__))(command)
     return made
 
 
-app = _application(_COMMANDS, name="tensorkiln", no_args_is_help=True, epilog=examples.epilog())
+app = _application(_COMMANDS, name="tensorkiln", no_args_is_help=True, epilog=_epilog())
 
 
 def _print_version(wanted: bool) -> None:
@@ -86,14 +133,14 @@ def _overview(
     """Compile neural networks to plain C, with no runtime and no heap.
 
     Exit status: 0 done, 1 a comparison or budget failed, 2 bad usage, model or input,
-    3 toolchain trouble.
+    3 the toolchain failed.
     """
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     words = list(sys.argv[1:] if arguments is None else arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        # A name in a script that the terminal's encoding lacks is spelled out.
+        # Escape the characters that the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with terminal.unwinding_on_termination():
@@ -116,7 +163,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _dispatch(words: list[str]) -> None:
-    """A command runs by itself, since parsing through `app` would double the time of its --help."""
+    """Build only the named command's parser. Building all would double the time of --help."""
     if named := [command for command in _COMMANDS if [command.__name__] == words[:1]]:
         _application(named, add_completion=False)(words[1:], prog_name=f"tensorkiln {words[0]}")
     else:

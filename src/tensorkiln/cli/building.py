@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tensorkiln.cli import terminal
-from tensorkiln.cli.completion import one_of
-from tensorkiln.cli.options import AsJson, Build, Inputs, ModelFile, with_build_options
+from tensorkiln.cli.options import AsJson, Build, Inputs, ModelFile, one_of, with_build_options
 from tensorkiln.errors import ModelError, ToolchainError
 
 if TYPE_CHECKING:
@@ -22,7 +21,7 @@ if TYPE_CHECKING:
 def prepare(
     model: Path, inputs: Path | None, build: Build, observer: "Observer", **settings: str | None
 ) -> "tuple[Subject, dict[str, Any] | None]":
-    """The model under its options, and the user's inputs without those that became constants."""
+    """The model with its options, and the user's inputs other than those fixed by --const."""
     from tensorkiln.tools.archives import read_inputs
     from tensorkiln.tools.subject import Subject
     from tensorkiln.tools.tune import tuned
@@ -50,7 +49,9 @@ def compile(
     name: Annotated[
         str | None,
         typer.Option(
-            "--name", metavar="NAME", help="Starts each file and symbol. Default: the file's stem."
+            "--name",
+            metavar="NAME",
+            help="The prefix of files and symbols. Default: the file's stem.",
         ),
     ] = None,
     testbench: Annotated[

@@ -46,7 +46,7 @@ def inspect(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show what a model needs and costs, and all that is unsupported."""
+    """Show a model's interface, costs and unsupported nodes."""
     from tensorkiln.files import refuse_overwriting
     from tensorkiln.tools import inspect as report
     from tensorkiln.tools.subject import Subject
@@ -113,7 +113,10 @@ def _print_summary(found: "Inspection") -> None:
             ("weights", f"{costs.weight_bytes:,} bytes, as packed for the kernels"),
             ("RAM", costs.ram_text),
             ("arena", _fullest(found)),
-            ("in float", _tally(Counter(x.partition(" node ")[0] for x in found.float_nodes))),
+            (
+                "in float",
+                _tally(Counter(x.operator for x in found.nodes if x.label in found.float_nodes)),
+            ),
             ("operations", work),
         ]
     if found.measure == "instructions":

@@ -1,4 +1,4 @@
-"""The commands `ops` and `targets`."""
+"""The commands that describe the installation: `ops`, `targets` and `cache`."""
 
 from typing import Annotated
 
@@ -67,3 +67,27 @@ def targets(as_json: AsJson = False) -> None:
         how = "yes" if x["runs_here"] else under if x["runs_under"] else "no"
         rows.append((x["name"], x["lanes"], how, x["summary"]))
     terminal.print_table(("target", ">float lanes", "runs here", "for"), rows)
+
+
+def cache(
+    clear: Annotated[bool, typer.Option("--clear", help="Remove every build.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show where builds are cached and how much they take, or clear them."""
+    from tensorkiln.runtime import cache
+
+    before = sum(entry.size for entry in cache.entries())
+    if clear:
+        cache.clear()
+    entries = cache.entries()
+    folder, capacity = str(cache.cache_folder()), cache.capacity()
+    size = sum(entry.size for entry in entries)
+    if as_json:
+        found = {"folder": folder, "entries": len(entries), "bytes": size}
+        terminal.print_json(found | {"capacity_bytes": capacity})
+        return
+    print(f"folder   {terminal.printable(folder)}")
+    print(f"entries  {len(entries):,}")
+    print(f"size     {size:,} of at most {capacity:,} bytes")
+    if clear:
+        print(f"\nFreed {before - size:,} bytes.")

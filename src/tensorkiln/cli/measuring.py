@@ -7,8 +7,15 @@ import typer
 
 from tensorkiln.cli import terminal
 from tensorkiln.cli.building import prepare
-from tensorkiln.cli.completion import one_of
-from tensorkiln.cli.options import AsJson, Build, Inputs, ModelFile, listed, with_build_options
+from tensorkiln.cli.options import (
+    AsJson,
+    Build,
+    Inputs,
+    ModelFile,
+    listed,
+    one_of,
+    with_build_options,
+)
 
 if TYPE_CHECKING:
     from tensorkiln.tools.bench.benchmark import Benchmark

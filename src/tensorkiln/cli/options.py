@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tensorkiln.cli import completion
 from tensorkiln.errors import ModelError
 from tensorkiln.files import bytes_in
 
@@ -26,6 +25,21 @@ if TYPE_CHECKING:
 def valued(flag: str, metavar: str, meaning: str, **settings: Any) -> Any:
     """An option that takes a value."""
     return typer.Option(flag, metavar=metavar, help=meaning, **settings)
+
+
+def one_of(*words: str) -> Callable[[str], list[str]]:
+    """Shell completion from a fixed list."""
+
+    def complete(incomplete: str) -> list[str]:
+        return [word for word in words if word.startswith(incomplete)]
+
+    return complete
+
+
+def _target_names(incomplete: str) -> list[str]:
+    from tensorkiln.codegen.targets import TARGETS
+
+    return one_of("native", *TARGETS)(incomplete)
 
 
 ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="The ONNX or .tflite file.")]
@@ -77,7 +91,7 @@ class Build:
             "--target",
             "NAME",
             "The processor; `tensorkiln targets` lists them.",
-            autocompletion=completion.targets,
+            autocompletion=_target_names,
         ),
     ] = "native"
     threads: Annotated[int, valued("--threads", "N", "Threads for one call.", min=1)] = 1
@@ -90,7 +104,7 @@ class Build:
             "--optimize-for",
             "speed|ram",
             "With ram, wide layers run strip by strip.",
-            autocompletion=completion.one_of("speed", "ram"),
+            autocompletion=one_of("speed", "ram"),
         ),
     ] = "speed"
     max_ram: Annotated[

@@ -70,23 +70,23 @@ def quantize(
     ] = None,
     equalize: Annotated[
         bool | None,
-        typer.Option(help="Even out channels' ranges across layers: the default per tensor."),
+        typer.Option(help="Cross-layer equalization. On by default for per-tensor weights."),
     ] = None,
     correct_bias: Annotated[
-        bool, typer.Option(help="Take the mean error of rounded weights out of each bias.")
+        bool, typer.Option(help="Correct each bias for the mean error of the rounded weights.")
     ] = True,
     integer_inputs: Annotated[
-        bool, typer.Option("--integer-inputs", help="The caller passes codes, not floats.")
+        bool, typer.Option("--integer-inputs", help="The caller passes integers, not floats.")
     ] = False,
     integer_outputs: Annotated[
-        bool, typer.Option("--integer-outputs", help="The caller receives codes, not floats.")
+        bool, typer.Option("--integer-outputs", help="The caller receives integers, not floats.")
     ] = False,
     keep_float: Annotated[
         list[str] | None,
         valued("--keep-float", "NAME,...", "Leave out these nodes or operators; * is a wildcard."),
     ] = None,
     analyze: Annotated[
-        bool, typer.Option("--analyze", help="Rank the layers by what each one costs.")
+        bool, typer.Option("--analyze", help="Rank the layers by the error that each causes.")
     ] = False,
     min_sqnr: Annotated[
         float | None, valued("--min-sqnr", "DB", "Raise layers until each output has this SQNR.")
@@ -116,7 +116,7 @@ def quantize(
     plugins: Plugins = None,
     as_json: AsJson = False,
 ) -> None:
-    """Quantize a float model, and say what that costs. The result is standard QDQ ONNX."""
+    """Quantize a float model, and report the loss of accuracy. The result is standard QDQ ONNX."""
     from tensorkiln import rewrite
     from tensorkiln.importers import load_model
     from tensorkiln.tools.quantize import pipeline, saving
@@ -195,7 +195,7 @@ def _print_report(report: "Report", analyze: bool, held_out: bool) -> None:
         print(terminal.printable(f"{label:{width}}  {text}"))
     print()
     if quality is None:
-        print("Add --data to see what it costs.")
+        print("Add --data to measure the loss of accuracy.")
         return
     rows = [(x.name, _decibels(x.sqnr_db), _percent(x.top1_agreement)) for x in quality.outputs]
     terminal.print_table(("output", ">SQNR", ">top-1 agreement"), rows)
@@ -204,7 +204,7 @@ def _print_report(report: "Report", analyze: bool, held_out: bool) -> None:
 
 
 def _print_layers(layers: "list[LayerReport]") -> None:
-    """The most harmful first. Names come last, since converters make very long ones."""
+    """Most sensitive layers first. The name is the last column, since it can be very long."""
     ranked = sorted(layers, key=lambda x: (x.sensitivity_db is None, x.sensitivity_db))
     rows = [
         (_decibels(x.sensitivity_db), x.op_type, x.weights, x.activations, x.raised * "yes", x.name)

@@ -1,4 +1,4 @@
-"""Printing: results go to standard output, and all else to standard error."""
+"""Printing: results go to standard output, and everything else to standard error."""
 
 import contextlib
 import dataclasses
@@ -28,12 +28,12 @@ class Status(enum.IntEnum):
 
 
 def printable(text: str) -> str:
-    """A model's names must not steer the terminal."""
+    """Escape control characters, so that a model's names cannot send terminal commands."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
 def one_line(text: str) -> str:
-    """Nor may they start a line of their own."""
+    """Like `printable`, and also escape newlines."""
     return printable(text).replace("\n", "\\n")
 
 
@@ -48,7 +48,7 @@ def say(kind: str, message: str) -> None:
 
 @contextlib.contextmanager
 def unwinding_on_termination() -> Iterator[None]:
-    """A build system's SIGTERM undoes unfinished writes, as Ctrl-C does."""
+    """Turn SIGTERM into SystemExit, so that unfinished writes are undone as after Ctrl-C."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

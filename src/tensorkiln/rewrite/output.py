@@ -60,7 +60,7 @@ def save(model: ir.Model, destination: Path, external: bool = False) -> None:
                 path,
                 "protobuf",
                 external_data=data.name,
-                # Runtimes want shapes and axes inside the graph.
+                # Small tensors stay inline, where runtimes need them for shape inference.
                 size_threshold_bytes=1024,
                 convert_attributes=True,
             )

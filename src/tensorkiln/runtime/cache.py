@@ -74,7 +74,7 @@ def fingerprint(parts: Iterable[bytes | str | Path]) -> str:
 
 @functools.cache
 def own_fingerprint() -> str:
-    """Changes with any of Tensorkiln's own files, so that no entry outlives its compiler."""
+    """A hash of Tensorkiln's own files, so that an upgrade invalidates every entry."""
     files = sorted(Path(__file__).parents[1].rglob("*"))
     return fingerprint(file for file in files if file.is_file() and file.suffix != ".pyc")
 

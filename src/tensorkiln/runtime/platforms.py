@@ -21,12 +21,12 @@ SUPPORT = Path(__file__).with_name("support")
 # QEMU's clock advances by 2^7 ns with each instruction, which is several ticks of any counter.
 _ICOUNT_SHIFT = 7
 _ADDRESS_SPACE = 1 << 32
-# WASI gives the headers and the mathematics of a C library. None of its system calls is linked.
+# WASI supplies the C headers and libm. None of its system calls is linked.
 _WASI = "--target=wasm32-wasi"
 
 
 class Platform(ABC):
-    """A driver around the model runs here, on the three functions of `support/guest.h`."""
+    """Runs a driver for the model, and gives it the three functions of `support/guest.h`."""
 
     variable: str
     compilers: Sequence[Sequence[str]]
@@ -35,9 +35,9 @@ class Platform(ABC):
     get_runner: str
     # Whether a guest's clock counts instructions, and not nanoseconds.
     counts_instructions = False
-    # What a reader of its measurements must know.
+    # A note that is shown with its measurements.
     caveat = ""
-    # Whether they tell the better of two kernels.
+    # Whether its measurements can rank two kernels.
     can_tune = True
 
     def __init__(self, target: Target) -> None:
@@ -54,7 +54,7 @@ class Platform(ABC):
 
     @property
     def program(self) -> str:
-        """The emulator or the engine."""
+        """The path of QEMU or Node.js."""
         if found := shutil.which(self.runner):
             return found
         raise ToolchainError(
@@ -102,7 +102,7 @@ class ArmLinux(Platform):
         self.toolchain.run([*inputs, port, *flags], image.parent)
 
     def command(self, image: Path) -> list[str]:
-        # The least core of each kind, so that an instruction beyond the target cannot pass.
+        # The oldest core that has the target's features, so that any other instruction traps.
         core = "cortex-a76" if self.target.features else "cortex-a53"
         return [self.program, "-cpu", core, str(image)]
 
@@ -198,7 +198,7 @@ class WebAssembly(Platform):
 
     def link_module(self, inputs: Sequence[str], exports: Sequence[str], module: Path) -> None:
         flags = [*inputs, "-O2", "-Wl,--no-entry", "-Wl,--strip-all"]
-        # An overflow of the stack then traps. Zig does so unasked.
+        # Make a stack overflow trap. Zig does this by default.
         flags += ["-Wl,--stack-first"] * (not self.toolchain.is_zig)
         flags += ["-Wl,-z,stack-size=262144", *(f"-Wl,--export={name}" for name in exports)]
         flags += ["-o", str(module)]
@@ -210,7 +210,7 @@ class WebAssembly(Platform):
             self.toolchain.run([*flags, *library], module.parent)
 
     def command(self, image: Path) -> list[str]:
-        # Optimised from the first call, as it would be after a few.
+        # Skip V8's baseline compiler, so that the first call runs optimized code.
         return [self.program, "--no-liftoff", str(SUPPORT / "node.mjs"), str(image)]
 
 

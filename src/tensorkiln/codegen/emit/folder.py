@@ -38,7 +38,11 @@ def write_folder(
     program: Program, arena: Arena, options: EmitOptions, folder: Path
 ) -> tuple[Manifest, list[Call]]:
     """Fill an empty folder. There is a call for each of the manifest's kernels."""
-    wish = "file" if weights.stay_in_a_file(program, options.weights, options.target) else options.weights
+    wish = (
+        "file"
+        if weights.stay_in_a_file(program, options.weights, options.target)
+        else options.weights
+    )
     name, target = options.name, options.target
     context = ["weights"] * (wish == "file")
     context += ["parallel_for", "pool"] * (options.threads > 1)

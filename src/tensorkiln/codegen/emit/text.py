@@ -40,7 +40,7 @@ def identifier(name: str, fallback: str = "x") -> str:
 
 
 def library_name(name: str) -> str:
-    """The name of a model: the start of its symbols, and its target in CMake."""
+    """The name of a model: the prefix of its symbols, and its target in CMake."""
     word = identifier(name, "model")
     return f"{word}_model" if word in _CMAKE_WORDS.split() else word
 
@@ -53,7 +53,7 @@ def identifiers(
     words = []
     for name in names:
         word = identifier(name, fallback)
-        # None of the model's own macros ends in an underscore.
+        # A trailing underscore keeps it apart from the model's own macros.
         word = stem = word + "_" * (word.isupper() and word.startswith(f"{model.upper()}_"))
         for number in range(2, len(used) + 3):
             if word.upper() in used:

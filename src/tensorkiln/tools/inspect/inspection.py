@@ -1,4 +1,4 @@
-"""Compiling a model in order to describe it. One that is refused is described as far as it goes."""
+"""Compiling and measuring a model in order to describe it, even if it is refused."""
 
 from __future__ import annotations
 
@@ -20,18 +20,26 @@ from tensorkiln.compiler import Plan, compile_graph
 from tensorkiln.errors import Error, ModelError, UnsupportedError
 from tensorkiln.lower.missing import RefusedNodesError
 from tensorkiln.rewrite import catalogue
+from tensorkiln.runtime import Model
+from tensorkiln.runtime.guest import Image
+from tensorkiln.tools.bench import emulation
+from tensorkiln.tools.bench.profile import profile, profiled
 from tensorkiln.tools.budgets import has_budget
 from tensorkiln.tools.costs import Costs
 from tensorkiln.tools.inspect import remedies
-from tensorkiln.tools.inspect.kernels import Buffer, Kernel, buffers_of, kernels_of
-from tensorkiln.tools.inspect.nodes import Node, name_apart, nodes_of
-from tensorkiln.tools.inspect.source import Argument, Source
-from tensorkiln.tools.quantize.layer_noise import LayerNoise
+from tensorkiln.tools.inspect.graphs import Argument, Node, Source, make_names_unique, nodes_of
+from tensorkiln.tools.inspect.kernels import Buffer, Kernel, Rates, buffers_of, kernels_of
+from tensorkiln.tools.quantize.layer_noise import LayerNoise, layer_noise
+from tensorkiln.tools.samples import sample_inputs
 from tensorkiln.tools.subject import Subject
+
+_PROFILE_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
 class Fired:
+    """A pattern that was applied."""
+
     name: str
     summary: str
     # The node that each rewrite replaced.
@@ -65,7 +73,7 @@ class Inspection:
     float_nodes: list[str] = field(default_factory=list)
     # The C of each function.
     code: dict[str, str] = field(default_factory=dict)
-    # The field of each kernel that best says what it costs: this, "seconds" or "instructions".
+    # The field that ranks the kernels: "operations", "seconds" or "instructions".
     measure: str = "operations"
     peak_gflops: float | None = None
     quantization: list[LayerNoise] = field(default_factory=list)
@@ -76,7 +84,7 @@ class Inspection:
 
     @property
     def has_other_fault(self) -> bool:
-        """Whether `error` says more than `unsupported` does."""
+        """Whether something failed besides the nodes in `unsupported`."""
         return self.error is not None and not isinstance(self.error, RefusedNodesError)
 
     def as_json(self) -> dict[str, Any]:
@@ -93,7 +101,7 @@ class Inspection:
 def inspect(subject: Subject) -> Inspection:
     subject.observer.progress("Reading the model")
     model, machine = subject.load(), subject.options.machine
-    name_apart(model)
+    make_names_unique(model)
     found = Inspection(
         source=Source.of(subject.path, model),
         target=machine.target.name,
@@ -112,7 +120,7 @@ def inspect(subject: Subject) -> Inspection:
 
 
 def _compile(model: ir.Model, subject: Subject, found: Inspection) -> None:
-    """The cache keeps only the C, so this goes past it."""
+    """Bypass the cache, which keeps the C but not the plan."""
     plans: list[Plan] = []
 
     def note(message: str) -> None:
@@ -126,7 +134,7 @@ def _compile(model: ir.Model, subject: Subject, found: Inspection) -> None:
         subject.observer, note=note, rewritten=rewritten, planned=plans.append
     )
     options = subject.options
-    # A refusal comes again below, with the nodes of this copy of the graph.
+    # Any refusal is raised again below, where it refers to this copy's nodes.
     with contextlib.suppress(ModelError, UnsupportedError):
         options = subject.final_options
     with tempfile.TemporaryDirectory() as folder:
@@ -161,3 +169,45 @@ def _fired(report: rewrite.Report, patterns: Sequence[rewrite.Pattern]) -> list[
     for step in report.steps:
         places[step.name].append(step.node)
     return [Fired(x, summaries.get(x, ""), places[x]) for x, _ in report.counts.most_common()]
+
+
+def add_profile(found: Inspection, subject: Subject, inputs: Mapping[str, Any] | None) -> None:
+    """Measure each kernel on these inputs, or else on seeded ones of the largest sizes."""
+    model = profiled(subject)
+    given = sample_inputs(model.manifest, subject.graph) if inputs is None else inputs
+    if isinstance(model.code, Image):
+        _emulate(found, model, model.code, given)
+        if caveat := model.code.platform.caveat:
+            found.note(caveat)
+            subject.observer.note(caveat)
+        return
+    measured = profile(model, given, _PROFILE_SECONDS)
+    found.measure, found.peak_gflops = "seconds", measured.peak_gflops
+    for time in measured.kernels:
+        rates = Rates(**{x.name: getattr(time, x.name) for x in dataclasses.fields(Rates)})
+        kernel = found.kernels[time.position]
+        found.kernels[time.position] = dataclasses.replace(
+            kernel, seconds=time.seconds, rates=rates
+        )
+
+
+def add_quantization_error(found: Inspection, subject: Subject, original: Path, data: Path) -> None:
+    """Compare each quantized tensor with the float model's, on the samples in `data`."""
+    found.quantization = layer_noise(original, subject.path, data, subject.observer)
+    if not found.quantization:
+        raise ModelError(
+            f"{subject.path} and {original} share no tensor's name",
+            "Give the float model that this one was quantized from.",
+        )
+
+
+def _emulate(found: Inspection, model: Model, image: Image, inputs: Mapping[str, Any]) -> None:
+    counts = image.platform.counts_instructions
+    found.measure = "instructions" if counts else "seconds"
+    amounts = emulation.measure(model, inputs, _PROFILE_SECONDS).kernels
+    found.kernels = [
+        dataclasses.replace(kernel, instructions=amount or None)
+        if counts
+        else dataclasses.replace(kernel, seconds=amount / 1e9 or None)
+        for kernel, amount in zip(found.kernels, amounts, strict=True)
+    ]

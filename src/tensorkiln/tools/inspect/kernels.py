@@ -1,4 +1,4 @@
-"""A compiled model's kernels with the data that flows between them, and its arena over time."""
+"""A compiled model's kernels, their dependencies, and the lifetimes of the arena's buffers."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ class Rates:
     runs: int
     gflops: float
     gigabytes_per_second: float
-    # The rate of reading as many bytes as the kernel touches.
+    # The measured bandwidth for a working set of this kernel's size.
     peak_gigabytes_per_second: float
-    # The limit that it is nearer to, "peak" or "bandwidth", and the fraction that it reaches.
+    # The nearer roofline limit, "peak" or "bandwidth", and the fraction of it that is reached.
     ceiling: str
     fraction: float
 
@@ -31,14 +31,14 @@ class Kernel(KernelInfo):
     """One call of a C function, at the largest sizes."""
 
     weight_bytes: int
-    # In a loop of the model's own, whose every turn takes these operations and bytes.
+    # Whether it is inside a Loop or Scan node. If so, operations and bytes are per iteration.
     in_loop: bool
     # The positions of the kernels whose results it reads.
     after: list[int]
     # The model's own inputs, outputs and states that it touches, by name.
     reads: list[str]
     writes: list[str]
-    # From a profile, for all of its runs in one call. A Cortex-M's emulator counts instructions.
+    # Profile totals for one call of the model. On Cortex-M the emulator counts instructions.
     seconds: float | None = None
     instructions: int | None = None
     rates: Rates | None = None
@@ -46,7 +46,7 @@ class Kernel(KernelInfo):
 
 @dataclass(frozen=True)
 class Buffer:
-    """A stretch of the arena, held from the kernel at position `first` to the one at `last`."""
+    """A range of the arena, live from the kernel at position `first` to the one at `last`."""
 
     name: str
     dtype: str
@@ -68,7 +68,7 @@ def kernels_of(plan: Plan, manifest: Manifest) -> list[Kernel]:
         after = sorted({writer for buffer in read for writer in writers[buffer]})
         reads = [ports[buffer] for buffer in read if buffer in ports and not writers[buffer]]
         for buffer in written:
-            # Several kernels may each write a part; one that works in place hides those before it.
+            # Several kernels may each write a part. An in-place kernel replaces earlier writers.
             writers[buffer] = [*([] if buffer in read else writers[buffer]), len(kernels)]
         kernels.append(
             Kernel(
@@ -90,7 +90,7 @@ def buffers_of(plan: Plan) -> list[Buffer]:
             users[buffer].append(position)
     arena, buffers = plan.arena, []
     for buffer in arena.lifetimes:
-        # It may live and die between two kernels.
+        # Skip a buffer that is live only between two kernels.
         if during := arena.kernels_during(buffer):
             place = arena.offsets[buffer], arena.bytes_of(buffer), during[0], during[-1]
             scratch = isinstance(buffer, Scratch)
@@ -108,6 +108,6 @@ def _in_loops(block: ir.Block, inside: bool = False) -> Iterator[bool]:
 
 
 def _is_a_loop_of_the_model(statement: ir.Statement) -> bool:
-    """The figures of a layer that runs in strips count all of them."""
+    """A loop over strips is not one: its kernels' figures already cover every strip."""
     kernels = (each for each in ir.statements([statement]) if isinstance(each, ir.Kernel))
     return isinstance(statement, ir.For | ir.Forever) and all(x.strips == 1 for x in kernels)

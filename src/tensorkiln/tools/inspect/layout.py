@@ -1,6 +1,6 @@
-"""Placing a graph on a grid, from top to bottom, in time near to linear in its size.
+"""A layered drawing of a graph, from top to bottom, in nearly linear time.
 
-A box is one unit wide and one rank high. An edge that passes ranks runs down a straight lane
+A box is one unit wide and one rank high. An edge that skips ranks runs down a vertical lane
 beside their boxes, and all such edges from one box share a lane.
 """
 
@@ -25,35 +25,37 @@ class Layout:
     lanes: list[float | None]
 
 
-def lay_out(after: Sequence[Sequence[int]]) -> Layout:
-    """`after` gives each box's predecessors, which must come before it."""
-    before: list[list[int]] = [[] for _ in after]
-    for box, sources in enumerate(after):
+def lay_out(predecessors: Sequence[Sequence[int]]) -> Layout:
+    """The boxes must be in topological order."""
+    successors: list[list[int]] = [[] for _ in predecessors]
+    for box, sources in enumerate(predecessors):
         for source in sources:
-            before[source].append(box)
-    ranks = _ranks(after, before)
+            successors[source].append(box)
+    ranks = _ranks(predecessors, successors)
     rows: list[list[int]] = [[] for _ in range(max(ranks, default=-1) + 1)]
     for box, rank in enumerate(ranks):
         rows[rank].append(box)
-    columns = _columns(rows, after, before)
-    return Layout(ranks, columns, _lanes(rows, ranks, columns, before))
+    columns = _columns(rows, predecessors, successors)
+    return Layout(ranks, columns, _lanes(rows, ranks, columns, successors))
 
 
-def _ranks(after: Sequence[Sequence[int]], before: Sequence[Sequence[int]]) -> list[int]:
-    """Results are as high as they can be, and all else is just above its first reader."""
+def _ranks(predecessors: Sequence[Sequence[int]], successors: Sequence[Sequence[int]]) -> list[int]:
+    """Sinks take the earliest rank possible. Other boxes sit just above their first reader."""
     ranks: list[int] = []
-    for sources in after:
+    for sources in predecessors:
         ranks.append(max((ranks[source] + 1 for source in sources), default=0))
     for box in reversed(range(len(ranks))):
-        ranks[box] = min((ranks[reader] - 1 for reader in before[box]), default=ranks[box])
+        ranks[box] = min((ranks[reader] - 1 for reader in successors[box]), default=ranks[box])
     return ranks
 
 
 def _columns(
-    rows: Sequence[list[int]], after: Sequence[Sequence[int]], before: Sequence[Sequence[int]]
+    rows: Sequence[list[int]],
+    predecessors: Sequence[Sequence[int]],
+    successors: Sequence[Sequence[int]],
 ) -> list[float]:
-    """Each row is centred, and sorted by where its boxes' neighbours are."""
-    columns = [0.0] * len(after)
+    """Centre each row, and sort it by the barycentres of its boxes' neighbours."""
+    columns = [0.0] * len(predecessors)
 
     def sweep(order: Sequence[list[int]], neighbours: Sequence[Sequence[int]]) -> None:
         for row in order:
@@ -61,10 +63,10 @@ def _columns(
             for position, box in enumerate(row):
                 columns[box] = position - (len(row) - 1) / 2
 
-    sweep(rows, after)
+    sweep(rows, predecessors)
     for _ in range(_SWEEPS):
-        sweep(rows[::-1], before)
-        sweep(rows, after)
+        sweep(rows[::-1], successors)
+        sweep(rows, predecessors)
     return columns
 
 
@@ -72,19 +74,21 @@ def _lanes(
     rows: Sequence[list[int]],
     ranks: Sequence[int],
     columns: Sequence[float],
-    before: Sequence[Sequence[int]],
+    successors: Sequence[Sequence[int]],
 ) -> list[float | None]:
-    """Short lanes go first, so that longer ones pass outside them."""
+    """Place short lanes first, so that longer ones pass outside them."""
     reach = {side: np.array([len(row) / 2 for row in rows]) for side in (1, -1)}
     ends = {
-        box: max(ranks[each] for each in readers) for box, readers in enumerate(before) if readers
+        box: max(ranks[each] for each in readers)
+        for box, readers in enumerate(successors)
+        if readers
     }
     lanes: list[float | None] = [None] * len(ranks)
     for box in sorted(ends, key=lambda each: ends[each] - ranks[each]):
         passed = slice(ranks[box] + 1, ends[box])
         if passed.start < passed.stop:
-            wish = fmean(columns[each] for each in (box, *before[box]))
+            preferred = fmean(columns[each] for each in (box, *successors[box]))
             free = [side * (float(reach[side][passed].max()) + _LANE_WIDTH) for side in reach]
-            lanes[box] = lane = round(min(free, key=lambda place: abs(place - wish)), 3)
+            lanes[box] = lane = round(min(free, key=lambda place: abs(place - preferred)), 3)
             reach[1 if lane > 0 else -1][passed] = abs(lane)
     return lanes

@@ -1,7 +1,7 @@
-"""An inspection as one HTML file that needs nothing else.
+"""An inspection as one self-contained HTML file.
 
-All that comes from the model is in the page as JSON, and its scripts show that only as text. The
-page's policy also forbids any other script, and every request.
+The model's data is embedded as JSON, and the scripts insert it only as text. The content security
+policy forbids all other scripts and all requests.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from tensorkiln.files import json_safe, replacing
 from tensorkiln.tools.inspect.inspection import Inspection
 from tensorkiln.tools.inspect.layout import lay_out
 
-# In the order that they build on each other.
+# In dependency order.
 _SCRIPTS = ("basics", "table", "details", "overview", "graph", "lists", "arena", "roofline", "main")
 
 
@@ -46,7 +46,7 @@ def _page(found: Inspection) -> str:
     return template.render(
         title=found.source.file,
         data=_embedded(data),
-        code=_packed(found.code),
+        code=_compressed(found.code),
         script=script,
         style=style,
         policy=f"default-src 'none'; script-src {_digest(script)}; style-src {_digest(style)}",
@@ -54,7 +54,7 @@ def _page(found: Inspection) -> str:
 
 
 def _kernel_drawing(found: Inspection) -> dict[str, Any]:
-    # A border is filled once and may be read often, but one edge says enough about it.
+    # Many kernels may read one filled border. Draw only the first of those edges.
     drawn: set[int] = set()
     steps = []
     for kernel in found.kernels:
@@ -78,7 +78,7 @@ def _drawing(
 ) -> dict[str, Any]:
     """Boxes for the inputs, the steps and the outputs, in that order.
 
-    A step has the steps that it comes after, and the names that it reads and writes.
+    A step is its predecessors, the names that it reads, and the names that it writes.
     """
     given, results = found.states + found.inputs, found.outputs + found.states
     boxes = {argument.name: box for box, argument in enumerate(given)}
@@ -94,12 +94,12 @@ def _drawing(
 
 
 def _embedded(data: Mapping[str, Any]) -> str:
-    """JSON in which nothing can end the element around it."""
+    """JSON that cannot close its <script> element."""
     return htmlsafe_json_dumps(json_safe(data), separators=(",", ":"))
 
 
-def _packed(code: Mapping[str, str]) -> str:
-    """Unrolled C shrinks about tenfold, and the page unpacks it only when it is asked for."""
+def _compressed(code: Mapping[str, str]) -> str:
+    """Unrolled C compresses about tenfold. The page decompresses it on demand."""
     return base64.b64encode(gzip.compress(json.dumps(code).encode(), 6, mtime=0)).decode()
 
 

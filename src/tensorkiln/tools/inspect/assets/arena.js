@@ -1,8 +1,8 @@
-// The arena over time: a rectangle for each buffer, across the kernels during which it is held.
+// The arena over time: a rectangle for each buffer, across the kernels during which it is live.
 
 const LEAST_KERNELS_IN_SIGHT = 12;
 
-// Round numbers from 0 up to `end`, a handful of them.
+// A few round tick values from 0 to `end`.
 function ticks(end, base) {
   const least = Math.max(end / 8, 1);
   const power = base ** Math.floor(Math.log(least) / Math.log(base));

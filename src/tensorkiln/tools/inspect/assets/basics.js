@@ -6,7 +6,7 @@ const profiled = data.measure !== "operations";
 
 /* Elements */
 
-// Characters that would hide or reorder the text around them are spelled out.
+// Characters that would hide or reorder the text around them are escaped.
 const visible = (text) =>
   String(text).replace(/[\p{Cc}\p{Cf}\p{Cs}\p{Zl}\p{Zp}]/gu, (c) => `\\u{${c.codePointAt(0).toString(16)}}`);
 
@@ -62,11 +62,11 @@ const size = (bytes) => scaled(bytes, 1024, ["B", "KiB", "MiB", "GiB", "TiB"]);
 const duration = (seconds) => scaled(seconds * 1e9, 1000, ["ns", "µs", "ms", "s"]);
 const typeOf = (port) => `${port.container} ${port.dtype}${port.shape ? `[${port.shape.join(", ")}]` : ""}`.trim();
 
-// Exporters put what tells names apart at their end.
+// Keep the end of a name, where exporters put the distinguishing part.
 const tail = (text, length) => (text.length > length ? `…${text.slice(1 - length).replace(/^\p{Cs}/u, "")}` : text);
 const head = (text, length) => (text.length > length ? `${text.slice(0, length - 1).replace(/\p{Cs}$/u, "")}…` : text);
 
-/* What the views derive from the data */
+/* Derived data */
 
 const items = { kernel: kernels, node: nodes, buffer: buffers };
 for (const [kind, list] of Object.entries(items)) {
@@ -120,7 +120,7 @@ const kernelTip = (kernel) => [
   profiled && spellProfile(kernel),
 ];
 
-/* What is shown. The address holds the view and the selection, so Back and links work. */
+/* View state. The URL holds the view and the selection, so Back and links work. */
 
 const state = { view: null, selected: null, query: [] };
 

@@ -1,4 +1,4 @@
-// The graph, of kernels or of nodes. Only the boxes and edges in sight exist.
+// The graph, of kernels or of nodes. Only visible boxes and edges are created.
 
 const BOX = { width: 232, height: 46 };
 const PITCH = { x: 256, y: 78 };
@@ -68,7 +68,7 @@ function drawBox({ item, x, y }, legible) {
     svg("rect", { class: "frame", ...BOX, rx: colour ? 6 : BOX.height / 2 }),
     weight > 0 && svg("rect", { x: 1, y: 1, width: weight * (BOX.width - 2), height: BOX.height - 2, rx: 5, fill: colour, opacity: 0.2 }),
     colour && svg("rect", { x: 5, y: 7, width: legible ? 4 : 30, height: BOX.height - 14, rx: 2, fill: colour }),
-    // An inner drawing clips the text, whose width depends on the font.
+    // A nested <svg> clips the text, whose width depends on the font.
     legible &&
       svg(
         "svg",
@@ -79,7 +79,7 @@ function drawBox({ item, x, y }, legible) {
   );
 }
 
-// The whole height of the graph at a glance: each mark is as long as its kernel is costly.
+// The minimap. A mark's length is proportional to its kernel's cost.
 function drawRuler(drawing) {
   const rows = 200;
   const marks = new Map();
@@ -129,7 +129,7 @@ function graph() {
     draw();
   }
 
-  // The part of the drawing that is in sight. A narrow drawing stands in the middle.
+  // The visible part of the drawing. A narrow drawing is centred.
   function sight() {
     const [width, height] = [scroller.clientWidth / zoom, scroller.clientHeight / zoom];
     const x = width > drawing.width ? (drawing.width - width) / 2 : scroller.scrollLeft / zoom;
@@ -182,7 +182,7 @@ function graph() {
     centre({ x: x + width / 2, y: (drawing.height * (event.clientY - top)) / height });
   }
 
-  // Brings the selection into sight, or else what it is part of or made of.
+  // Scrolls to the selection, or else to its kernel or nodes.
   function follow() {
     const item = state.selected;
     const box = [item, ...(item?.calls ?? item?.fused ?? [])].map((each) => drawing.boxOf.get(each)).find(Boolean);

@@ -1,4 +1,4 @@
-// The frame: tabs, the address, the search, keys and tooltips.
+// The frame: tabs, the URL, the search, keys and tooltips.
 // A view is made when first shown. It has an `element`, and maybe `update`, `search` and `step`.
 
 const makers = new Map(

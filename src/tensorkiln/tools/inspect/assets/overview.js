@@ -1,4 +1,4 @@
-// The first view: what stands in the model's way, or else what it costs and where.
+// The first view: why the model does not compile, or else its costs.
 
 const HEAVIEST = 8;
 const MOST_BARS = 300;
@@ -53,7 +53,7 @@ function problems() {
   return card("This model does not compile", fault, data.unsupported.map(entry));
 }
 
-// Runs of neighbours, each with its total and its costliest kernel, for a chart of bounded size.
+// Groups adjacent kernels to bound the chart's size. A group has a total and a costliest kernel.
 function bins(most) {
   const width = Math.ceil(kernels.length / most);
   return Array.from({ length: Math.ceil(kernels.length / width) }, (_, bin) => {

@@ -1,10 +1,10 @@
-// The roofline: each kernel's rate against its operations for each byte, under the machine's limits.
+// The roofline: each kernel's rate against its arithmetic intensity, under the machine's limits.
 
 const PLOT = { width: 1000, height: 560, left: 64, right: 24, top: 20, bottom: 52 };
 
 const isPlotted = (kernel) => Boolean(kernel.rates && kernel.operations && kernel.bytes);
 
-// From numbers to pixels, over whole powers of ten.
+// A logarithmic scale over whole decades.
 function logScale(values, from, to) {
   const low = Math.floor(Math.log10(smallest(values)));
   const high = Math.max(Math.log10(largest(values) * 1.5), low + 1);

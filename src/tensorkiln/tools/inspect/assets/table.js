@@ -1,4 +1,4 @@
-// A sortable table. Only the rows in sight exist, so its length costs nothing.
+// A sortable table. Only visible rows are created, so it can be of any length.
 
 const ROW_HEIGHT = 32;
 const SPARE_ROWS = 8;
@@ -32,7 +32,7 @@ function table(rows, columns, { sortBy = 0, descending = false, itemOf = (row) =
     const { value } = columns[sortBy];
     const sign = descending ? -1 : 1;
     const keyed = rows.filter((row) => matches(row.words)).map((row) => [value(row), row]);
-    // What has no value goes last, in either direction.
+    // Missing values sort last, in either direction.
     keyed.sort(([a], [b]) => (a == null) - (b == null) || sign * (a < b ? -1 : a > b ? 1 : 0));
     shown = keyed.map(([, row]) => row);
     headings.forEach((heading, position) => {
@@ -76,7 +76,7 @@ function table(rows, columns, { sortBy = 0, descending = false, itemOf = (row) =
   return { element: html("div", { class: "table" }, scroller, status), search, update, step };
 }
 
-// A few rows, all at once.
+// A short table, with all of its rows created.
 function smallTable(titles, rows) {
   const cell = (tag, content, position) =>
     html(tag, { class: titles[position].startsWith(">") && "numeric" }, content);

@@ -1,4 +1,4 @@
-"""The commands `optimize` and `patterns`."""
+"""The commands that write ONNX, `optimize` and `export`, and the list of `patterns`."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -27,7 +27,8 @@ def optimize(
         list[str] | None, typer.Option(metavar="PATTERN,...", help="Leave out these patterns.")
     ] = None,
     exact: Annotated[
-        bool, typer.Option("--exact", help="Change no arithmetic but the order of sums.")
+        bool,
+        typer.Option("--exact", help="Allow no change to the arithmetic except the order of sums."),
     ] = False,
     stop_after: Annotated[
         int | None, typer.Option(metavar="N", help="Stop after N rewrites, to find a bad one.")
@@ -109,3 +110,38 @@ def _print_near_matches(report: "Report", name: str) -> None:
         print(terminal.one_line(f"    at {near.node}: {near.reason}"))
     if len(near_matches) > _MOST_NEAR_MATCHES:
         print("  --json lists the rest")
+
+
+def export(
+    program: Annotated[Path, typer.Argument(help="The .pt2 file that torch.export.save wrote.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The ONNX file to write.")],
+    opset: Annotated[int, typer.Option(help="From 9 to the newest.")] = 21,
+    input_names: Annotated[
+        list[str] | None, typer.Option(metavar="NAME,...", help="Rename the inputs, in order.")
+    ] = None,
+    output_names: Annotated[
+        list[str] | None, typer.Option(metavar="NAME,...", help="Rename the outputs, in order.")
+    ] = None,
+    plugin: Plugins = None,
+    as_json: AsJson = False,
+) -> None:
+    """Translate a PyTorch program to ONNX."""
+    from tensorkiln import api
+
+    patterns_with(plugin)
+    model = api.export(
+        program,
+        opset=opset,
+        input_names=listed(input_names),
+        output_names=listed(output_names),
+        path=output,
+    )
+    inputs, outputs = ([x.name for x in each] for each in (model.graph.input, model.graph.output))
+    nodes = len(model.graph.node)
+    if as_json:
+        summary = {"opset": opset, "nodes": nodes, "inputs": inputs, "outputs": outputs}
+        terminal.print_json({"file": str(output), **summary})
+    else:
+        print(f"{output}: {nodes} nodes at opset {opset}")
+        print("inputs  ", terminal.one_line(", ".join(inputs)))
+        print("outputs ", terminal.one_line(", ".join(outputs)))
