@@ -17,7 +17,7 @@ from tensorkiln.errors import (
 if TYPE_CHECKING:
     from tensorkiln import backend, te
     from tensorkiln import nn as nn
-    from tensorkiln.api import build, compile, evaluate, export, load, optimize
+    from tensorkiln.api import build, compile, evaluate, export, load, optimize, verify
     from tensorkiln.extending import operator, schedule
     from tensorkiln.importers.pytorch import translation
     from tensorkiln.rewrite import Pattern
@@ -45,6 +45,7 @@ __all__ = [
     "schedule",
     "te",
     "translation",
+    "verify",
 ]
 
 _HOMES = {

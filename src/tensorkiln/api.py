@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -14,7 +15,7 @@ from tensorkiln import builds, extending, rewrite
 from tensorkiln.codegen.emit import Manifest
 from tensorkiln.codegen.plan import Goal
 from tensorkiln.compiler import Observer, Options
-from tensorkiln.errors import ModelError
+from tensorkiln.errors import InputError, ModelError
 from tensorkiln.files import refuse_overwriting
 from tensorkiln.graph import reference
 from tensorkiln.importers import ModelSource, load_model, pytorch
@@ -23,7 +24,10 @@ from tensorkiln.rewrite.output import data_file, is_too_large, save
 from tensorkiln.runtime import Model
 from tensorkiln.te import Tensor
 from tensorkiln.tools import budgets
+from tensorkiln.tools.subject import Original, Subject
 from tensorkiln.tools.tune import tuned
+from tensorkiln.tools.verify import verification
+from tensorkiln.tools.verify.verification import Verdict
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -68,38 +72,129 @@ def compile(
     only what it takes to fit into so many bytes, or else raise `BudgetError`.
     A PyTorch module needs example inputs: `args`, `kwargs` and `dynamic_shapes` are `export`'s.
     """
-    options = Options(
-        name=builds.model_name(model, name),
-        machine=builds.machine_for(target, threads, exact),
-        bindings=Bindings(
-            dims or {},
-            shapes or {},
-            consts or {},
-            max_size=max_size,
-            max_string=max_string,
-            max_sequence=max_sequence,
-            states=states or {},
-        ),
+    options = _options(
+        model,
+        dims=dims,
+        shapes=shapes,
+        consts=consts,
+        states=states,
+        max_size=max_size,
+        max_string=max_string,
+        max_sequence=max_sequence,
+        target=target,
+        threads=threads,
+        exact=exact,
+        optimize_for=optimize_for,
+        max_ram=max_ram,
+        max_flash=max_flash,
+        name=name,
         weights=weights,
-        patterns=tuple(dict.fromkeys((*patterns, *rewrite.BUILT_IN))),
-        goal=Goal(optimize_for, max_ram, max_flash),
+        patterns=patterns,
     )
     observer = _observer(dump)
-
-    def generate(source: ModelSource, options: Options) -> Model:
+    with _exported(model, args, kwargs, dynamic_shapes, options) as source:
         if tune or tuning:
             options = tuned(source, options, observer, tune=tune, record=tuning)
         return budgets.fit(source, options, observer).required()
 
+
+def verify(
+    model: ModelSource | Module | ExportedProgram,
+    inputs: Mapping[str, Any] | None = None,
+    *,
+    against: str | None = None,
+    seed: int = 0,
+    sanitize: bool = False,
+    per_node: bool = False,
+    args: object = None,
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    tune: bool = False,
+    tuning: str | os.PathLike[str] | None = None,
+    dump: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> Verdict:
+    """Compile a model and compare the C with an oracle. The result is true if they agree.
+
+    `against` is "onnxruntime", "reference", "litert" or "pytorch". The default is ONNX Runtime if
+    it is installed, and for a PyTorch model PyTorch too. `inputs` take the place of seeded ones.
+    `per_node` names the first node that diverges, and `sanitize` also runs under ASan and UBSan.
+    The other keywords are those of `compile`.
+    """
+    if not isinstance(inputs, Mapping | None):
+        raise InputError("inputs must be a dict from name to array", "Give examples as args=.")
+    chosen, observer = _options(model, **options), _observer(dump)
+    with _exported(model, args, kwargs, dynamic_shapes, chosen) as source, _file(source) as path:
+        if tune or tuning:
+            chosen = tuned(path, chosen, observer, tune=tune, record=tuning)
+        original = Original(model, args, kwargs) if pytorch.is_pytorch(model) else None
+        subject = Subject(path, chosen, observer, original)
+        return verification.verify(
+            subject, inputs, against, seed=seed, sanitize=sanitize, per_node=per_node
+        )
+
+
+def _options(
+    model: object,
+    *,
+    dims: Mapping[str, Extent] | None = None,
+    shapes: Mapping[str, Sequence[Extent]] | None = None,
+    consts: Mapping[str, Any] | None = None,
+    states: Mapping[str, str] | None = None,
+    target: str = "native",
+    threads: int = 1,
+    exact: bool = False,
+    optimize_for: str = "speed",
+    max_ram: int | None = None,
+    max_flash: int | None = None,
+    name: str | None = None,
+    weights: str | None = None,
+    patterns: Iterable[rewrite.Pattern] = (),
+    **bounds: Any,
+) -> Options:
+    return Options(
+        name=builds.model_name(model, name),
+        machine=builds.machine_for(target, threads, exact),
+        bindings=Bindings(dims or {}, shapes or {}, consts or {}, states=states or {}, **bounds),
+        weights=weights,
+        patterns=tuple(dict.fromkeys((*patterns, *rewrite.BUILT_IN))),
+        goal=Goal(optimize_for, max_ram, max_flash),
+    )
+
+
+@contextmanager
+def _exported(
+    model: object,
+    args: object,
+    kwargs: Mapping[str, Any] | None,
+    dynamic_shapes: Any,
+    options: Options,
+) -> Iterator[ModelSource]:
+    """A PyTorch model as an ONNX file, and any other model as it is."""
     if not pytorch.is_pytorch(model) and args is kwargs is dynamic_shapes is None:
-        return generate(cast(ModelSource, model), options)
+        yield cast(ModelSource, model)
+        return
     exported = pytorch.export(
         model, args, kwargs, dynamic_shapes=dynamic_shapes, ranges=options.bindings.ranges
     )
     # As a file, the weights are mapped rather than copied, and may be of any size.
     with tempfile.TemporaryDirectory() as folder:
-        save(exported.model, Path(folder, "model.onnx"), external=True)
-        return generate(Path(folder, "model.onnx"), options)
+        save(exported.model, file := Path(folder, "model.onnx"), external=True)
+        yield file
+
+
+@contextmanager
+def _file(source: ModelSource) -> Iterator[Path]:
+    """Other runtimes read the model as the user gave it."""
+    if isinstance(source, str | os.PathLike):
+        yield Path(source)
+        return
+    # What is no model is refused before it is written.
+    load_model(source)
+    content = source.SerializeToString() if isinstance(source, onnx.ModelProto) else source
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, "model")).write_bytes(content)
+        yield file
 
 
 def export(

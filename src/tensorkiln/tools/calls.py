@@ -60,11 +60,3 @@ def repeatable(model: Model, values: Mapping[str, Any]) -> Callable[[], dict[str
 
 def grows(manifest: Manifest) -> bool:
     return any(dim.updated for dim in manifest.dims)
-
-
-def states_fit(manifest: Manifest, outputs: Mapping[str, Any]) -> bool:
-    return all(
-        size <= room
-        for port in manifest.states
-        for size, room in zip(outputs[port.source].shape, manifest.largest_shape(port), strict=True)
-    )

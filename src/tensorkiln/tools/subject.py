@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -16,10 +16,18 @@ from tensorkiln.compiler import Observer, Options
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import ModelError
 from tensorkiln.graph import reference
-from tensorkiln.importers import load_model, states
+from tensorkiln.importers import load_model, pytorch, states
 from tensorkiln.importers.onnx_file import external_files
 from tensorkiln.runtime import Model
 from tensorkiln.tools import budgets, calls
+
+
+class Original(NamedTuple):
+    """A PyTorch module with its example inputs, an exported program or a .pt2 file."""
+
+    source: object
+    args: object = None
+    kwargs: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,8 @@ class Subject:
     path: Path
     options: Options
     observer: Observer = field(default_factory=Observer)
+    # What the file was exported from, if that is at hand.
+    original: Original | None = None
 
     @cached_property
     def _model(self) -> ir.Model:
@@ -40,6 +50,12 @@ class Subject:
     @cached_property
     def own_states(self) -> dict[str, states.OwnState]:
         return states.recorded(self._model)
+
+    @cached_property
+    def pytorch_model(self) -> Original | None:
+        if self.original is None and pytorch.is_pytorch(self.path.read_bytes()):
+            return Original(self.path)
+        return self.original
 
     @cached_property
     def fit(self) -> budgets.Fit:

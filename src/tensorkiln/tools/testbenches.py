@@ -15,7 +15,7 @@ from tensorkiln.codegen.emit.testbench import add_testbench
 from tensorkiln.errors import ToolchainError
 from tensorkiln.runtime import Model
 from tensorkiln.runtime.toolchain import find_toolchain
-from tensorkiln.tools.verify.comparison import Precision, error_limit
+from tensorkiln.tools.verify.comparison import Precision, simple_limits
 
 _FLAGS = ("-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 _LINES_OF_REPORT = 12
@@ -30,12 +30,11 @@ def with_testbench(
 ) -> Model:
     """A copy of the model in `folder`, with a program that expects `wanted` for `inputs`."""
     shutil.copytree(model.folder, folder, dirs_exist_ok=True)
-    limits = {
-        name: error_limit(value, precisions.get(name, Precision()))
-        for name, value in wanted.items()
-        if hasattr(value, "dtype")
-    }
-    return Model(folder, add_testbench(folder, model.manifest, inputs, wanted, limits))
+    limits, ratios = {}, {}
+    for name, value in wanted.items():
+        if hasattr(value, "dtype"):
+            limits[name], ratios[name] = simple_limits(value, precisions.get(name, Precision()))
+    return Model(folder, add_testbench(folder, model.manifest, inputs, wanted, limits, ratios))
 
 
 class Sanitizer:

@@ -21,6 +21,9 @@ def difference(got, want, dtype=np.float32, **precision):
     [
         ([100, 0.0099], [100, 0], "float32", True),
         ([100, 0.0101], [100, 0], "float32", False),
+        ([-1e9 + 64, 2, 1e-4], [-1e9, 2, 0], "float32", True),
+        ([-1e9, 2, 1e-3], [-1e9, 2, 0], "float32", False),
+        ([-1.001e9, 2, 0], [-1e9, 2, 0], "float32", False),
         (9e-7, 0, "float32", True),
         (2e-6, 0, "float32", False),
         ([NAN, INF, 1], [NAN, INF, 1], "float32", True),
@@ -69,8 +72,22 @@ def test_quantized_values_may_carry_a_little_noise():
     want, steps = np.arange(-100, 100), {"quantized": True, "steps": True}
     assert difference([1, 0], [0, 0], "int8", **steps).passed
     assert difference(want + 5 * (want == 0), want, "int8", **steps).passed
+    assert not difference(want + 30 * (want == 0), want, "int8", **steps).passed
     assert not difference(want + 5, want, "int8", **steps).passed
     assert not difference([1, 0], [0, 0], "int64", quantized=True).passed
+
+
+def test_codes_may_not_lean_one_way():
+    want = np.arange(-100, 100)
+    assert difference(want + want % 3 - 1, want, "int8", steps=True).passed
+    assert not difference(want - want % 2, want, "int8", steps=True).passed
+
+
+def test_what_is_left_of_large_terms_may_move_as_the_oracles_own_result_does():
+    want = np.float32([1e4, 1, 2, 0.5])
+    got, calm, sensitive = (want + np.float32([0, 0, 0, x]) for x in (1e-2, 1e-7, 1e-3))
+    assert not compare("y", got, want, Precision(), lambda: [calm])[0].passed
+    assert compare("y", got, want, Precision(), lambda: [sensitive])[0].passed
 
 
 def test_only_what_follows_a_rounding_gets_its_rule():

@@ -26,8 +26,9 @@ def add_testbench(
     inputs: Mapping[str, Any],
     outputs: Mapping[str, Any],
     limits: Mapping[str, float],
+    ratios: Mapping[str, float] | None = None,
 ) -> Manifest:
-    """`limits` holds the largest error allowed in each output.
+    """`limits` holds the error allowed in each output, and `ratios` that allowed beside a value.
 
     A state starts from its value in `inputs`, or else from its first value, and must end as its
     output in `outputs`.
@@ -64,6 +65,7 @@ def add_testbench(
             "room": room,
             "format": FloatFormat.of(dtype) if rounded else None,
             "limit": limit,
+            "ratio": (ratios or {}).get(port.source or port.name, 0.0),
             "inexact": not dtype.is_narrow and (dtype.is_float or (dtype.is_integer and limit > 0)),
         }
 

@@ -112,6 +112,4 @@ def _checked(
         return peer, Timing(name, agrees=True)
     if all(each.name in known and known[each.name].random for each in wrong):
         return peer, Timing(name, problem="not compared: the outputs depend on random numbers")
-    first = wrong[0]
-    detail = first.problem or f"differs by {first.max_error:.2g}"
-    return peer, Timing(name, agrees=False, problem=f"{first.name}: {detail}")
+    return peer, Timing(name, agrees=False, problem=f"{wrong[0].name}: {wrong[0].explanation}")

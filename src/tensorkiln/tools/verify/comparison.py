@@ -58,6 +58,10 @@ class Difference:
     worst_at: list[int] | None = None
 
     @property
+    def explanation(self) -> str:
+        return self.problem or f"differs by {self.max_error:.2g}"
+
+    @property
     def is_disputed(self) -> bool:
         """Whether it fails, or passes only because a quantized value may have rounded otherwise."""
         return not self.passed or (self.rule not in TOLERANCES and bool(self.max_error))
@@ -128,13 +132,16 @@ def coarser(a: str, b: str) -> str:
     return max(a, b, key=lambda name: TOLERANCES[name])
 
 
-def error_limit(want: Array, precision: Precision) -> float:
-    """The error that the largest element may have, and that no element may exceed."""
+def simple_limits(want: Array, precision: Precision) -> tuple[float, float]:
+    """For a check with no oracle at hand: an error may be the first, or the second times its value.
+
+    Only the values above a gap, such as a mask's, are kept from raising the limit of the others.
+    """
     if want.dtype.name not in TOLERANCES:
-        return float(precision.steps)
+        return float(precision.steps), 0
     relative, absolute = TOLERANCES[coarser(want.dtype.name, precision.coarsest)]
     wide = want.astype(np.float64)
-    return relative * float(np.abs(wide[np.isfinite(wide)]).max(initial=0)) + absolute
+    return relative * float(_below_gap(wide[np.isfinite(wide)]).max(initial=0)) + absolute, relative
 
 
 def _compare_arrays(
@@ -160,7 +167,7 @@ def _compare_arrays(
     if want.dtype.name in TOLERANCES:
         rule = coarser(want.dtype.name, precision.coarsest)
         limits = float_limits(b, rule)
-        disputed, most = errors > limits, error_limit(want, precision)
+        disputed, most = errors > limits, limits.max()
         # After a quantization, a nudge may move a value by a whole step.
         if disputed.any() and errors.max() <= most and not precision.quantized:
             limits = limits.clip(_SENSITIVITY * _movement(b, nearby(), disputed), most)
@@ -197,15 +204,17 @@ def float_limits(want: Array, rule: str) -> Array:
 
 def _is_ordinary(values: Array) -> Array:
     """Which elements are not huge beside the rest, as a mask's -1e9 is. None up to 1 is huge."""
-    magnitudes = np.abs(values)
-    # Each counts once, since zeros or a mask's value may fill most of a tensor.
-    distinct = np.unique(magnitudes)
-    gaps = np.flatnonzero(distinct[1:] / _GAP > np.maximum(distinct[:-1], 1))
-    below = distinct[: gaps[0] + 1] if gaps.size else distinct
-    ordinary: Array = magnitudes <= min(
-        below[-1], max(_SPREAD * float(np.quantile(below, 0.25)), 1)
-    )
+    below = _below_gap(values)
+    largest = min(below[-1], max(_SPREAD * float(np.quantile(below, 0.25)), 1))
+    ordinary: Array = np.abs(values) <= largest
     return ordinary
+
+
+def _below_gap(values: Array) -> Array:
+    """The magnitudes up to the first gap. Each counts once, since one may fill most of a tensor."""
+    distinct = np.unique(np.abs(values))
+    gaps = np.flatnonzero(distinct[1:] / _GAP > np.maximum(distinct[:-1], 1))
+    return distinct[: gaps[0] + 1] if gaps.size else distinct
 
 
 def _movement(want: Array, nearby: Sequence[Array], where: Array) -> float:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -58,7 +59,9 @@ class Eager:
             for x in pytree.tree_leaves(vars(each)):
                 if isinstance(x, torch.Tensor) and not x.is_leaf:
                     shared[id(x)] = x.detach().clone()
-        module = copy.deepcopy(self._module, shared)
+        # Copying an exported program touches parts that PyTorch itself has deprecated.
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            module = copy.deepcopy(self._module, shared)
         for each in module.modules():
             each.training = False
         return module

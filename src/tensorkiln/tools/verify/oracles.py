@@ -1,4 +1,4 @@
-"""What compiled code is held against: another runtime, PyTorch, or the evaluator."""
+"""What compiled code is compared with: another runtime, PyTorch, or the evaluator."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from tensorkiln.errors import InputError, ModelError
 from tensorkiln.graph import reference
-from tensorkiln.importers import load_model, pytorch
+from tensorkiln.importers import load_model
 from tensorkiln.tools import peers
 from tensorkiln.tools.peers import Runner
 from tensorkiln.tools.subject import Subject
@@ -45,23 +45,14 @@ class Oracle:
 
 
 def choose_oracles(subject: Subject, wish: str | None) -> list[Oracle]:
-    """The one that is asked for. Else one for the graph, and for a .pt2 file PyTorch as well."""
+    """The one that is asked for. Else one for the graph, and for a PyTorch model PyTorch too."""
     if wish is None:
-        names = ["pytorch"] if pytorch.is_pytorch(subject.path.read_bytes()) else []
-        return [graph_oracle(subject), *(_named(subject, name) for name in names)]
-    return [_named(subject, wish)]
-
-
-def _named(subject: Subject, name: str) -> Oracle:
-    if name not in NAMES:
-        raise ModelError(f"there is no oracle {name!r}. Choose from {', '.join(NAMES)}.")
-    if name == "litert":
-        return litert_oracle(subject.path.read_bytes())
-    if name in GRAPH_ORACLES:
-        return make_oracle(name, subject.path)
-    if not pytorch.is_pytorch(subject.path.read_bytes()):
-        raise peers.PeerError("pytorch cannot run the model: it takes only modules and .pt2 files")
-    return pytorch_oracle(subject, subject.path)
+        return [graph_oracle(subject), *([_pytorch(subject)] if subject.pytorch_model else [])]
+    if wish not in NAMES:
+        raise ModelError(f"there is no oracle {wish!r}", f"Choose from {', '.join(NAMES)}.")
+    if wish == "litert":
+        return [litert_oracle(subject.path.read_bytes())]
+    return [_pytorch(subject) if wish == "pytorch" else make_oracle(wish, subject.path)]
 
 
 def graph_oracle(subject: Subject) -> Oracle:
@@ -77,7 +68,7 @@ def graph_oracle(subject: Subject) -> Oracle:
         try:
             return make_oracle("onnxruntime", subject.path)
         except peers.PeerError as error:
-            reason = str(error).rstrip(".")
+            reason = error.cause
     subject.observer.note(f"{reason}; comparing with the evaluator")
     return make_oracle("reference", subject.path)
 
@@ -95,14 +86,13 @@ def litert_oracle(content: bytes, ports: peers.LitePorts | None = None) -> Oracl
     return Oracle("litert", lambda: _refusing("litert", start()))
 
 
-def pytorch_oracle(
-    subject: Subject, source: object, args: object = None, kwargs: Mapping[str, Any] | None = None
-) -> Oracle:
-    """`source` and its example inputs are what the subject's graph was exported from."""
+def _pytorch(subject: Subject) -> Oracle:
+    if subject.pytorch_model is None:
+        raise peers.PeerError("pytorch cannot run the model: it takes only modules and .pt2 files")
     with peers.blaming("pytorch"):
         from tensorkiln.tools.verify.eager import Eager
 
-        eager = Eager(subject.graph, subject.own_states, source, args, kwargs)
+        eager = Eager(subject.graph, subject.own_states, *subject.pytorch_model)
 
     def start() -> Runner:
         with peers.blaming("pytorch"):

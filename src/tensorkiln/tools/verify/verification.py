@@ -61,6 +61,14 @@ class Verdict:
     def __bool__(self) -> bool:
         return self.passed
 
+    def __repr__(self) -> str:
+        """With the first failure, since this is what a failed `assert` shows."""
+        for trial in self.trials:
+            wrong = (f"{x.name}: {x.explanation}" for x in trial.outputs if not x.passed)
+            if not trial.passed:
+                return f"<{self.summary} ({trial.place}): {trial.problem or next(wrong)}>"
+        return f"<{self.summary}>"
+
     @property
     def summary(self) -> str:
         layers = ", layer by layer" * self.layer_by_layer
@@ -71,7 +79,7 @@ class Verdict:
 def verify(
     subject: Subject,
     inputs: Values | None = None,
-    against: str | Sequence[Oracle] | None = None,
+    against: str | None = None,
     *,
     seed: int = 0,
     sanitize: bool = False,
@@ -80,7 +88,7 @@ def verify(
     """Compare on `inputs`, or else on seeded ones at several sizes of each varying dimension."""
     observer = subject.observer
     model = built(subject.compiled, observer)
-    oracles = choose_oracles(subject, against) if isinstance(against, str | None) else against
+    oracles = choose_oracles(subject, against)
     tried: list[tuple[Trial, Call]] = []
     with tempfile.TemporaryDirectory() as scratch:
         if sanitize:
