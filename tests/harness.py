@@ -98,18 +98,24 @@ def run_testbench(compiled, inputs, outputs, folder, limits=None, flags=SANITIZE
     )
 
 
-def program_with(compiled, body, folder, toolchain=None, flags=()):
-    """Build a C program around a model named net. Its `main` has an `arena`, and then `body`."""
+def program_with(compiled, body, folder, toolchain=None, flags=(), linking=()):
+    """Build a C program around a model named net. Its `main` has an `arena`, and then `body`.
+
+    `flags` are for the model's own sources alone.
+    """
     compiled.save(folder)
     (folder / "main.c").write_text(f"""
         #include <assert.h>
         #include <stdio.h>
         #include <string.h>
         #include "net.h"
+        #if __has_include("net_pool.h")
+        #include "net_pool.h"
+        #endif
         static unsigned char arena[NET_ARENA_BYTES] __attribute__((aligned(NET_ARENA_ALIGN)));
         int main(void) {{ {body} return 0; }}
     """)
     toolchain, manifest = toolchain or find_toolchain(), compiled.manifest
     objects = toolchain.compile(folder, manifest.sources, [*manifest.cflags, *flags], folder)
-    toolchain.run(["main.c", *objects, *flags, "-lm", "-pthread", "-o", "main"], folder)
+    toolchain.run(["main.c", *objects, *linking, "-lm", "-pthread", "-o", "main"], folder)
     return folder / "main"

@@ -256,13 +256,18 @@ def _observer(dump: str | os.PathLike[str] | None) -> Observer:
 
 
 def load(folder: str | os.PathLike[str]) -> Model:
-    """Open what `Model.save` or `tensorkiln compile` wrote: the folder, or its .json file."""
+    """Open what `Model.save` or `tensorkiln compile` wrote: the folder, or its .json file.
+
+    The model takes a copy of the files, so the folder may then change or go.
+    """
     path = Path(folder).absolute()
     if not path.exists():
         raise ModelError(f"{folder} does not exist. Check the path.")
-    if path.is_file():
-        return Model(path.parent, Manifest.read(path))
-    return Model(path, Manifest.find(path))
+    manifest = Manifest.read(path) if path.is_file() else Manifest.find(path)
+    model = Model(path.parent if path.is_file() else path, manifest)
+    if Manifest.find(model.folder) != manifest:
+        raise ModelError(f"{folder} changed while it was being loaded", "Load it again.")
+    return model
 
 
 def evaluate(

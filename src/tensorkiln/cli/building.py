@@ -191,7 +191,8 @@ def _run_folder(
     types = {port.name: port.element_type.numpy for port in ports}
     given = {} if inputs is None else read_inputs(inputs, types)
     outputs = call(built(model, observer), given)
-    return outputs, [model.folder / x for x in model.manifest.files]
+    place = folder if folder.is_dir() else folder.parent
+    return outputs, [place / x for x in model.manifest.files]
 
 
 def _print_outputs(arrays: dict[str, Any], file: Path | None, as_json: bool) -> None:

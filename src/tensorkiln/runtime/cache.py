@@ -111,9 +111,13 @@ def made_from(
     """The entry for something that is built from the files of a compiled folder."""
     require_files(folder, files)
     # An entry never changes, so its key stands for its contents.
-    cached = folder.parent == cache_folder() and _is_entry(folder)
+    cached = contains(folder)
     contents: list[str | Path] = [folder.name] if cached else [folder / file for file in files]
     return entry(fingerprint([own_fingerprint(), platform.machine(), purpose, *contents]), fill)
+
+
+def contains(folder: Path) -> bool:
+    return folder.parent == cache_folder() and _is_entry(folder)
 
 
 def hold(folder: Path, owner: object) -> None:

@@ -7,9 +7,9 @@ arguments, runs the model on it, and writes the frame back.
 from __future__ import annotations
 
 import ctypes
+import functools
 import subprocess
 import tempfile
-import weakref
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -17,13 +17,13 @@ from typing import IO
 import numpy as np
 
 from tensorkiln.codegen import targets
-from tensorkiln.codegen.emit import Manifest
 from tensorkiln.codegen.emit.convention import Parameter, Role, parameters
 from tensorkiln.codegen.emit.rendering import render
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import ToolchainError
-from tensorkiln.runtime import cache
+from tensorkiln.runtime import cache, forks
 from tensorkiln.runtime.platforms import SUPPORT, platform_for
+from tensorkiln.runtime.snapshot import Snapshot
 from tensorkiln.runtime.workspace import Dims
 
 # Around each argument and after the arena, to show a write outside them.
@@ -45,33 +45,39 @@ class Reading:
 class Image:
     """A compiled folder, built with the driver for a machine that this one is not."""
 
-    def __init__(self, folder: Path, manifest: Manifest) -> None:
+    def __init__(self, files: Snapshot) -> None:
+        manifest = files.manifest
         target = targets.resolve(manifest.target)
         if (platform := platform_for(target)) is None:
             raise ToolchainError(
                 f"this processor cannot run code for {target.name}: it lacks "
                 f"{targets.lacking(target)}. Compile for native."
             )
-        self.folder, self.manifest, self.platform = folder, manifest, platform
+        self.files, self.manifest, self.platform = files, manifest, platform
         self.parameters = [each for each in parameters(manifest) if each.holds_data]
         self.slots, self.frame_bytes = _lay_out(self.parameters)
         # Of the latest call.
         self.reading = Reading(0, [], 0)
-        purpose = f"guest by {platform.toolchain} for {platform.program}"
-        self.file = cache.made_from(folder, manifest.files, purpose, self._build) / "guest"
+        self.program()
+
+    def program(self) -> Path:
+        """The built guest. It is built again if it has left the cache."""
+        purpose = f"guest by {self.platform.toolchain} for {self.platform.program}"
+        built = cache.made_from(self.files.folder, self.manifest.files, purpose, self._build)
+        return built / "guest"
 
     def workspace(self) -> Guest:
         return Guest(self)
 
     def _build(self, place: Path) -> None:
-        manifest = self.manifest
+        folder, manifest = self.files.folder, self.manifest
         offsets = [slot.start for slot in self.slots]
         driver = render(
             "driver.c", manifest.name, manifest=manifest, offsets=offsets, size=self.frame_bytes
         )
         (place / "driver.c").write_text(driver)
-        includes = [f"-I{SUPPORT}", f"-iquote{self.folder}"]
-        objects = map(str, self.platform.objects(self.folder, manifest))
+        includes = [f"-I{SUPPORT}", f"-iquote{folder}"]
+        objects = map(str, self.platform.objects(folder, manifest))
         inputs = ["-O2", *manifest.cflags, *includes, "driver.c", *objects]
         self.platform.link(inputs, manifest, place / "guest")
 
@@ -146,17 +152,17 @@ class Guest:
     def _start(self) -> bytes:
         """Returns what the guest reads before its first frame."""
         image, manifest = self._image, self._image.manifest
+        program = image.program()
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
-            image.platform.command(image.file),
+            image.platform.command(program),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._errors,
-            cwd=image.file.parent,
+            cwd=program.parent,
         )
-        self._stop = weakref.finalize(self, _end, self._process, self._errors)
-        external = "weights" in manifest.context and manifest.weight_bytes
-        return (image.folder / f"{manifest.name}.weights").read_bytes() if external else b""
+        self._stop = forks.finalize(self, functools.partial(_end, self._process, self._errors))
+        return image.files.weights[:] if "weights" in manifest.context else b""
 
     def _last_words(self, process: subprocess.Popen[bytes]) -> str:
         status, image = process.wait(), self._image

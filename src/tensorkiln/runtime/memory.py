@@ -22,7 +22,7 @@ class Memory:
         self._manifest = manifest
         self._dims = {dim.name: dim for dim in manifest.dims}
         self._names = [x for port in manifest.states for x in port.shape if isinstance(x, str)]
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
         self.seed = self.counter = 0
         self.reset({})
 
@@ -37,7 +37,8 @@ class Memory:
         for name, array in given.items():
             arguments.bind_sizes(array.shape, ports[name], self._dims, sizes)
 
-        self._sizes = sizes
+        self._sizes, self._given = sizes, set(given)
+        self._was_called = False
         self._tensors = {x.name: manifest.first_value(x) for x in convention.pairs(manifest)}
         # What a call is passed, in the order of its parameters.
         self.buffers = list(self._tensors.values())
@@ -47,10 +48,14 @@ class Memory:
             self.buffers.insert(0, self._new_struct())
         for name, array in given.items():
             corner(self._tensors[name], array.shape)[...] = array
-        self._unsized = not self._fresh
 
     def contents(self) -> dict[str, Array]:
         return {port.name: self._value(port).copy() for port in self._manifest.states}
+
+    def written(self) -> dict[str, Array]:
+        """What `reset` needs to restore these contents, with the open sizes left open."""
+        values = self.contents()
+        return values if self._was_called else {name: values[name] for name in self._given}
 
     def add_sizes(self, sizes: dict[str, int]) -> None:
         """Complete the inputs' sizes with those of the states. One that is open is the least."""
@@ -62,14 +67,14 @@ class Memory:
                 )
         for name in self._names:
             sizes.setdefault(name, self._dims[name].min)
-        if self._unsized:
+        if not self._fresh and not self._was_called:
             recorded = convention.member_dims(self._manifest)
             self._struct["dims"] = [sizes[dim.name] for dim in recorded]
 
     def keep_sizes(self, sizes: Mapping[str, int]) -> None:
         """Note a call that has succeeded."""
         self._sizes = {name: sizes[name] for name in self._names}
-        self._fresh = self._unsized = False
+        self._fresh, self._was_called = False, True
 
     def _new_struct(self) -> Array:
         manifest = self._manifest

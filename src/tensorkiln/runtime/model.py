@@ -16,10 +16,11 @@ from tensorkiln.codegen.emit import Manifest, containers, encoding
 from tensorkiln.codegen.emit.manifest import PortInfo
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import Bound, InputError
-from tensorkiln.runtime import arguments, cache, notebook, webassembly
+from tensorkiln.runtime import arguments, forks, notebook, webassembly
 from tensorkiln.runtime.guest import Guest, Image
 from tensorkiln.runtime.memory import Memory
 from tensorkiln.runtime.publishing import publish
+from tensorkiln.runtime.snapshot import Snapshot
 from tensorkiln.runtime.workspace import Library, Workspace
 
 _MOST_CHECKS_SHOWN = 3
@@ -32,8 +33,11 @@ class Model:
     """
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
-        self._folder, self._manifest = folder, manifest
-        cache.hold(folder, self)
+        self._open(Snapshot(folder, manifest))
+
+    def _open(self, files: Snapshot) -> None:
+        self._files = files
+        self._manifest = manifest = files.manifest
         self._dims = {dim.name: dim for dim in manifest.dims}
         self._dims_type = ctypes.c_int64 * len(manifest.dims)
         self._input_names = [port.name for port in manifest.inputs]
@@ -48,6 +52,18 @@ class Model:
         self._remembers = self._draws or bool(manifest.states)
         self._idle: list[Workspace | Guest] = []
         self._code: Library | Image | None = None
+        forks.register(self, self._memory.lock, self._idle)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the model's files and what it remembers, and builds its own code."""
+        with (memory := self._memory).lock:
+            seed = memory.seed, memory.counter
+            return {"files": self._files, "state": memory.written(), "seed": seed}
+
+    def __setstate__(self, saved: Mapping[str, Any]) -> None:
+        self._open(saved["files"])
+        self.reset(saved["state"])
+        self.seed(*saved["seed"])
 
     def __repr__(self) -> str:
         inputs, outputs = (
@@ -66,14 +82,15 @@ class Model:
 
     @property
     def folder(self) -> Path:
-        return self._folder
+        """The model's own copy of its files, in the cache. It must not be changed."""
+        return self._files.folder
 
     @property
     def code(self) -> Library | Image:
         """The built code. The C compiler runs when this is first needed."""
         if self._code is None:
             here = targets.host_can_run(targets.resolve(self._manifest.target))
-            self._code = (Library if here else Image)(self._folder, self._manifest)
+            self._code = (Library if here else Image)(self._files)
         return self._code
 
     @property
@@ -123,7 +140,7 @@ class Model:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the C, which `tensorkiln.load` also reads, and for wasm32 the built module."""
-        publish(*webassembly.packaged(self._folder, self._manifest), Path(folder))
+        publish(*webassembly.packaged(self.folder, self._manifest), Path(folder))
 
     def _invoke(self, values: Sequence[Any]) -> list[Array]:
         sizes: dict[str, int] = {}
@@ -192,7 +209,8 @@ class Model:
         error = next(error for error in self._manifest.errors if error.code == status)
         shown = error.checks[:_MOST_CHECKS_SHOWN]
         more = ["and others"] * (len(error.checks) > len(shown))
-        cause = "\n  ".join([f"{error.meaning}. The model requires:", *shown, *more])
+        heading = error.meaning + ". The model requires:" * bool(shown)
+        cause = "\n  ".join([heading, *shown, *more])
         return InputError(cause, bounds=map(Bound, error.bounds))
 
 

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import _ctypes
 import ctypes
-import os
+import sys
 import weakref
-from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
 
-from tensorkiln.codegen.emit import Manifest, convention
+from tensorkiln.codegen.emit import convention
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import ToolchainError
-from tensorkiln.runtime import cache
+from tensorkiln.runtime import cache, forks
+from tensorkiln.runtime.snapshot import Snapshot
 from tensorkiln.runtime.toolchain import find_toolchain
 
 Dims: TypeAlias = "ctypes.Array[ctypes.c_int64]"
@@ -33,11 +34,19 @@ def _address(array: Array) -> int:
         return int(array.ctypes.data)
 
 
-class Library:
-    """A compiled folder, built as a shared library and opened."""
+def _unload(handle: int) -> None:
+    if sys.platform == "win32":
+        _ctypes.FreeLibrary(handle)
+    else:
+        _ctypes.dlclose(handle)
 
-    def __init__(self, folder: Path, manifest: Manifest) -> None:
-        self._folder, self._manifest = folder, manifest
+
+class Library:
+    """A compiled folder, built as a shared library. `symbols` are valid while this object lives."""
+
+    def __init__(self, files: Snapshot) -> None:
+        folder, manifest = files.folder, files.manifest
+        self.manifest = manifest
         toolchain = find_toolchain()
         built = cache.made_from(
             folder,
@@ -49,16 +58,24 @@ class Library:
             self.symbols = ctypes.CDLL(str(built / "model.so"))
         except OSError as error:
             raise ToolchainError(f"the built model does not load: {error}") from None
+        # ctypes never unloads a library. At exit, a daemon thread may still be running this one.
+        weakref.finalize(self, _unload, self.symbols._handle).atexit = False
+        content = files.weights if "weights" in manifest.context else b""
+        self.weights = np.frombuffer(content, np.uint8)
+        if self.weights.ctypes.data % manifest.arena_align:
+            self.weights = aligned_bytes(len(content), manifest.arena_align)
+            self.weights[:] = np.frombuffer(content, np.uint8)
 
     def workspace(self) -> Workspace:
-        return Workspace(self.symbols, self._folder, self._manifest)
+        return Workspace(self)
 
 
 class Workspace:
-    """What one call needs to itself: an arena, a context and, if it has any, threads."""
+    """What concurrent calls cannot share: an arena, a context, and the threads of a pool."""
 
-    def __init__(self, library: ctypes.CDLL, folder: Path, manifest: Manifest) -> None:
-        self._run = library[f"{manifest.name}_run"]
+    def __init__(self, library: Library) -> None:
+        self._library, manifest = library, library.manifest
+        self._run = library.symbols[f"{manifest.name}_run"]
         self._run.argtypes = [ctypes.c_void_p] * len(convention.parameters(manifest))
         self._arena = aligned_bytes(manifest.arena_bytes, manifest.arena_align)
         self._first = [self._arena.ctypes.data]
@@ -67,9 +84,8 @@ class Workspace:
         fields = [(field, _NUMBERS.get(field, ctypes.c_void_p)) for field in manifest.context]
         self.context = type("Context", (ctypes.Structure,), {"_fields_": fields})()
         self._first.append(ctypes.addressof(self.context))
-        if "weights" in manifest.context and manifest.weight_bytes:
-            self._weights = np.memmap(folder / f"{manifest.name}.weights", mode="r")
-            self.context.weights = self._weights.ctypes.data
+        if "weights" in manifest.context:
+            self.context.weights = library.weights.ctypes.data
         if "pool" in manifest.context:
             self._start_threads(library, f"{manifest.name}_pool")
 
@@ -79,11 +95,11 @@ class Workspace:
         status: int = self._run(*first, *map(_address, arrays))
         return status
 
-    def _start_threads(self, library: ctypes.CDLL, prefix: str) -> None:
-        pool = ctypes.create_string_buffer(library[f"{prefix}_size"]())
-        library[f"{prefix}_start"](pool)
+    def _start_threads(self, library: Library, prefix: str) -> None:
+        symbols = library.symbols
+        pool = ctypes.create_string_buffer(symbols[f"{prefix}_size"]())
+        symbols[f"{prefix}_start"](pool)
         self.context.pool = ctypes.addressof(pool)
-        self.context.parallel_for = ctypes.cast(library[f"{prefix}_run"], ctypes.c_void_p)
-        owner = os.getpid()
-        # A forked child has the pool's memory, but none of its threads to wait for.
-        weakref.finalize(self, lambda: owner == os.getpid() and library[f"{prefix}_stop"](pool))
+        self.context.parallel_for = ctypes.cast(symbols[f"{prefix}_run"], ctypes.c_void_p)
+        # The closure keeps the library loaded until its threads have ended.
+        forks.finalize(self, lambda: library.symbols[f"{prefix}_stop"](pool))

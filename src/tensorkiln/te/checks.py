@@ -32,6 +32,8 @@ class Status(enum.IntEnum):
     INDEX = 3
     CAPACITY = 4
     VALUE = 5
+    CPU = 6
+    WEIGHTS = 7
 
 
 class UnboundedSizeError(ModelError):

@@ -11,9 +11,11 @@ from tensorkiln.codegen.emit.interface import Interface
 from tensorkiln.codegen.emit.kernels import KernelTable, comment_lines
 from tensorkiln.codegen.emit.manifest import KernelInfo, PortInfo
 from tensorkiln.codegen.emit.preamble import Preamble
+from tensorkiln.codegen.emit.processors import processor_check
 from tensorkiln.codegen.emit.rendering import render
 from tensorkiln.codegen.emit.weights import WeightWriter
 from tensorkiln.codegen.plan import Arena
+from tensorkiln.codegen.targets import Target
 from tensorkiln.loops import statements as ir
 from tensorkiln.loops.buffers import Buffer, Weights
 from tensorkiln.loops.traffic import bytes_touched
@@ -56,7 +58,8 @@ class EntryPrinter:
         self._arguments = dict(_arguments(interface))
         self._used: set[str] = set()
 
-    def definition(self) -> str:
+    def body(self) -> list[str]:
+        """The lines of the function. Printing them fills `kernels`, `calls` and the weights."""
         interface, program = self._interface, self._interface.program
         block = without_dead_code(
             program.body, [*program.output_dims, *program.updated_dims.values()]
@@ -84,23 +87,35 @@ class EntryPrinter:
         if "memory" in self._used:
             head.insert(0, "unsigned char *const memory = arena;")
         if "weights" in self._used:
-            external = "weights" in interface.context
-            source = "context->weights" if external else f"(const void *){interface.name}_weights"
-            head.insert(0, f"const unsigned char *const weights = {source};")
+            head.insert(0, f"const unsigned char *const weights = {self._weights_address};")
         names = (_PARAMETER + port.c_name for port in interface.ports if not port.in_struct)
         idle = [name for name in names if name not in self._used]
         idle += ["arena"] * ("memory" not in self._used) + ["context"] * bool(interface.context)
         head += [f"(void){name};" for name in idle] + self._mark(-1)
         lines = [INDENT + line for line in head] + body
-        lines += [INDENT + line for line in (*tail, "return 0;")]
+        return lines + [INDENT + line for line in (*tail, "return 0;")]
+
+    def definitions(self, body: list[str], target: Target, stamp: bytes) -> str:
+        """All the functions that the header declares. `stamp` is what the weights must end in."""
+        interface = self._interface
         return render(
             "entry.c",
             interface.name,
             interface=interface,
+            parameters=interface.declarations(_PARAMETER),
+            arguments=[interface.name_of(x, _PARAMETER) for x in convention.parameters(interface)],
+            body=body,
             started=self._members_to_start(),
-            signature=interface.signature(_PARAMETER),
-            body=lines,
+            check=processor_check(target),
+            is_iso_c=target.is_iso_c,
+            weights=self._weights_address,
+            stamp=stamp,
         )
+
+    @property
+    def _weights_address(self) -> str:
+        external = "weights" in self._interface.context
+        return "context->weights" if external else f"(const void *){self._interface.name}_weights"
 
     def _state_opening(self) -> Iterator[str]:
         """A started state must have the caller's sizes, and a fresh one takes its first values."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from tensorkiln.codegen.emit.convention import argument_bytes
 from tensorkiln.codegen.emit.entry import EntryPrinter
 from tensorkiln.codegen.emit.interface import CONTEXT_FIELDS, Interface
 from tensorkiln.codegen.emit.kernels import Call, Function
-from tensorkiln.codegen.emit.manifest import FORMAT_VERSION, BufferInfo, Manifest
+from tensorkiln.codegen.emit.manifest import FORMAT_VERSION, BufferInfo, Manifest, weights_stamp
 from tensorkiln.codegen.emit.preamble import Preamble, support_text
 from tensorkiln.codegen.emit.rendering import render
 from tensorkiln.codegen.plan import Arena
@@ -52,9 +53,16 @@ def write_folder(
     with block.open("wb") as file:
         writer = weights.WeightWriter(file)
         entry = EntryPrinter(interface, arena, preamble, writer, options.profile)
-        run = entry.definition()
+        body = entry.body()
         weight_bytes, digest = writer.finish()
     mode = wish or weights.default_mode(weight_bytes, target)
+    has_file = weight_bytes and mode != "source"
+    layout = _layout_of(entry.kernels.functions, body, target) if has_file else ""
+    stamp = weights_stamp(weight_bytes, layout)
+    with block.open("r+b") as stamped:
+        # It takes the end of the padding, which is read but never used.
+        stamped.seek(weight_bytes - len(stamp))
+        stamped.write(stamp)
     declarations = [function.declaration for function in entry.kernels.functions]
     if weight_bytes and mode != "file":
         weights.embed(block, name, mode, digest)
@@ -63,7 +71,7 @@ def write_folder(
     elif mode != "file":
         block.unlink()
         mode = "source"
-    texts = _sources(name, entry.kernels.functions, run)
+    texts = _sources(name, entry.kernels.functions, entry.definitions(body, target, stamp))
     if options.threads > 1:
         for part in ("pool.h", "pool.c"):
             texts[f"{name}_{part}"] = render(part, name, threads=options.threads)
@@ -101,6 +109,7 @@ def write_folder(
         ],
         files=sorted([*texts, *others]),
         float_nodes=list(program.float_nodes),
+        weights_layout=layout,
     )
     if target.is_bare:
         _require_small_addresses(manifest)
@@ -108,13 +117,19 @@ def write_folder(
         "header.h",
         name,
         manifest=manifest,
-        signature=interface.signature(),
+        parameters=interface.declarations(),
         c_type=interface.element_type,
         context_fields=CONTEXT_FIELDS,
     )
     texts |= javascript.module_texts(manifest) if for_the_web else {}
     write_texts(folder, texts | descriptions(manifest))
     return manifest, entry.kernels.calls
+
+
+def _layout_of(functions: Sequence[Function], body: Sequence[str], target: Target) -> str:
+    """Builds with the same code pack their weights alike, and may exchange them."""
+    code = "\n".join([target.name, *(function.definition for function in functions), *body])
+    return hashlib.sha256(code.encode()).hexdigest()[:32]
 
 
 def _require_small_addresses(manifest: Manifest) -> None:

@@ -25,6 +25,8 @@ _MEANINGS = {
     Status.INDEX: "an index is out of range",
     Status.CAPACITY: "a size that the data decides is above its bound",
     Status.VALUE: "a value is not one that its operator allows",
+    Status.CPU: "this processor cannot run the build",
+    Status.WEIGHTS: "the weights are not those of this build",
 }
 
 
@@ -106,10 +108,10 @@ class Interface:
             for code, meaning in _MEANINGS.items()
         ]
 
-    def signature(self, prefix: str = "") -> str:
-        """`prefix` keeps the definition's parameters apart from its other names."""
-        declared = (self._type(x) + self.name_of(x, prefix) for x in convention.parameters(self))
-        return f"int {self.name}_run({', '.join(declared)})"
+    def declarations(self, prefix: str = "") -> str:
+        """The parameter list. `prefix` keeps the ports apart from a definition's other names."""
+        parameters = convention.parameters(self)
+        return ", ".join(self._type(each) + self.name_of(each, prefix) for each in parameters)
 
     def name_of(self, parameter: Parameter, prefix: str = "") -> str:
         if parameter.port:

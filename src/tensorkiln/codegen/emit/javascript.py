@@ -29,6 +29,7 @@ def exports(manifest: Manifest) -> list[str]:
     """The C functions that the module calls."""
     suffixes = ["run", *["reset"] * bool(members(manifest))]
     suffixes += [f"reset_{port.c_name}" for port in pairs(manifest) if port.first]
+    suffixes += ["check_weights"] * ("weights" in manifest.context)
     return [f"{manifest.name}_{suffix}" for suffix in suffixes]
 
 

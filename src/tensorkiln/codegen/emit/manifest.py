@@ -149,6 +149,8 @@ class Manifest:
     files: list[str]
     # The nodes of a quantized model that are not computed in integers.
     float_nodes: list[str] = dataclasses.field(default_factory=list)
+    # A hash of the code that reads the weights file, in hexadecimal. The file ends in it too.
+    weights_layout: str = ""
 
     @property
     def ports(self) -> list[PortInfo]:
@@ -186,6 +188,10 @@ class Manifest:
             for key, kind in _RECORDS.items():
                 fields[key] = [kind(**record) for record in fields[key]]
             manifest = cls(**fields)
+            bytes.fromhex(manifest.weights_layout)
+            for state in manifest.states:
+                if state.capacity * state.element_type.size % len(state.first_bytes):
+                    raise ValueError(f"the first value of {state.name!r} has the wrong size")
             if any(".." in Path(x).parts or Path(x).is_absolute() for x in manifest.files):
                 raise ValueError("it names files outside its folder")
         except (OSError, ValueError, KeyError, TypeError) as error:
@@ -203,6 +209,11 @@ class Manifest:
             names = ", ".join(path.stem for path in found)
             raise ModelError(f"{folder} holds several models ({names}). Give one's .json file.")
         return cls.read(found[0])
+
+
+def weights_stamp(size: int, layout: str) -> bytes:
+    """The last bytes of a weights file. Files of format version 1 have no layout, and no stamp."""
+    return b"TKWEIGHT" + size.to_bytes(8, "little") + bytes.fromhex(layout) if layout else b""
 
 
 _RECORDS: dict[str, Callable[..., object]] = {

@@ -79,9 +79,8 @@ def embed(block: Path, name: str, mode: str, digest: str) -> None:
     """Write the C file that brings the block into the program."""
     source = block.with_name(f"{name}_weights.c")
     if mode == "incbin":
-        source.write_text(
-            render("incbin.c", name, digest=digest, alignment=ALIGNMENT), newline="\n"
-        )
+        values = {"digest": digest, "size": block.stat().st_size, "alignment": ALIGNMENT}
+        source.write_text(render("incbin.c", name, **values), newline="\n")
     elif mode == "source":
         words = np.fromfile(block, "<u8")
         starts = range(0, len(words), _WORDS_IN_A_LINE)
