@@ -58,7 +58,7 @@ def _codes(node: ir.Node) -> Sequence[ir.Value]:
 
 
 def _as_read(value: ir.Value) -> Iterator[Quantization | None]:
-    pending, seen = [value], set[ir.Node]()
+    pending, seen = [value], set[ir.Value]()
     while pending:
         for node, position in pending.pop().uses():
             if _passes_codes(node, position):
@@ -70,7 +70,7 @@ def _as_read(value: ir.Value) -> Iterator[Quantization | None]:
 
 def _as_written(value: ir.Value) -> Iterator[Quantization | None]:
     """An input that is passed on, such as a cache, has the meaning of what it is joined with."""
-    pending, seen = [value], set()
+    pending, seen = [value], set[ir.Node]()
     while pending:
         if (node := (value := pending.pop()).producer()) is None or node in seen:
             continue
