@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from tensorkiln import plugins
 from tensorkiln.errors import (
     BudgetError,
     Error,
@@ -47,6 +48,8 @@ __all__ = [
     "translation",
     "verify",
 ]
+
+plugins.TORCH_LIBRARIES["tensorkiln"] = "tensorkiln.nn"
 
 _HOMES = {
     "Model": "runtime",

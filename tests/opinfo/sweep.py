@@ -5,21 +5,25 @@ python tests/opinfo/sweep.py --record sweep.json
 
 import argparse
 import copy
+import functools
 import json
+import logging
 import random
 import warnings
 from collections import Counter
 from pathlib import Path
 
 import onnx
+import onnx_ir
 import torch
 from torch.export import Dim
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
 import tensorkiln as tk
-from exports import Function, arrays, assert_same, in_c, in_onnxruntime, inputs_of, operators
+from exports import Function, arrays, assert_same, in_c, in_onnxruntime, inputs_of
 from opinfo.catalogue import CLASSIC
+from tensorkiln.importers import ranges
 
 # Functions whose operators have other names.
 _OTHER_NAMES = {
@@ -65,6 +69,29 @@ def _as_module(info, samples):
     return Function(calls), tuple(filter(torch.is_tensor, leaves))
 
 
+def _resized(tensors, model, sizes):
+    """The tensors cropped or repeated, so that their values stay in the function's domain."""
+    resized = []
+    for x, declared in zip(tensors, model.graph.input, strict=True):
+        for axis, dim in enumerate(declared.type.tensor_type.shape.dim):
+            if dim.dim_param in sizes and x.shape[axis]:
+                x = x.index_select(axis, torch.arange(sizes[dim.dim_param]) % x.shape[axis])
+        resized.append(x)
+    return tuple(resized)
+
+
+def _other_sizes(model):
+    """Each size at its smallest, at 1 and at its largest, and then all of them together."""
+    stated = ranges.recorded(onnx_ir.from_proto(model))
+    bounds = {name: (lo, min(hi or lo + 9, lo + 9)) for name, (lo, hi) in stated.items()}
+    choices = [
+        {name: (lo, max(lo, 1), lo + 2, hi)[k] for name, (lo, hi) in bounds.items()}
+        for k in range(4)
+    ]
+    alone = [{name: size} for each in choices for name, size in each.items()]
+    return bounds, [dict(x) for x in dict.fromkeys(tuple(x.items()) for x in (*alone, *choices))]
+
+
 def _trial(info, samples, opset=21, as_c=False, dynamic=False):
     module, tensors = _as_module(info, samples)
     shapes = [tuple([Dim.AUTO] * x.ndim for x in tensors)] if dynamic and tensors else None
@@ -73,29 +100,60 @@ def _trial(info, samples, opset=21, as_c=False, dynamic=False):
     except tk.Error as error:
         return "refused", str(error)
     onnx.checker.check_model(model, full_check=True)
-    inputs = inputs_of(tensors)
-    want = arrays(module(*copy.deepcopy(tensors)))
+    bounds, others = _other_sizes(model)
+    run = functools.partial(in_onnxruntime, model)
     if as_c:
+        for x, declared in zip(tensors, model.graph.input, strict=True):
+            for size, dim in zip(x.shape, declared.type.tensor_type.shape.dim, strict=True):
+                if (name := dim.dim_param) in bounds:
+                    bounds[name] = (bounds[name][0], max(bounds[name][1], size))
         try:
-            got = in_c(tk.compile(model, max_size=4096), inputs)
+            run = functools.partial(in_c, tk.compile(model, dims=bounds, max_size=4096))
         except tk.UnsupportedError as error:
             return "refused", str(error)
-    else:
-        got = in_onnxruntime(model, inputs)
-    # Inputs that the call changes come last.
-    got = got[: len(want)]
-    if "empty" in info.name or any(
-        x.startswith(("Random", "Multinomial")) for x in operators(model)
-    ):
+    is_unspecified = "empty" in info.name or any(
+        x.op_type.startswith(("Random", "Multinomial"))
+        for x in onnx_ir.from_proto(model).graph.all_nodes()
+    )
+
+    def compare(got, want):
+        # Inputs that the call changes come last.
+        got = got[: len(want)]
         assert [(x.dtype, x.shape) for x in got] == [(x.dtype, x.shape) for x in want]
-        return "unspecified", ""
-    assert_same(got, want)
-    return "matched", ""
+        if not is_unspecified:
+            assert_same(got, want)
+
+    compare(run(inputs_of(tensors)), arrays(module(*copy.deepcopy(tensors))))
+    stops = []
+    for sizes in others:
+        resized = _resized(tensors, model, sizes)
+        try:
+            want = arrays(module(*copy.deepcopy(resized)))
+        except (RuntimeError, IndexError, ValueError, AssertionError):
+            continue
+        try:
+            got = run(inputs_of(resized))
+        except Exception as error:
+            stops.append(f"at {sizes}: {error}")
+            continue
+        try:
+            compare(got, want)
+        except AssertionError as error:
+            return "wrong", f"at {sizes}: {error}"
+    if stops:
+        return "stopped", stops[-1]
+    return "unspecified" if is_unspecified else "matched", ""
 
 
 def outcomes(info, samples, **options):
-    """For each sample a verdict and a reason. "unspecified" is random or uninitialised."""
-    if 0 < len(samples) <= _GROUP:
+    """For each sample a verdict and a reason.
+
+    "unspecified" is random or uninitialised. "stopped" matches, but for some size at which the
+    model fails and PyTorch does not.
+    """
+    # The cases of several samples' sizes would multiply.
+    most = 1 if options.get("dynamic") else _GROUP
+    if 0 < len(samples) <= most:
         try:
             with warnings.catch_warnings(action="ignore"):
                 verdict, reason = _trial(info, samples, **options)
@@ -104,7 +162,7 @@ def outcomes(info, samples, **options):
         if verdict == "matched" or len(samples) == 1:
             shown = pytree.tree_map_only(torch.Tensor, lambda x: f"T{list(x.shape)}", samples[:1])
             return [(verdict, reason and f"{reason} {shown}")] * len(samples)
-    step = _GROUP if len(samples) > _GROUP else 5 if len(samples) > 10 else 1
+    step = most if len(samples) > most else 5 if len(samples) > 10 else 1
     groups = (samples[start : start + step] for start in range(0, len(samples), step))
     return [each for group in groups for each in outcomes(info, group, **options)]
 
@@ -116,17 +174,22 @@ def main():
     parser.add_argument("--retry", action="store_true", help="run again what did not all match")
     parser.add_argument("--others", action="store_true", help="take the operators not listed")
     parser.add_argument("--c", action="store_true", help="run as C, not in ONNX Runtime")
-    parser.add_argument("--dynamic", action="store_true", help="export with varying sizes")
+    parser.add_argument(
+        "--dynamic", action="store_true", help="let every size vary, and try several"
+    )
     parser.add_argument("--opset", type=int, default=21)
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--limit", type=int, help="samples for each operator")
     options = parser.parse_args()
+    logging.getLogger("tensorkiln").setLevel(logging.ERROR)
     is_resumed = options.record and options.record.exists()
     record = json.loads(options.record.read_text()) if is_resumed else {}
     dtype = getattr(torch, options.dtype)
     table = infos(not options.others, dtype)
     done = {
-        name for name, x in record.items() if not options.retry or not {"wrong", "refused"} & {*x}
+        name
+        for name, x in record.items()
+        if not options.retry or not {"wrong", "refused", "stopped"} & {*x}
     }
     for name in options.names or [name for name in table if name not in done]:
         samples = samples_of(table[name], options.limit, dtype)

@@ -53,6 +53,13 @@ def test_a_share_of_every_operator_runs_as_c(sweep):
     assert counts["matched"] >= 0.9 * counts.total()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("as_c", [False, True])
+def test_every_operator_holds_at_other_sizes(sweep, as_c):
+    counts = verdicts(sweep, sweep.infos(), 1, dynamic=True, as_c=as_c)
+    assert counts["matched"] >= 0.8 * counts.total()
+
+
 def test_each_function_takes_every_argument_of_its_operator():
     for key in registry.built_in():
         library, _, name = key.partition("::")

@@ -50,6 +50,7 @@ def non_max_suppression(
     sparse_functions.sparse_convolution.name,
     sparse_functions.sparse_convolution_to_dense.name,
     folds=False,
+    may_be_empty=True,
 )
 def sparse_convolution(
     indices: Value | None,

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 __all__ = ["DEFAULT_OPSET", "export", "has_users_translations", "is_pytorch", "translation"]
 
 DEFAULT_OPSET = 21
+# Those that `patches.py` is tested with: the first, and the one after the last.
+SUPPORTED_RELEASES = ("2.13", "2.14")
 
 
 def is_pytorch(source: object) -> bool:
@@ -37,7 +39,6 @@ def export(
     kwargs: Mapping[str, Any] | None = None,
     *,
     dynamic_shapes: Any = None,
-    largest: Mapping[str, int] | None = None,
     ranges: Mapping[str, tuple[int, int]] | None = None,
     opset: int = DEFAULT_OPSET,
     input_names: Sequence[str] = (),
@@ -45,14 +46,24 @@ def export(
 ) -> Exported:
     """Translate a module, an `ExportedProgram`, or the path or the bytes of a .pt2 file.
 
-    `ranges` has the least and the greatest value of sizes that `dynamic_shapes` names by strings.
+    `ranges` has the least and the greatest value of the sizes that will be compiled, by name.
     """
-    if importlib.util.find_spec("torch") is None:
-        what = source if isinstance(source, str | Path) else "this model"
-        raise UnsupportedError(f"{what} needs PyTorch. Run `pip install 'tensorkiln[torch]'`.")
+    _require_pytorch(source if isinstance(source, str | Path) else "this model")
     from tensorkiln.importers.pytorch import builder, capture, programs
 
     builder.check_opset(opset)
-    ranges = ranges or {name: (0, hi) for name, hi in (largest or {}).items()}
-    program, size_names = capture.program_of(source, args, kwargs, dynamic_shapes, ranges)
-    return programs.translate(program, opset, size_names, input_names, output_names)
+    with capture.cases_of(source, args, kwargs, dynamic_shapes, ranges or {}) as cases:
+        return programs.translate(cases, opset, input_names, output_names)
+
+
+def _require_pytorch(subject: object) -> None:
+    remedy = "Run `pip install 'tensorkiln[torch]'`."
+    if importlib.util.find_spec("torch") is None:
+        raise UnsupportedError(f"{subject} needs PyTorch. {remedy}")
+    import torch
+
+    first, beyond = SUPPORTED_RELEASES
+    if not first <= torch.__version__ < f"{beyond}.dev0":
+        raise UnsupportedError(
+            f"{subject} needs PyTorch>={first},<{beyond}, not {torch.__version__}. {remedy}"
+        )

@@ -1,20 +1,35 @@
-"""A graph under construction: its nodes, constants and names, at one opset."""
+"""Typed values over the graph builder, with folding, shared subexpressions and checks."""
 
 from __future__ import annotations
 
 import functools
-from collections import ChainMap, Counter
+from collections import ChainMap
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import ModelError
-from tensorkiln.importers.pytorch import older, schemas
-from tensorkiln.importers.pytorch.values import FLOAT, Dims, Type, Value, op, refuse, tensor
+from tensorkiln.graph.building import GraphBuilder
+from tensorkiln.graph.signatures import NEWEST_OPSET
+from tensorkiln.graph.traits import Trait, traits_of
+from tensorkiln.importers.pytorch import opsets
+from tensorkiln.importers.pytorch.failures import Line
+from tensorkiln.importers.pytorch.values import (
+    BOOL,
+    FLOAT,
+    INT64,
+    Dims,
+    Type,
+    Value,
+    op,
+    refuse,
+    reshape,
+    tensor,
+    unsqueeze,
+)
 
 OLDEST_OPSET = 9
 _SMALL_BYTES = 256
@@ -32,60 +47,72 @@ _FOLDS: dict[str, Callable[..., Any]] = {
 
 
 def check_opset(opset: int) -> None:
-    newest = onnx.defs.onnx_opset_version()
-    if not isinstance(opset, int) or not OLDEST_OPSET <= opset <= newest:
-        raise ModelError(f"the opset must be from {OLDEST_OPSET} to {newest}, not {opset!r}")
+    if not isinstance(opset, int) or not OLDEST_OPSET <= opset <= NEWEST_OPSET:
+        raise ModelError(f"the opset must be from {OLDEST_OPSET} to {NEWEST_OPSET}, not {opset!r}")
 
 
 class Builder:
     def __init__(self, opset: int) -> None:
         self.opset = opset
-        self.opsets = {"": opset}
+        self._graph = GraphBuilder(opset)
         # New nodes are named after this: the path of the module that they come from.
         self.place = ""
-        self._nodes: list[ir.Node] = []
-        self._constants: list[ir.Value] = []
-        self._small: dict[Hashable, Value] = {}
-        self._names: Counter[str] = Counter()
+        self._constants: dict[ir.Value, Value] = {}
         # A subgraph sees what is made outside it, and hides what it makes.
         self._made: ChainMap[Hashable, list[Value]] = ChainMap()
         self._symbols: ChainMap[str, tuple[Value, int]] = ChainMap()
+        # The model's names for PyTorch's symbols.
+        self.size_names: dict[str, str] = {}
+        # For each check of the current graph a 0, which cannot be computed unless it holds.
+        self._checks: list[Value] = []
 
     def fresh_name(self, wanted: str) -> str:
-        name = wanted
-        while name in self._names:
-            self._names[wanted] += 1
-            name = f"{wanted}_{self._names[wanted]}"
-        self._names[name] = 0
-        return name
+        return self._graph.names.fresh(wanted)
 
     def input(self, name: str, dtype: Type, dims: Dims) -> Value:
-        return self.declare(Value(ir.Value(name=self.fresh_name(name)), dtype, dims), dims)
+        return self.declare(Value(self._graph.value(name), dtype, dims), dims)
 
     def declare(self, value: Value, dims: Dims) -> Value:
         """Record the shape that PyTorch found for a value."""
         if value.constant is None:
             value.known_as(dims)
-            value.onnx.dtype, value.onnx.shape = value.dtype, ir.Shape(dims)
-            for axis, symbol in enumerate(dims):
-                if isinstance(symbol, str):
-                    self._symbols.setdefault(symbol, (value, axis))
+            sizes = [x if isinstance(x, int) else self.size_names.get(x or "") for x in dims]
+            value.onnx.dtype, value.onnx.shape = value.dtype, ir.Shape(sizes)
+            self.alias(value, dims)
         return value
+
+    def alias(self, value: Value, dims: Dims) -> Value:
+        """The same tensor, with what one trace knows of its shape."""
+        value = Value(value.onnx, value.dtype, dims)
+        for axis, symbol in enumerate(dims):
+            if isinstance(symbol, str):
+                self._symbols.setdefault(symbol, (value, axis))
+        return value
+
+    def require(self, condition: Value, what: str, line: Line | None) -> None:
+        """Fail the run unless the condition holds.
+
+        ONNX has no assertion, but every runtime rejects an index that is out of range.
+        """
+        if condition.constant is None or not condition.constant.all():
+            label = f"check {what} at {line.without_folder()}" if line else f"check {what}"
+            index = (~reshape(condition.to(BOOL), [])).to(INT64)
+            [zero] = self.node("Gather", [tensor([0]), index], {}, [INT64], label=label)
+            self._checks.append(zero.known_as(()))
+
+    def checked(self, results: Sequence[Value]) -> list[Value]:
+        """The results, of which the first now depends on the checks, so that they are kept."""
+        first, *others = results
+        if self._checks:
+            zero = functools.reduce(op.Add, self._checks)
+            first = op.Gather(unsqueeze(first, 0), zero).known_as(first.dims)
+        return [first, *others]
 
     def constant(self, array: Array, name: str | None = None) -> Value:
         is_shared = name is None and array.nbytes <= _SMALL_BYTES
-        key = (array.dtype, array.shape, array.tobytes()) if is_shared else None
-        if key in self._small:
-            return self._small[key]
-        name = self.fresh_name(name or "constant")
-        stored = ir.Tensor(array, name=name)
-        made = ir.Value(name=name, const_value=stored, type=ir.TensorType(stored.dtype))
-        made.shape = stored.shape
-        self._constants.append(made)
-        value = Value(made, stored.dtype, array.shape, array)
-        if is_shared:
-            self._small[key] = value
-        return value
+        made = self._graph.constant(array, name or "constant", shared=is_shared)
+        dtype = ir.DataType.from_numpy(array.dtype)
+        return self._constants.setdefault(made, Value(made, dtype, array.shape, array))
 
     def size(self, value: Value, axis: int) -> Value:
         """A varying size, read from the first tensor that has it."""
@@ -97,21 +124,21 @@ class Builder:
         self, name: str, count: int, given: Sequence[Any], attributes: Mapping[str, Any]
     ) -> list[Value]:
         """An operator in its modern form, as whatever says the same at this opset."""
-        schema = schemas.modern(name)
-        inputs = schemas.typed_inputs(schema, given)
+        operator = opsets.modern(name)
+        inputs = opsets.typed_inputs(operator, given)
         attributes = {key: item for key, item in attributes.items() if item is not None}
         key = (name, count, *inputs, *(f"{key}={item!r}" for key, item in attributes.items()))
         if key in self._made:
             return self._made[key]
         if (folded := self._folded(name, inputs, attributes)) is not None:
             return self._made.setdefault(key, [folded])
-        types = schemas.output_types(schema, inputs, attributes, count)
-        outputs = older.express(self, name, inputs, attributes, types)
-        infer = functools.cache(lambda: schemas.output_dims(schema, inputs, attributes, count))
+        types = opsets.output_types(operator, inputs, attributes, count)
+        outputs = opsets.express(self, name, inputs, attributes, types)
+        infer = functools.cache(lambda: opsets.output_dims(operator, inputs, attributes, count))
         for index, output in enumerate(outputs):
             if output.onnx.shape is None and output not in inputs:
                 output.known_as(functools.partial(lambda index: infer()[index], index))
-        if schemas.is_repeatable(name, attributes):
+        if _is_repeatable(name, attributes):
             self._made[key] = outputs
         return outputs
 
@@ -136,10 +163,9 @@ class Builder:
         attributes: Mapping[str, Any],
     ) -> list[Value]:
         """Its outputs get their types and shapes when they become an operator's results."""
-        self.opsets.setdefault(domain, version)
+        self._graph.main.opset_imports.setdefault(domain, version)
         inputs = [None if x is None else tensor(x) for x in given]
         guess = next((x.dtype for x in inputs if x is not None), FLOAT)
-        attributes = {key: item for key, item in attributes.items() if item is not None}
         return self.node(name, inputs, attributes, [guess] * count, domain)
 
     def node(
@@ -149,22 +175,13 @@ class Builder:
         attributes: Mapping[str, Any],
         types: Sequence[Type],
         domain: str = "",
+        label: str | None = None,
     ) -> list[Value]:
         """Exactly this node."""
-        label = self.fresh_name(f"{self.place}/{name}" if self.place else name)
-        names = [label, *(self.fresh_name(label) for _ in types[1:])]
+        label = label or (f"{self.place}/{name}" if self.place else name)
         operands = [None if x is None else x.onnx for x in inputs]
-        while operands and operands[-1] is None:
-            operands.pop()
-        node = ir.Node(
-            domain,
-            name,
-            operands,
-            schemas.attributes_of(attributes),
-            outputs=[ir.Value(name=each) for each in names],
-            name=label,
-        )
-        self._nodes.append(node)
+        settings = {key: _fixed(item) for key, item in attributes.items()}
+        node = self._graph.node(name, operands, settings, len(types), name=label, domain=domain)
 
         def unknown() -> Dims:
             refuse(f"the shape of what {name} gives is not known")
@@ -174,38 +191,42 @@ class Builder:
     def subgraph(
         self, inputs: Sequence[tuple[Type, Dims]], body: Callable[..., Sequence[Value]]
     ) -> ir.Graph:
-        outer = self._nodes, self._made, self._symbols
-        self._nodes, self._made, self._symbols = [], outer[1].new_child(), outer[2].new_child()
+        outer = self._graph, self._checks, self._made, self._symbols
+        self._graph, self._checks = self._graph.subgraph(), []
+        self._made, self._symbols = self._made.new_child(), self._symbols.new_child()
         try:
             formals = [self.input("argument", dtype, dims) for dtype, dims in inputs]
-            results = [self.output(result) for result in body(*formals)]
-            return self._graph(formals, results, self.fresh_name("body"))
+            results = [self.output(result) for result in self.checked(body(*formals))]
+            return self._graph.finish([x.onnx for x in formals], [x.onnx for x in results])
         finally:
-            self._nodes, self._made, self._symbols = outer
+            self._graph, self._checks, self._made, self._symbols = outer
 
     def output(self, value: Value, name: str | None = None) -> Value:
         """A value that a node of the current graph makes for this one output."""
         producer = value.onnx.producer()
-        is_free = producer in self._nodes and "output" not in value.onnx.meta
+        is_free = (
+            producer and producer.graph is self._graph.graph and "output" not in value.onnx.meta
+        )
         result = value if is_free else self.node("Identity", [value], {}, [value.dtype])[0]
         result.onnx.meta["output"] = True
         result.onnx.name = name or result.onnx.name
         return self.declare(result, value.dims)
 
     def finish(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> ir.Model:
-        graph = self._graph(inputs, outputs, "main")
-        for constant in self._constants:
-            if constant.uses():
-                graph.register_initializer(constant)
-        graph.opset_imports.update(self.opsets)
-        needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", self.opset)])
-        return ir.Model(graph, ir_version=needed, producer_name="tensorkiln")
+        self._graph.finish([x.onnx for x in inputs], [x.onnx for x in outputs])
+        return self._graph.model()
 
-    def _graph(self, inputs: Sequence[Value], outputs: Sequence[Value], name: str) -> ir.Graph:
-        graph = ir.Graph(
-            [x.onnx for x in inputs], [x.onnx for x in outputs], nodes=self._nodes, name=name
-        )
-        for node in reversed(graph):
-            if not any(output.uses() or output.is_graph_output() for output in node.outputs):
-                graph.remove(node, safe=True)
-        return graph
+
+def _fixed(setting: Any) -> Any:
+    """An attribute cannot hold a size that varies, and `int` says so."""
+    if isinstance(setting, list | tuple):
+        return [_fixed(each) for each in setting]
+    return int(setting) if isinstance(setting, int | Value) else setting
+
+
+def _is_repeatable(name: str, attributes: Mapping[str, Any]) -> bool:
+    """Whether two such nodes on the same inputs may be one."""
+    is_random = Trait.RANDOM in traits_of(name)
+    return not is_random and not any(
+        isinstance(x, ir.Graph | np.ndarray) for x in attributes.values()
+    )

@@ -16,9 +16,7 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_f
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
-from tensorkiln.importers.pytorch import tensors
-from tensorkiln.importers.pytorch.failures import quietly
-from tensorkiln.importers.pytorch.tracing import any_size
+from tensorkiln.importers.pytorch import patches, tensors
 from tensorkiln.importers.pytorch.values import refuse
 
 
@@ -45,16 +43,13 @@ def decompose(target: OpOverload, args: Any, kwargs: Any) -> fx.GraphModule | No
 
     mode = detect_fake_mode(leaves) or torch._subclasses.FakeTensorMode()
     sizes = mode.shape_env
-    assumptions = len(sizes.guards) if sizes else 0
     unbacked = sizes.ignore_fresh_unbacked_symbols() if sizes else contextlib.nullcontext()
     try:
-        with quietly(), any_size(), torch.no_grad(), mode, unbacked, enable_python_dispatcher():
+        with patches.symbolic_sizes(), mode, unbacked, enable_python_dispatcher():
             # One tensor may be two of the arguments, which tracing would take for one input.
             inputs = pytree.tree_map_only(torch.Tensor, torch.detach, [leaves[i] for i in traced])
             graph = make_fx(dispatch_functionalize(parts, FunctionalTensorMode()))(*inputs)
     except Exception as error:
         refuse(f"PyTorch cannot decompose it: {str(error).strip().partition(chr(10))[0]}")
-    if sizes and len(sizes.guards) > assumptions:
-        refuse("PyTorch's decomposition of it holds only for some of the varying sizes")
     graph.graph.eliminate_dead_code()
     return graph

@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import functools
+import operator
 import re
+from typing import cast
 
 import torch
 from torch import fx
 from torch._ops import OpOverload
+from torch.export import ExportedProgram
+
+from tensorkiln.errors import UnsupportedError
+from tensorkiln.importers.pytorch import patches
 
 # A composite operator may return its argument without its schema saying so. These never do.
 _ALWAYS_FRESH = re.compile(r"aten::(conv|linear$|matmul$|\w+_norm$|\w+_pool\dd$)")
@@ -28,8 +34,37 @@ def functional(target: OpOverload) -> OpOverload:
     return twin if is_twin and isinstance(twin, OpOverload) else target
 
 
-def needs_functionalizing(module: fx.GraphModule) -> bool:
-    """Whether some write can be seen other than through the result of its operator."""
+def functionalized(program: ExportedProgram) -> ExportedProgram:
+    """A program in which no write is seen other than through the result of its operator."""
+    if not _needs_functionalizing(program.graph_module):
+        return program
+    try:
+        with patches.tracing():
+            return cast(ExportedProgram, program.run_decompositions({}))
+    except Exception as error:
+        raise UnsupportedError(f"PyTorch cannot remove the in-place operators: {error}") from error
+
+
+def written_constants(program: ExportedProgram) -> set[str]:
+    """The tensors, neither buffers nor inputs, that the program changes in place."""
+    constants = program.graph_signature.inputs_to_lifted_tensor_constants
+    written = set()
+    for node in filter(_writes, program.graph.nodes):
+        base = node.args[0] if node.args else None
+        while isinstance(base, fx.Node) and base.args and _is_view(base):
+            base = base.args[0]
+        if isinstance(base, fx.Node) and base.name in constants:
+            written.add(constants[base.name])
+    return written
+
+
+def _is_view(node: fx.Node) -> bool:
+    if isinstance(node.target, OpOverload):
+        return any(result.alias_info for result in node.target._schema.returns)
+    return node.target is operator.getitem
+
+
+def _needs_functionalizing(module: fx.GraphModule) -> bool:
     for each in module.modules():
         if isinstance(each, fx.GraphModule):
             for node in each.graph.nodes:

@@ -17,13 +17,17 @@ class Entry:
     # Whether PyTorch may compute the operator during the export if all its inputs are constant.
     folds: bool = True
     is_users: bool = False
+    # Its shape function claims that its result has a row, since norms cannot be traced otherwise.
+    may_be_empty: bool = False
 
 
 _built_in: dict[str, Entry] = {}
 _users: dict[str, Entry] = {}
 
 
-def aten(*names: str, folds: bool = True) -> Callable[[Function], Function]:
+def aten(
+    *names: str, folds: bool = True, may_be_empty: bool = False
+) -> Callable[[Function], Function]:
     """Enter a function for every overload of "name", or for just "name.overload".
 
     It takes the operator's first argument by position, and the others by their names in the
@@ -32,7 +36,8 @@ def aten(*names: str, folds: bool = True) -> Callable[[Function], Function]:
 
     def register(function: Function) -> Function:
         for name in names:
-            _built_in[name if "::" in name else f"aten::{name}"] = Entry(function, folds)
+            entry = Entry(function, folds, may_be_empty=may_be_empty)
+            _built_in[name if "::" in name else f"aten::{name}"] = entry
         return function
 
     return register

@@ -48,7 +48,7 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
 
 
 def known_number(expected: Any) -> float | None:
-    if isinstance(expected, torch.SymInt) and expected.node.expr.is_number:
+    if isinstance(expected, torch.SymInt) and isinstance(tensors.dim_of(expected), int):
         return int(expected.node.expr)
     return expected if isinstance(expected, int | float) else None
 

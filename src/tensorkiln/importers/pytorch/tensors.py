@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 from onnx_ir import tensor_adapters
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from tensorkiln.dtypes import Array
 from tensorkiln.importers.pytorch.values import (
@@ -48,13 +49,17 @@ def onnx_type(dtype: torch.dtype) -> Type:
 
 
 def dims_of(example: Any) -> Dims:
-    return tuple(map(_dim, example.shape)) if isinstance(example, torch.Tensor) else ()
+    return tuple(map(dim_of, example.shape)) if isinstance(example, torch.Tensor) else ()
 
 
-def _dim(size: int | torch.SymInt) -> int | str:
+def dim_of(size: int | torch.SymInt) -> int | str:
     if isinstance(size, int):
         return size
-    expression = size.node.expr
+    # PyTorch replaces a size that data decides by what a later check says of it. That check must
+    # see the real size.
+    expression = size.node._expr
+    if not free_unbacked_symbols(expression):
+        expression = size.node.expr
     return int(expression) if expression.is_number else str(expression)
 
 
@@ -71,6 +76,7 @@ def to_array(given: torch.Tensor) -> Array:
 def constant(given: torch.Tensor, name: str | None = None) -> Value | Complex:
     if not given.is_complex():
         return building.get().constant(to_array(given), name)
+    given = given.resolve_conj()
     real, imag = (to_array(part) for part in (given.real, given.imag))
     return Complex(building.get().constant(real, name), building.get().constant(imag, name))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,11 +17,12 @@ from tensorkiln.importers.pytorch import calls, control, mutation, registry, siz
 from tensorkiln.importers.pytorch.builder import Builder
 from tensorkiln.importers.pytorch.complex_calls import call_on_complex
 from tensorkiln.importers.pytorch.decomposition import decompose
-from tensorkiln.importers.pytorch.failures import Failures
+from tensorkiln.importers.pytorch.failures import Failures, Line, users_line
 from tensorkiln.importers.pytorch.folding import known_results
-from tensorkiln.importers.pytorch.values import Complex, Value, refuse, tensor
+from tensorkiln.importers.pytorch.values import END, Complex, Value, refuse, tensor
 
-_CHECKS = re.compile(r"aten::(_assert|_functional_assert|sym_constrain|_linalg_check)|profiler::")
+_IGNORED = re.compile(r"aten::(_assert_tensor_metadata|_linalg_check)|profiler::")
+_ASSERTIONS = re.compile(r"aten::(_functional)?_?(assert|sym_constrain)")
 _DEEPEST_DECOMPOSITION = 12
 # Stands for the result of a failed node, where no value can.
 _UNKNOWN = object()
@@ -32,6 +33,7 @@ class Walker:
         self.builder = builder
         self.failures = Failures()
         self._depth = 0
+        self._line: Line | None = None
 
     def run(self, module: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
         """The graph's results. Numbers stay numbers wherever they are known."""
@@ -49,6 +51,7 @@ class Walker:
     def _attempt(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         if self._depth:
             return self._translate(node, args, kwargs)
+        self._line = users_line(node.meta.get("stack_trace") or "")
         if modules := node.meta.get("nn_module_stack"):
             self.builder.place = next(reversed(modules.values()))[0]
         try:
@@ -78,7 +81,11 @@ class Walker:
             if args[0][args[1]] is None and node.users:
                 refuse("this result of the operator serves only training")
             return args[0][args[1]]
-        if isinstance(target, OpOverload) and _CHECKS.match(target._schema.name):
+        if isinstance(target, OpOverload) and _IGNORED.match(target._schema.name):
+            return None
+        if isinstance(target, OpOverload) and _ASSERTIONS.match(target._schema.name):
+            if not _only_serves_tracing(node):
+                self._assert(calls.by_name(target, args, kwargs))
             return None
         if (number := sizes.known_number(expected)) is not None:
             return number
@@ -90,6 +97,15 @@ class Walker:
         else:
             made = sizes.translate(target, args, examples[0], expected)
         return self._conformed(made, expected)
+
+    def _assert(self, arguments: Mapping[str, Any]) -> None:
+        subject = tensors.as_value(next(iter(arguments.values())))
+        if "min" in arguments:
+            lo, hi = arguments["min"], arguments["max"]
+            subject = (subject >= (-END if lo is None else lo)) & (
+                subject <= (END if hi is None else hi)
+            )
+        self.builder.require(subject, "an assertion", self._line)
 
     def _operator(self, target: OpOverload, given: Any, examples: Any, expected: Any) -> Any:
         entry = registry.lookup(target._schema.name, target._schema.overload_name)
@@ -145,3 +161,14 @@ class Walker:
         if isinstance(made, Value) and (node := made.onnx.producer()) and node.domain:
             made.dtype = made.onnx.dtype or dtype
         return self.builder.declare(tensor(made, dtype), tensors.dims_of(expected))
+
+
+def _only_serves_tracing(assertion: fx.Node) -> bool:
+    """Whether it says that a result is not empty, of an operator that `may_be_empty`."""
+    match assertion.args[0]:
+        case fx.Node(target=operator.ge, args=(fx.Node(args=(fx.Node() as source, *_)), 1)):
+            source = source.all_input_nodes[0] if source.target is operator.getitem else source
+            if isinstance(source.target, OpOverload):
+                entry = registry.lookup(source.target._schema.name, source.target._overloadname)
+                return entry is not None and entry.may_be_empty
+    return False

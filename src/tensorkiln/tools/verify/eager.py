@@ -39,7 +39,7 @@ class Eager:
             positional = () if args is None else args if isinstance(args, tuple | list) else (args,)
             self._leaves, self._tree = pytree.tree_flatten((tuple(positional), dict(kwargs or {})))
         else:
-            program, _ = capture.program_of(source, None, None, None, {})
+            program = capture.program_of(source)
             self._module = program.module()
             self._leaves, self._tree = _examples(program), program.call_spec.in_spec
         inputs = [value for value in graph.inputs if value.name not in states]

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from tensorkiln.dtypes import type_info
 from tensorkiln.importers.pytorch.registry import aten
 from tensorkiln.importers.pytorch.values import (
     Number,
@@ -142,14 +143,23 @@ def log1p(x: Operand) -> Value:
     return op.Where(op.Equal(kept, x), logarithm, corrected)
 
 
+def _logarithm(x: Value, base: int) -> Value:
+    """log(x) = n + log(x / base^n) for the nearest whole n, which is exact on powers."""
+    limits = type_info(x.dtype.numpy())
+    least = math.ceil(math.log2(limits.smallest_subnormal) / math.log2(base))
+    most = math.floor(math.log2(float(limits.max) * 0.99) / math.log2(base))
+    whole = op.Clip(op.Round(op.Log(x) / math.log(base)), least, most)
+    return whole + op.Log(x / op.Pow(tensor(base, x.dtype), whole)) / math.log(base)
+
+
 @aten("log2", "prims::log2")
 def log2(x: Operand) -> Value:
-    return op.Log(x) / math.log(2)
+    return _logarithm(x, 2)
 
 
 @aten("log10", "prims::log10")
 def log10(x: Operand) -> Value:
-    return op.Log(x) / math.log(10)
+    return _logarithm(x, 10)
 
 
 @aten("erfc", "prims::erfc")

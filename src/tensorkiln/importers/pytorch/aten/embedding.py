@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tensorkiln.importers.pytorch.aten.indexing import index_copy, index_reduce
+from tensorkiln.importers.pytorch.aten.indexing import index_copy, index_reduce, non_negative
 from tensorkiln.importers.pytorch.aten.movement import from_end
 from tensorkiln.importers.pytorch.aten.reductions import vector_norm
 from tensorkiln.importers.pytorch.registry import aten
@@ -21,12 +21,12 @@ from tensorkiln.importers.pytorch.values import (
 
 @aten("embedding")
 def embedding(weight: Value, indices: Value, padding_idx: int) -> Value:
-    return op.Gather(weight, indices)
+    return op.Gather(weight, non_negative(indices))
 
 
 @aten("embedding_renorm")
 def embedding_renorm(x: Value, indices: Value, max_norm: float, norm_type: float) -> Value:
-    indices = reshape(indices, [-1])
+    indices = tensor(from_end(reshape(indices, [-1]), x.size(0)))
     rows = op.Gather(x, indices)
     norms = vector_norm(rows, norm_type, [1], True)
     return index_copy(
@@ -54,7 +54,7 @@ def embedding_bag(
         bags = op.Where(
             op.Equal(indices.to(INT64), from_end(padding_idx, weight.size(0))), tensor(count), bags
         )
-    rows = op.Gather(weight, indices)
+    rows = op.Gather(weight, non_negative(indices))
     if per_sample_weights is not None:
         rows = rows * unsqueeze(per_sample_weights, 1)
     empty = full([count + 1, weight.size(1)], 0, weight.dtype)

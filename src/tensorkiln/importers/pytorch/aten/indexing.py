@@ -37,6 +37,7 @@ from tensorkiln.importers.pytorch.values import (
     unsqueeze,
 )
 
+_BEYOND_ANY_AXIS = 2**31 - 1
 _REDUCTIONS = {
     None: None,
     "add": "add",
@@ -49,14 +50,25 @@ _REDUCTIONS = {
 }
 
 
+def _from_start(index: Value, size: Size) -> Value:
+    return tensor(from_end(index.to(INT64), size))
+
+
 def _wrapped(index: Value, size: Size) -> Value:
     """ONNX takes negative indices from opset 11 on."""
-    index = index.to(INT64)
-    return index if op.opset >= 11 else tensor(from_end(index, size))
+    return index.to(INT64) if op.opset >= 11 else _from_start(index, size)
+
+
+def non_negative(index: Value) -> Value:
+    """Where PyTorch rejects a negative index, ONNX would count from the end. This one fails."""
+    if index.constant is not None and (index.constant >= 0).all():
+        return index
+    return op.Where(index < 0, _BEYOND_ANY_AXIS, index)
 
 
 @aten("index_select")
 def index_select(x: Value, dim: Axis, index: Value) -> Value:
+    index = non_negative(index)
     return op.Gather(x, index if index.rank else unsqueeze(index, 0), axis=dim)
 
 
@@ -67,6 +79,7 @@ def take(x: Value, index: Value) -> Value:
 
 @aten("gather")
 def gather(x: Value, dim: Axis, index: Value) -> Value:
+    index = non_negative(index)
     gathered = op.GatherElements(x, index if index.rank else unsqueeze(index, 0), axis=dim)
     return gathered if index.rank else squeeze(gathered, 0)
 
@@ -170,7 +183,7 @@ def scatter(x: Operand, dim: Axis, index: Value, src: Operand, reduce: str | Non
     for axis, size in enumerate(index.dims):
         if size is None or size != src.dims[axis]:
             src = cut(src, axis, 0, index.size(axis))
-    return op.ScatterElements(x, index, src, axis=dim, reduction=_REDUCTIONS[reduce])
+    return op.ScatterElements(x, non_negative(index), src, axis=dim, reduction=_REDUCTIONS[reduce])
 
 
 @aten("scatter.value", "scatter.value_reduce")
@@ -222,7 +235,7 @@ def index_copy(x: Operand, dim: Axis, index: Value, source: Operand) -> Value:
 
 @aten("index_fill")
 def index_fill(x: Operand, dim: Axis, index: Value, value: Operand) -> Value:
-    return scatter_value(x, dim, _spread(x, dim, _wrapped(index, x.size(dim))), value)
+    return scatter_value(x, dim, _spread(x, dim, _from_start(index, x.size(dim))), value)
 
 
 @aten("index_reduce")
@@ -255,7 +268,7 @@ def select_scatter(x: Operand, src: Operand, dim: Axis, index: Size) -> Value:
 
 @aten("put")
 def put(x: Operand, index: Value, source: Operand, accumulate: bool = False) -> Value:
-    flat = [reshape(each, [-1]) for each in (x, _wrapped(index, product(x.shape)), source)]
+    flat = [reshape(each, [-1]) for each in (x, _from_start(index, product(x.shape)), source)]
     return reshape(scatter(flat[0], 0, flat[1], flat[2], "add" if accumulate else None), x.shape)
 
 

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import math
+
+from tensorkiln.importers.pytorch.aten.reductions import any_true
 from tensorkiln.importers.pytorch.calls import Result
 from tensorkiln.importers.pytorch.registry import aten
 from tensorkiln.importers.pytorch.values import (
+    INT32,
     INT64,
     Axis,
     Compared,
@@ -43,7 +47,16 @@ def kthvalue(x: Value, k: Size, dim: Axis, keepdim: bool) -> list[Value]:
 
 @aten("median.dim")
 def median(x: Value, dim: Axis, keepdim: bool) -> list[Value]:
-    return kthvalue(x, (x.size(dim) + 1) // 2, dim, keepdim)
+    """A NaN is the median of any values that it is among."""
+    middle, place = kthvalue(x, (x.size(dim) + 1) // 2, dim, keepdim)
+    if not x.is_float:
+        return [middle, place]
+    is_nan = op.IsNaN(x)
+    has_nan, first = (
+        any_true(is_nan, dim, keepdim),
+        op.ArgMax(is_nan.to(INT32), axis=dim, keepdims=keepdim),
+    )
+    return [op.Where(has_nan, math.nan, middle), op.Where(has_nan, first, place)]
 
 
 @aten("median.default")

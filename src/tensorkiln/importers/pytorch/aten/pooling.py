@@ -19,7 +19,6 @@ from tensorkiln.importers.pytorch.values import (
     per_axis,
     positions,
     product,
-    refuse,
     reshape,
     squeeze,
     tensor,
@@ -34,11 +33,13 @@ def _overhang(
     strides: list[int],
     pads: list[int],
     gaps: list[int],
-) -> list[int] | None:
-    """How far `ceil_mode` takes the last window past the padding, if the sizes are fixed."""
+) -> list[int]:
+    """The further padding at each end that gives the windows of `ceil_mode` without it."""
     sizes, counts = x.dims[-len(kernel) :], result.dims[-len(kernel) :]
     if not is_fixed(*sizes, *counts):
-        return None
+        # Up to a stride, but no window starts in the padding.
+        windows = zip(kernel, strides, pads, gaps, strict=True)
+        return [min(stride - 1, (taps - 1) * gap - pad) for taps, stride, pad, gap in windows]
     return [
         max((int(count or 0) - 1) * stride + (taps - 1) * gap + 1 - int(size or 0) - 2 * pad, 0)
         for size, count, taps, stride, pad, gap in zip(
@@ -62,8 +63,8 @@ def _define_max_pool(count: int) -> None:
         pads, gaps = per_axis(padding, count), per_axis(dilation, count)
         ends = pads
         # Padding says the same at every opset, but ONNX Runtime wants less of it than the kernel.
-        if ceil_mode and (extra := _overhang(x, result, kernel, strides, pads, gaps)):
-            longer = np.add(pads, extra)
+        if ceil_mode:
+            longer = np.add(pads, _overhang(x, result, kernel, strides, pads, gaps))
             if (longer < kernel).all():
                 ends, ceil_mode = longer.tolist(), False
         window = {"kernel_shape": kernel, "strides": strides, "pads": pads + ends}
@@ -76,9 +77,10 @@ def _define_max_pool(count: int) -> None:
                 lambda x: op.several("MaxPool", output + 1, x, **window, **options)[output],
             )
             # Before opset 22, `ceil_mode` keeps a last window that begins in the padding.
-            for axis, size in enumerate(result.dims if ceil_mode else ()):
-                if axis >= x.rank - count and isinstance(size, int):
-                    y = op.Slice(y, [0], [size], [axis])
+            for axis in range(-count, 0) if ceil_mode else ():
+                span = (kernel[axis] - 1) * gaps[axis] + 1
+                room = x.size(axis) + (pads[axis] + int(longer[axis]) - span)
+                y = op.Slice(y, [0], [room // strides[axis] + 1], [axis % x.rank])
             return y
 
         if result.count == 1:
@@ -103,16 +105,12 @@ def _define_avg_pool(count: int) -> None:
         pads, none = per_axis(padding, count), [0] * count
         extra = _overhang(x, result, kernel, strides, pads, [1] * count) if ceil_mode else none
 
-        def pool(x: Value, pads: list[int], counted: bool, ceil: bool | None = None) -> Value:
-            window = {"kernel_shape": kernel, "strides": strides, "pads": pads, "ceil_mode": ceil}
+        def pool(x: Value, pads: list[int], counted: bool) -> Value:
+            window = {"kernel_shape": kernel, "strides": strides, "pads": pads}
             return batched(
                 x, count, lambda x: op.AveragePool(x, count_include_pad=counted, **window)
             )
 
-        if extra is None:
-            if divisor_override:
-                refuse("`ceil_mode` with `divisor_override` needs sizes that are fixed at export")
-            return pool(x, pads * 2, count_include_pad, True)
         all_pads = pads + np.add(pads, extra).tolist()
         if divisor_override:
             return pool(x, all_pads, True) * (math.prod(kernel) / divisor_override)

@@ -1,0 +1,159 @@
+"""The sizes that a model's inputs may have."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import sympy
+import torch
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+
+from tensorkiln.dtypes import Array
+from tensorkiln.importers.pytorch.conditions import evaluate
+from tensorkiln.importers.ranges import Range
+
+# A value for each variable.
+Point: TypeAlias = dict[sympy.Symbol, int]
+
+_LARGEST_SIZE = 2**31 - 1
+_MOST_POINTS = 1 << 18
+# Of a range without an upper end.
+_MOST_VALUES = 1 << 12
+
+
+class Place(NamedTuple):
+    """An axis of one of the flat inputs. An input that is a Python integer has no axis."""
+
+    leaf: int
+    axis: int | None
+
+    def of(self, leaves: Sequence[Any]) -> Any:
+        return leaves[self.leaf] if self.axis is None else leaves[self.leaf].shape[self.axis]
+
+
+def places_in(leaves: Sequence[Any]) -> list[Place]:
+    return [
+        Place(index, axis)
+        for index, leaf in enumerate(leaves)
+        if isinstance(leaf, torch.Tensor | torch.SymInt)
+        for axis in (range(leaf.ndim) if isinstance(leaf, torch.Tensor) else [None])
+    ]
+
+
+def default_name(input_name: str, place: Place) -> str:
+    return input_name if place.axis is None else re.sub(r"\W", "_", f"{input_name}_dim{place.axis}")
+
+
+@dataclass
+class Domain:
+    """Each varying size is a formula in variables, most often just one of them."""
+
+    sizes: dict[Place, sympy.Expr] = field(default_factory=dict)
+    ranges: dict[sympy.Symbol, Range] = field(default_factory=dict)
+    # The variables that the user has named.
+    named: set[sympy.Symbol] = field(default_factory=set)
+
+    def solved(self, sizes: Mapping[Place, Any]) -> dict[sympy.Symbol, Any]:
+        """Each variable from the sizes, which may be numbers or values of the graph."""
+        found: dict[sympy.Symbol, Any] = {}
+        for place, formula in sorted(self.sizes.items(), key=lambda item: not item[1].is_Symbol):
+            offset, term = formula.as_coeff_Add()
+            factor, variable = term.as_coeff_Mul()
+            if variable.is_Symbol and variable not in found:
+                size = sizes[place] - int(offset) if offset else sizes[place]
+                found[variable] = size if factor == 1 else size // int(factor)
+        return found
+
+    def bounds(self, formula: sympy.Basic, ranges: Mapping[sympy.Symbol, Range]) -> Any:
+        ends = {x: (lo, _LARGEST_SIZE if hi is None else hi) for x, (lo, hi) in ranges.items()}
+        return bound_sympy(formula, {x: ValueRanges(*pair) for x, pair in ends.items()})
+
+    def range_of(self, formula: sympy.Expr, ranges: Mapping[sympy.Symbol, Range]) -> Range:
+        bounds = self.bounds(formula, ranges)
+        is_open = any(ranges[variable][1] is None for variable in formula.free_symbols)
+        return max(int(bounds.lower), 0), None if is_open else int(bounds.upper)
+
+
+class Grid:
+    """Points of a domain at which to try formulas: all of them, unless there are too many."""
+
+    def __init__(self, domain: Domain, formulas: Iterable[sympy.Basic], near: Point) -> None:
+        formulas = list(formulas)
+        self._domain, self._near = domain, near
+        variables = sorted({x for each in formulas for x in each.free_symbols}, key=str)
+        constants = {abs(int(x)) for each in formulas for x in each.atoms(sympy.Integer)}
+        self._axes: dict[sympy.Symbol, Array] = {}
+        budget = _MOST_POINTS
+        for index, variable in enumerate(sorted(variables, key=self._count)):
+            share = max(int(budget ** (1 / (len(variables) - index))), 3)
+            self._axes[variable] = self._values(variable, share, constants)
+            budget //= len(self._axes[variable])
+        self.shape = tuple(map(len, self._axes.values()))
+        self.sizes = {x: np.asarray(value) for x, value in near.items()}
+        self.sizes |= zip(self._axes, np.ix_(*self._axes.values()), strict=True)
+
+    def _count(self, variable: sympy.Symbol) -> float:
+        lo, hi = self._domain.ranges[variable]
+        return math.inf if hi is None else hi - lo + 1
+
+    def _values(self, variable: sympy.Symbol, count: int, constants: set[int]) -> Array:
+        """The first `count` values, and those around where a formula may change."""
+        lo, hi = self._domain.ranges[variable]
+        marks = [self._near[variable], *sorted(constants)[-count // 3 :]]
+        marks = [mark + step for mark in marks if mark < _MOST_POINTS for step in (-1, 0, 1)]
+        if hi is None:
+            count, hi = min(count, _MOST_VALUES), 4 * max(lo + _MOST_VALUES, *marks, 0)
+        values = np.unique([*range(lo, min(lo + count, hi)), *marks, self._near[variable], hi])
+        return np.asarray(values[(lo <= values) & (values <= max(hi, self._near[variable]))])
+
+    def where(self, formulas: Iterable[sympy.Basic]) -> Array:
+        """The points at which all hold."""
+        mask = np.ones(self.shape, bool)
+        for formula in formulas:
+            mask &= evaluate(formula, self.sizes)
+        return mask
+
+    def points(self, mask: Array) -> dict[sympy.Symbol, Array]:
+        return {x: np.broadcast_to(values, self.shape)[mask] for x, values in self.sizes.items()}
+
+    def most_general(self, mask: Array) -> Point:
+        """The point nearest to the example, of those with the fewest sizes of 0 and 1."""
+        points = self.points(mask)
+        distance = np.sum([abs(values - self._near[x]) for x, values in points.items()], 0)
+        best = np.lexsort((distance, np.sum([values < 2 for values in points.values()], 0)))[0]
+        return {x: int(values[best]) for x, values in points.items()}
+
+    def hull(self, mask: Array) -> dict[sympy.Symbol, Range]:
+        """The ranges without the ends that lie outside the mask."""
+        ranges, points = dict(self._domain.ranges), self.points(mask)
+        for variable, values in self._axes.items():
+            below = values[values < points[variable].min()]
+            above = values[values > points[variable].max()]
+            lo, hi = ranges[variable]
+            ranges[variable] = (
+                int(below[-1]) + 1 if below.size else lo,
+                int(above[0]) - 1 if above.size else hi,
+            )
+        return ranges
+
+    def inside(self, ranges: Mapping[sympy.Symbol, Range]) -> Array:
+        mask = np.ones(self.shape, bool)
+        for variable, (lo, hi) in ranges.items():
+            mask &= (self.sizes[variable] >= lo) & (hi is None or self.sizes[variable] <= hi)
+        return mask
+
+    def settles(self, formula: sympy.Basic) -> bool:
+        """Whether the formula does nothing at the points left out that it does not do here."""
+        for variable in formula.free_symbols:
+            values, (lo, hi) = self._axes[variable], self._domain.ranges[variable]
+            if len(values) < self._count(variable):
+                last = int(values[values == lo + np.arange(len(values))][-1])
+                beyond = {**self._domain.ranges, variable: (last, hi)}
+                if not self._domain.bounds(formula, beyond).is_singleton():
+                    return False
+        return True
