@@ -98,7 +98,8 @@ def test_a_cross_build_does_not_get_this_machines_target(configure):
 
 
 def test_models_of_any_name_share_a_folder_and_link_under_lto(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+    (tmp_path / "C#").mkdir()
+    monkeypatch.chdir(tmp_path / "C#")
     names = []
     for factor, stem in enumerate(["m", "features", "math", "all", "debug", "test"], 1):
         nodes = [node("Mul", "x w", "h"), node("Acos", "h")]
