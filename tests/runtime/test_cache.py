@@ -120,3 +120,14 @@ def test_a_saved_folder_inside_the_cache_is_keyed_by_its_contents(root):
     for operator, wanted in [("Neg", [-1, 2]), ("Abs", [1, 2])]:
         tk.compile(model_of([node(operator, "x")], {"x": floats(2)})).save(root / "net")
         assert tk.load(root / "net")([1, -2]).tolist() == wanted
+
+
+def test_a_file_that_the_user_added_to_an_entry_stays(root):
+    graph = model_of([node("Neg", "x")], {"x": floats(2)})
+    folder = tk.compile(graph, name="net").folder
+    (folder / "main.c").write_text("mine")
+    cache.clear()
+    assert (folder / "main.c").read_text() == "mine"
+    (folder / "net.c").unlink()
+    assert tk.compile(graph, name="net")([1, -2]).tolist() == [-1, 2]
+    assert [path.read_text() for path in root.glob("*/main.c")] == ["mine"]

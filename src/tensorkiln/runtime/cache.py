@@ -135,7 +135,7 @@ def entries() -> list[Entry]:
 
 
 def clear() -> None:
-    """Remove every entry. Other files in the cache's folder stay."""
+    """Remove every entry. The user's files stay, and so does an entry that holds one."""
     _remove_abandoned()
     for folder in filter(_is_entry, cache_folder().glob("*")):
         _remove(folder)
@@ -161,6 +161,8 @@ def _install(draft: Path, folder: Path) -> int:
     sizes = _sizes(draft)
     (draft / _INVENTORY).write_text(json.dumps(sizes))
     if folder.exists() and not _is_complete(folder):
+        if _has_users_files(folder):
+            folder.rename(folder.with_suffix(f".damaged-{uuid.uuid4().hex[:8]}"))
         _remove(folder)
     try:
         draft.rename(folder)
@@ -175,9 +177,13 @@ def _is_entry(folder: Path) -> bool:
     return bool(re.fullmatch(_KEY, folder.name)) and any(folder.glob(_INVENTORY))
 
 
+def _inventory(folder: Path) -> dict[str, int]:
+    return dict(json.loads((folder / _INVENTORY).read_text()))
+
+
 def _is_complete(folder: Path) -> bool:
     try:
-        sizes = json.loads((folder / _INVENTORY).read_text())
+        sizes = _inventory(folder)
         return all((folder / name).stat().st_size == size for name, size in sizes.items())
     except (OSError, ValueError):
         return False
@@ -215,7 +221,17 @@ def _remove_abandoned() -> None:
             lock.unlink()
 
 
+def _has_users_files(folder: Path) -> bool:
+    """`Model.folder` is an entry, so a user may have worked in it."""
+    try:
+        return not _sizes(folder).keys() <= {_INVENTORY, *_inventory(folder)}
+    except (OSError, ValueError):
+        return False
+
+
 def _remove(folder: Path) -> None:
+    if _has_users_files(folder):
+        return
     # Renamed first, so that nobody finds half an entry.
     with suppress(FileNotFoundError, PermissionError):
         shutil.rmtree(folder.rename(_partial(folder)), ignore_errors=True)
