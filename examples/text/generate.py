@@ -43,8 +43,7 @@ def examples(config):
 
 def compile_step(network):
     args, dynamic_shapes = examples(network.config)
-    parts = [f"{layer}_{part}" for layer in range(network.config.n_layer) for part in (0, 1)]
-    states = {f"present_{part}": f"past_{part}" for part in parts}
+    states = {"present_*": "past_*"}
     return tk.compile(Step(network), args=args, dynamic_shapes=dynamic_shapes, states=states)
 
 

@@ -51,7 +51,8 @@ class Sanitizer:
             raise ToolchainError("--sanitize needs gcc or clang; ziglang has no AddressSanitizer.")
         manifest = model.manifest
         if not targets.host_can_run(targets.resolve(manifest.target)):
-            manifest = dataclasses.replace(manifest, cflags=[])
+            emulation = f"-D{manifest.name.upper()}_EMULATE_TARGET"
+            manifest = dataclasses.replace(manifest, cflags=[emulation])
         self._toolchain.build(model.folder, manifest, self._library, _FLAGS)
 
     def findings(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> str:

@@ -15,8 +15,12 @@ onnx.save(model_of(_nodes, _inputs, outputs="logits present", shapes=_shapes), "
 tokens = floats(3, 1, 4)
 
 
-def decodes(fragment):
-    options = {"states": {"present": "past"}, "dims": {"length": (0, 512)}}
+def streams(fragment):
+    decodes(fragment, {"present*": "past*"})
+
+
+def decodes(fragment, states=None):
+    options = {"states": states or {"present": "past"}, "dims": {"length": (0, 512)}}
     tk.compile("decoder.onnx", name="net", **options).save("decoder")
     given = "static float token[4], logits[1];"
     run_statements(f"{fragment}status |= dims.length != 1;", "decoder", given)

@@ -40,9 +40,10 @@ class Preamble:
         target = self.target
         missing = " || ".join(f"!defined({macro})" for macro in target.macros)
         remedy = f"Build it with {' '.join(target.flags)}, or compile the model for another target."
+        condition = f"({missing}) && !defined($NAME_EMULATE_TARGET)"
         return (
             missing
-            and f'#if {missing}\n#error "This code is for {target.name}. {remedy}"\n#endif\n'
+            and f'#if {condition}\n#error "This code is for {target.name}. {remedy}"\n#endif\n'
         )
 
     def type(self, dtype: DType, lanes: int) -> str:
