@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,18 +12,37 @@ from torch.nn import Module, Parameter
 from torch.nn import functional as F
 
 
-class Add(Module):
-    """x + alpha * y, for tensors or plain numbers."""
+class _MayWorkInPlace(Module):
+    inplace = False
+
+    def __init__(self, *, inplace: bool = False) -> None:
+        super().__init__()
+        self.inplace = inplace
+
+
+class Add(_MayWorkInPlace):
+    """x + alpha * y, for tensors or plain numbers. With `inplace` it is Python's +=."""
 
     def forward(self, x: Any, y: Any, *, alpha: float = 1) -> Any:
-        return x + (y if alpha == 1 else y * alpha)
+        return (operator.iadd if self.inplace else operator.add)(x, y if alpha == 1 else y * alpha)
 
 
-class Multiply(Module):
-    """x * y, for tensors or plain numbers."""
+class Multiply(_MayWorkInPlace):
+    """x * y, for tensors or plain numbers. With `inplace` it is Python's *=."""
 
     def forward(self, x: Any, y: Any) -> Any:
-        return x * y
+        return (operator.imul if self.inplace else operator.mul)(x, y)
+
+
+class AugmentedAssignment(Module):
+    """Python's -=, /= and so on, given as a function such as `operator.isub`."""
+
+    def __init__(self, function: Callable[[Any, Any], Any]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, x: Any, y: Any) -> Any:
+        return self.function(x, y)
 
 
 class Pow(Module):

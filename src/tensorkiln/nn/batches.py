@@ -1,7 +1,8 @@
-"""Sample data, as the arguments of a module's `forward`."""
+"""Sample data as the arguments of a module's `forward`, and running it without side effects."""
 
 from __future__ import annotations
 
+import copy
 import inspect
 from collections.abc import Mapping
 from typing import Any
@@ -36,3 +37,17 @@ def arguments_of(module: Module, batch: Any) -> inspect.BoundArguments:
 
 def _tensor(array: np.ndarray[Any, Any]) -> torch.Tensor:
     return torch.tensor(array, dtype=torch.float32 if array.dtype == np.float64 else None)
+
+
+def copied_arguments(batch: inspect.BoundArguments) -> tuple[Any, Any]:
+    """Positional and keyword arguments that a call may change."""
+    args, kwargs = pytree.tree_map_only(torch.Tensor, torch.clone, (batch.args, batch.kwargs))
+    return args, kwargs
+
+
+def inference_copy(module: Module) -> Module:
+    """A copy to run samples through, which shares the parameters but has states of its own."""
+    copied = copy.deepcopy(module, {id(each): each for each in module.parameters()})
+    for each in copied.modules():
+        each.training = False
+    return copied

@@ -2,45 +2,44 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
-from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import fx, nn
-from torch.nn.utils import parametrize
+from torch import nn
 
-from tensorkiln.nn.sketching import is_layer
+from tensorkiln.nn.correspondence import Correspondence
 
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+_LAYERS = (
+    *(nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d),
+    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+)
 
 
-def fold_batch_norms(traced: fx.GraphModule, ranks: Mapping[fx.Node, int]) -> None:
-    """The running statistics are taken as final."""
-    calls = {
-        node: traced.get_submodule(node.target)
-        for node in traced.graph.nodes
-        if node.op == "call_module"
-    }
-    uses = Counter[Any](calls.values())
-    read = {str(node.target).rpartition(".")[0] for node in traced.graph.find_nodes(op="get_attr")}
-    for node, norm in calls.items():
-        source: Any = node.args[0] if node.args else None
-        if not isinstance(norm, _NORMS) or norm.running_mean is None or source not in calls:
-            continue
-        layer: Any = calls[source]
-        multiplies = is_layer(layer) and not isinstance(layer, nn.Embedding)
-        if not multiplies or parametrize.is_parametrized(layer):
-            continue
-        alone = len(source.users) == uses[layer] == 1 and source.target not in read
-        # Only then are the layer's channels the norm's.
-        if alone and ranks[source] == layer.weight.dim():
-            _fold(layer, norm)
-            node.replace_all_uses_with(source)
-            traced.graph.erase_node(node)
-            if uses[norm] == 1 and node.target not in read:
-                traced.delete_submodule(str(node.target))
-    traced.recompile()
+def fold_batch_norms(module: nn.Module, export: Correspondence) -> bool:
+    """Fold those that the export folds, with their running statistics. Whether there were any.
+
+    One that shares a module or a weight with another call stays, and computes the same.
+    """
+    calls = export.calls.values()
+    uses = Counter(id(x) for call in calls for x in call.invocation.operands)
+    norms = Counter(call.site.module for call in calls if call.site.function == "batch_norm")
+    folded = set()
+    for group in export.placement.groups:
+        merged = export.calls_of(group.nodes[0]) if group.layer else []
+        for later, earlier in itertools.pairwise(merged):
+            norm, layer = (module.get_submodule(each.site.module) for each in (later, earlier))
+            if type(norm) in _NORMS and type(layer) in _LAYERS and norms[later.site.module] == 1:
+                weights = *layer.parameters(), *norm.parameters()
+                if all(uses[id(each)] == 1 for each in weights):
+                    _fold(layer, norm)
+                    folded.add(norm)
+    for path, each in list(module.named_modules(remove_duplicate=False)):
+        if each in folded:
+            module.set_submodule(path, nn.Identity().train(each.training))
+    return bool(folded)
 
 
 @torch.no_grad()

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar, cast
 
 import torch
+from torch.overrides import handle_torch_function, has_torch_function
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -17,11 +18,15 @@ class Operator(Generic[Arguments, Result]):
 
     def __init__(self, function: Callable[Arguments, Result], shapes: Callable[..., Any]) -> None:
         self.name = f"tensorkiln::{function.__name__}"
-        self._function = function
+        self.__name__, self._function = function.__name__, function
         self._whole = torch.library.custom_op(self.name, function, mutates_args=())
         self._whole.register_fake(shapes)
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        # A `TorchFunctionMode` sees one call, whether or not this is an export.
+        tensors = tuple(each for each in args if isinstance(each, torch.Tensor))
+        if has_torch_function(tensors):
+            return cast(Result, handle_torch_function(self, tensors, *args, **kwargs))
         call: Callable[..., Result] = (
             self._whole if torch.compiler.is_exporting() else self._function
         )

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import copy
+import functools
 import operator
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from inspect import BoundArguments
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, fx, nn
 from torch.nn import Module
 from torch.nn import functional as F
+from torch.utils import _pytree as pytree
 
 from tensorkiln.errors import ModelError
 from tensorkiln.nn import arithmetic, movement, tracing
-from tensorkiln.nn.batches import arguments_of
+from tensorkiln.nn.batches import arguments_of, copied_arguments, inference_copy
 from tensorkiln.nn.tracing import attach
 from tensorkiln.nn.wrappers import FUNCTIONS, WRAPPERS
 
@@ -30,13 +33,21 @@ def prepare(module: Module, example: Any = None) -> Module:
     arguments or a dict of keywords) gives them tensors or other values.
     """
     module = copy_of(module)
-    arguments = None if example is None else arguments_of(module, example).arguments
+    batch = None if example is None else arguments_of(module, example)
+    if tracing.is_primitive(module):
+        return module
     try:
-        return prepared(module, arguments)
+        traced, failures = tracing.trace(module, batch and batch.arguments)
     except tracing.UntraceableError as error:
         raise ModelError(
             f"{error}. Give an example, or move that step into a child module, which stays whole."
         ) from None
+    for failure in failures:
+        warnings.warn(f"{failure}. It keeps its functional calls.", stacklevel=2)
+    _replace_calls(traced)
+    if batch is not None:
+        _require_same_results(traced, module, batch)
+    return traced
 
 
 def copy_of(module: Module) -> Module:
@@ -45,18 +56,13 @@ def copy_of(module: Module) -> Module:
     return copy.deepcopy(module)
 
 
-def prepared(module: Module, example: Mapping[str, Any] | None) -> Module:
-    """Like `prepare`, but the result shares the module's tensors."""
-    if tracing.is_primitive(module):
-        return module
-    traced, failures = tracing.trace(module, example)
-    for failure in failures:
-        warnings.warn(f"{failure}. It keeps its functional calls.", stacklevel=3)
+def _replace_calls(traced: fx.GraphModule) -> None:
     called: set[Any] = set()
     numbers: set[fx.Node] = set()
     for node in traced.graph.nodes:
         if _is_number(node, numbers):
             numbers.add(node)
+            node.target = tracing.AUGMENTED.get(node.target, node.target)
         elif node.op == "call_module":
             own = traced.get_submodule(node.target)
             if own in called and not own.state_dict():
@@ -64,19 +70,34 @@ def prepared(module: Module, example: Mapping[str, Any] | None) -> Module:
             called.add(own)
         elif node.op in ("call_function", "call_method"):
             _replace(traced, node, numbers)
-        if works_in_place(traced, node):
-            # Later readers see the change, so the graph must show that they depend on it.
-            node.args[0].replace_all_uses_with(node, lambda user, node=node: user > node)
     traced.recompile()
-    return traced
 
 
-def works_in_place(traced: Module, node: fx.Node) -> bool:
-    if not node.args or not isinstance(node.args[0], fx.Node):
-        return False
-    if node.op == "call_module":
-        return getattr(traced.get_submodule(str(node.target)), "inplace", False) is True
-    return node.op == "call_method" and str(node.target).rstrip("_") + "_" == node.target
+def _require_same_results(traced: Module, module: Module, example: BoundArguments) -> None:
+    """Python can tell a traced value from a tensor in ways that tracing does not notice."""
+    results = []
+    for each in map(inference_copy, (traced, module)):
+        tensors = []
+        # A second call shows whether the first left a state behind.
+        for _ in range(2):
+            args, kwargs = copied_arguments(example)
+            with torch.no_grad(), torch.random.fork_rng(devices=[]):
+                tensors += filter(torch.is_tensor, pytree.tree_leaves(each(*args, **kwargs)))
+        results.append(tensors)
+    try:
+        torch.testing.assert_close(*results, rtol=1e-2, atol=_tolerance(results[1]), equal_nan=True)
+    except AssertionError:
+        raise ModelError(
+            "traced, the module no longer computes what it did. Look in its code for a test of a "
+            "tensor's type(), or for a state that it keeps outside its attributes."
+        ) from None
+
+
+def _tolerance(tensors: list[Tensor]) -> float:
+    """Replacements such as x * sigmoid(x) for `silu` round differently."""
+    floats = [x for x in tensors if x.is_floating_point() and x.numel()]
+    peaks = (torch.finfo(x.dtype).eps ** 0.5 * x.nan_to_num(0, 0, 0).abs().max() for x in floats)
+    return float(max(peaks, default=0))
 
 
 def _is_number(node: fx.Node, numbers: set[fx.Node]) -> bool:
@@ -227,6 +248,8 @@ _CONFIGURED: dict[str, Any] = {
 
 def _replacements() -> dict[Any, Replacement]:
     table = {call: _passing(WRAPPERS[name]) for call, name in _OPERATORS.items()}
+    for call in tracing.AUGMENTED:
+        table[call] = _binary(functools.partial(arithmetic.AugmentedAssignment, call))
     for name, function in FUNCTIONS.items():
         table[function] = _passing(WRAPPERS[name])
         if hasattr(Tensor, method := function.__name__) and method not in _OTHER_METHODS:
@@ -235,6 +258,8 @@ def _replacements() -> dict[Any, Replacement]:
         ([operator.add, *_spellings("add")], _add),
         ([operator.mul, *_spellings("mul", "multiply")], _binary(arithmetic.Multiply)),
         ([operator.pow, *_spellings("pow")], _binary(arithmetic.Pow)),
+        ([operator.iadd], _binary(functools.partial(arithmetic.Add, inplace=True))),
+        ([operator.imul], _binary(functools.partial(arithmetic.Multiply, inplace=True))),
         (_spellings("cat", "concat", "concatenate"), _concat),
         (_spellings("conv2d"), _conv2d),
         (_spellings("linear"), _linear),

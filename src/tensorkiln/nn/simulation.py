@@ -3,37 +3,95 @@
 from __future__ import annotations
 
 import fnmatch
-import inspect
+import functools
 import itertools
+import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from inspect import BoundArguments
+from typing import Any, NamedTuple
 
+import numpy as np
+import onnx_ir as ir
 import torch
-from torch import Tensor, fx
-from torch.nn import Module
-from torch.utils import _pytree as pytree
+from torch import Tensor
+from torch.nn import Module, ModuleDict
 
+from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError, ModelError
-from tensorkiln.nn.batches import arguments_of
+from tensorkiln.nn.batches import arguments_of, copied_arguments, inference_copy
+from tensorkiln.nn.correspondence import Call, Correspondence, Operand
 from tensorkiln.nn.folding import fold_batch_norms
-from tensorkiln.nn.insertion import insert_quantizers
-from tensorkiln.nn.preparation import copy_of, prepared
+from tensorkiln.nn.interception import (
+    RETURN,
+    Invocation,
+    Opened,
+    Site,
+    intercept,
+    label_modules,
+    opening,
+)
+from tensorkiln.nn.preparation import copy_of
 from tensorkiln.nn.quantizers import FakeQuantizer
-from tensorkiln.nn.sketching import Attribute, Sketch, is_layer
-from tensorkiln.nn.tracing import UntraceableError
-from tensorkiln.tools.quantize.encoding import INTEGER_TYPES
-from tensorkiln.tools.quantize.graphs import name_of
-from tensorkiln.tools.quantize.placement import Group, Placement
+from tensorkiln.tools.quantize.encoding import INTEGER_TYPES, Encoding
+from tensorkiln.tools.quantize.graphs import array_of, assign, name_of
+from tensorkiln.tools.quantize.observers import RangeObserver
+from tensorkiln.tools.quantize.placement import Group
 from tensorkiln.tools.quantize.planning import Planner
+from tensorkiln.tools.quantize.qdq import Plan
 from tensorkiln.tools.quantize.settings import Precision, Settings
 
-_FOLDING_ERROR = 1e-2
 
-Batch = inspect.BoundArguments
-# Hears of each value: with its node, or with the layer that reads it outside any graph.
-Listener = Callable[[fx.Node | Attribute, Any], None]
+class _Rounding(NamedTuple):
+    position: int
+    quantizer: str
+    # A change to the operand must reach its other names, so a rounded copy will not do.
+    in_place: bool
+
+
+class Simulation(Module):
+    """Runs `module`, and passes some operands of its calls through `quantizers`."""
+
+    def __init__(self, module: Module, opened: Opened) -> None:
+        super().__init__()
+        self.module, self.quantizers = module, ModuleDict()
+        self.training = module.training
+        self._opened = opened
+        self._roundings: dict[Site, list[_Rounding]] = {}
+
+    def _add(self, name: str, encoding: Encoding, operands: Sequence[Operand]) -> None:
+        name = re.sub(r"\W", "_", name)
+        while name in self.quantizers or hasattr(self.quantizers, name):
+            name += "_"
+        self.quantizers[name] = FakeQuantizer(encoding).to(operands[0].example.device)
+        for call, position in operands:
+            rounding = _Rounding(position, name, position in call.written)
+            self._roundings.setdefault(call.site, []).append(rounding)
+
+    @property
+    def forward(self) -> Any:
+        """With the module's own signature, from which an export takes the inputs' names."""
+
+        @functools.wraps(self.module.forward)
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            return intercept(self.module, args, kwargs, self._opened, self._rounded)
+
+        return forward
+
+    def _rounded(self, site: Site, call: Invocation) -> Any:
+        for position, quantizer, in_place in self._roundings.get(site, ()):
+            rounded = self.quantizers[quantizer](operand := call.operands[position])
+            call.operands[position] = operand.copy_(rounded) if in_place else rounded
+        return call()
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_"):
+                raise
+            return getattr(super().__getattr__("module"), name)
 
 
 def simulate(
@@ -67,160 +125,185 @@ def simulate(
         full_range=full_range,
         calibration=calibration,
         percentile=percentile,
+        equalize=False,
     )
     module = copy_of(module)
-    if _quantizers(module):
+    if any(isinstance(each, FakeQuantizer) for each in module.modules()):
         raise ModelError("the module is simulated already. Give the original.")
     single = isinstance(batches, Tensor | Mapping) or hasattr(batches, "__array__")
     stream = (arguments_of(module, batch) for batch in ([batches] if single else batches))
     if (first := next(stream, None)) is None:
         raise InputError("there are no batches to calibrate on")
-    with _inferring(module):
-        expected = _call(module, first)
-    simulated = _traced(module, first)
+    precision = Precision(settings.precision.weights, INTEGER_TYPES.get(activations))
 
-    with _inferring(simulated):
-        sketch = _sketch(simulated, first)
-        placement = Placement(sketch.model)
-        precision = Precision(settings.precision.weights, INTEGER_TYPES.get(activations))
+    # Each round folds or opens what the export has shown, until every quantizer has an operand.
+    opened: dict[Site, Any] = {}
+    while True:
+        label_modules(module)
+        export = Correspondence(module, first, opened, settings)
+        if fold_batch_norms(module, export):
+            continue
+        places = _Places(export, precision, keep_float, settings)
+        more = [opening(call.site, call.invocation) for call in places.hiding]
+        if not any(more):
+            break
+        opened.update(entry for each in more for entry in each.items())
+    for call in places.hiding:
+        warnings.warn(f"`quantize` rounds inside {call.site.path}, and this cannot.", stacklevel=2)
+
+    _calibrate(module, opened, places.observers, itertools.chain([first], stream))
+    simulation = Simulation(module, opened)
+    plan = places.plan()
+    for name, operands in places.operands(plan).items():
+        label = f"{operands[0].call.site.path}_{operands[0].position}"
+        simulation._add(label, plan.encodings[name], operands)
+    return simulation
+
+
+class _Places:
+    """The operands that stand for the tensors which `quantize` would round."""
+
+    def __init__(
+        self,
+        export: Correspondence,
+        precision: Precision,
+        keep_float: Sequence[str],
+        settings: Settings,
+    ) -> None:
+        self._export, placement = export, export.placement
+        self._planner = Planner(export.model, placement, settings)
         groups = [each for each in placement.computing if each.layer or precision.activations]
-        precisions = dict.fromkeys(_not_kept(groups, sketch, keep_float), precision)
-        planner = Planner(sketch.model, placement, settings)
-        observers = {sketch.places[name_of(x)]: o for x, o in planner.observers(precisions).items()}
+        self._precisions = dict.fromkeys(_not_kept(groups, export, keep_float), precision)
+        self._reads: dict[str, list[Operand]] = defaultdict(list)
+        for call in export.calls.values():
+            for position, name in call.reads.items():
+                self._reads[name].append(Operand(call, position))
+        self._constants: dict[str, Operand] = {}
+        self._transposed: set[str] = set()
+        self._unobserved: set[ir.Value] = set()
+        # The calls that have such a tensor inside them.
+        self.hiding: list[Call] = []
+        self.observers: dict[Operand, RangeObserver] = {}
+        for group in self._precisions:
+            self._find_constants(group)
+        for root, observer in self._planner.observers(self._precisions).items():
+            copies = [root, *(x for x, source in placement.roots.items() if source is root)]
+            if operand := next((x for each in copies for x in self._reads[name_of(each)]), None):
+                self.observers[operand] = observer
+            else:
+                self._unobserved.add(root)
+                self._hide_in(export.calls_of(root.producer())[:1])
 
-        def observe(place: fx.Node | Attribute, tensor: Tensor) -> None:
-            try:
-                if place in observers:
-                    observers[place].update(tensor.cpu().numpy())
-            except ValueError as error:
-                what = place.name if isinstance(place, fx.Node) else "a layer's input"
-                raise InputError(f"on these batches, {what} holds {error}") from None
+    def _hide_in(self, calls: list[Call]) -> None:
+        self.hiding += [call for call in calls if call not in self.hiding]
 
-        for batch in itertools.chain([first], stream):
-            _run(simulated, batch, observe)
-    insert_quantizers(simulated, sketch, planner.plan(precisions))
-    _require_same_function(simulated, first, expected)
-    return simulated
+    def _find_constants(self, group: Group) -> None:
+        calls = [call for node in group.nodes for call in self._export.calls_of(node)]
+        operands = [Operand(call, position) for call in calls for position in call.constants]
+        arrays = {each: each.example.detach().cpu().numpy() for each in operands}
+        layer = group.layer
+        for value in filter(None, (*group.constants, layer and layer.bias)):
+            for operand, array in arrays.items():
+                if np.array_equal(array, array_of(value)):
+                    self._constants.setdefault(name_of(value), operand)
+        if layer is None:
+            return
+        # The graph's weights may be transposed, or have a scale folded in that the module applies
+        # later. The grid is chosen for the operand as it is, in the graph's layout.
+        stored = array_of(layer.weights)
+        layouts = [
+            (operand, array.T if is_transposed else array, is_transposed)
+            for operand, array in arrays.items()
+            for is_transposed in ([False, True] if array.ndim == 2 else [False])
+        ]
+        if fitting := [each for each in layouts if each[1].shape == stored.shape]:
+            operand, array, is_transposed = max(fitting, key=lambda x: _likeness(x[1], stored))
+            assign(layer.weights, array)
+            self._constants[name_of(layer.weights)] = operand
+            self._transposed.update([name_of(layer.weights)] if is_transposed else [])
+        elif not any(call.site.function == "batch_norm" for call in calls):
+            # A batch norm becomes a convolution with one weight to a scale, which loses nothing.
+            self._hide_in(calls[:1])
 
+    def plan(self) -> Plan:
+        """With each encoding in the layout of its operand."""
+        plan = self._planner.plan(self._precisions)
+        for name in self._transposed:
+            plan.encodings[name] = plan.encodings[name].transposed()
+        return plan
 
-def _quantizers(module: Module) -> list[FakeQuantizer]:
-    return [each for each in module.modules() if isinstance(each, FakeQuantizer)]
-
-
-def _traced(module: Module, example: Batch) -> Module:
-    try:
-        return prepared(module, example.arguments)
-    except UntraceableError as error:
-        warnings.warn(f"{error}. Only its layers with weights are quantized.", stacklevel=3)
-        return module
-
-
-@contextmanager
-def _inferring(module: Module) -> Iterator[None]:
-    modes = {each: each.training for each in module.modules()}
-    module.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for each, mode in modes.items():
-            each.training = mode
-
-
-def _call(module: Callable[..., Any], batch: Batch) -> Any:
-    """Every call gets the same random numbers, and none changes the user's tensors."""
-    args, kwargs = pytree.tree_map_only(Tensor, torch.clone, (batch.args, batch.kwargs))
-    with torch.random.fork_rng(devices=[]):
-        return module(*args, **kwargs)
-
-
-class _Watcher(fx.Interpreter):
-    def __init__(self, traced: fx.GraphModule, listen: Listener) -> None:
-        super().__init__(traced)
-        self.extra_traceback, self._listen = False, listen
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        bound = inspect.signature(self.module.forward).bind(*args, **kwargs)
-        bound.apply_defaults()
-        return self.run(*bound.args, *bound.kwargs.values())
-
-    def run_node(self, n: fx.Node) -> Any:
-        result = super().run_node(n)
-        self._listen(n, result)
-        return result
-
-
-def _run(module: Module, batch: Batch, listen: Listener) -> None:
-    def hook(layer: Module, args: tuple[Any, ...]) -> None:
-        if args:
-            listen(Attribute(layer, "input"), args[0])
-
-    with ExitStack() as hooks:
-        for layer in _untraced_layers(module).values():
-            hooks.enter_context(layer.register_forward_pre_hook(hook))
-        _call(_Watcher(module, listen) if isinstance(module, fx.GraphModule) else module, batch)
-
-
-def _untraced_layers(module: Module) -> dict[str, Module]:
-    nodes = module.graph.nodes if isinstance(module, fx.GraphModule) else ()
-    called = {module.get_submodule(node.target) for node in nodes if node.op == "call_module"}
-    return {path: x for path, x in module.named_modules() if is_layer(x) and x not in called}
+    def operands(self, plan: Plan) -> dict[str, list[Operand]]:
+        """Those to round, by the name of their encoding."""
+        found = {name: [x] for name, x in self._constants.items() if name in plan.encodings}
+        nodes = {node.name: node for node in self._export.model.graph}
+        for value, root in self._export.placement.roots.items():
+            name = name_of(value)
+            if name not in plan.encodings or root in self._unobserved:
+                continue
+            operands = [each for each in self._reads[name] if not each.call.passes_on]
+            if (readers := plan.readers.get(name)) is not None:
+                calls = [x for each in readers for x in self._export.calls_of(nodes.get(each))]
+                sites = {call.site for call in calls} | ({RETURN} if "" in readers else set())
+                operands = [each for each in operands if each.call.site in sites]
+            if operands:
+                found[name] = _before_dropout(operands, self._reads[name])
+        return found
 
 
-def _sketch(module: Module, example: Batch) -> Sketch:
-    """Fold the batch norms, and sketch what is left."""
-    types: dict[Any, torch.dtype | None] = {}
-    ranks: dict[Any, int] = {}
-
-    def note(place: fx.Node | Attribute, value: Any) -> None:
-        if isinstance(value, Tensor):
-            types[place], ranks[place] = value.dtype, value.dim()
-        elif pytree.tree_any(torch.is_tensor, value):
-            types[place] = None
-
-    _run(module, example, note)
-    sketch = Sketch()
-    if isinstance(module, fx.GraphModule):
-        fold_batch_norms(module, ranks)
-        sketch.add_graph(module, types)
-    for path, layer in _untraced_layers(module).items():
-        if Attribute(layer, "input") in ranks:
-            sketch.add_layer(path, layer)
-    return sketch
+def _likeness(a: Array, b: Array) -> float:
+    """The cosine between the magnitudes, which a negative scale leaves as it is."""
+    return float(np.vdot(np.abs(a), np.abs(b)) / (np.linalg.norm(a) * np.linalg.norm(b) or 1))
 
 
-def _not_kept(groups: list[Group], sketch: Sketch, patterns: Sequence[str]) -> list[Group]:
+def _before_dropout(chosen: list[Operand], reads: list[Operand]) -> list[Operand]:
+    """Round before the calls that leave no node. In training, dropout scales past the range."""
+    for operand in reversed(reads):
+        readers = operand.call.readers
+        if operand.call.passes_on and readers and all(each in chosen for each in readers):
+            chosen = [operand, *(each for each in chosen if each not in readers)]
+    return chosen
+
+
+def _not_kept(groups: list[Group], export: Correspondence, patterns: Sequence[str]) -> list[Group]:
     if not groups:
         raise ModelError("the module has nothing to quantize: no layer of it computes in float32")
-    paths = {group: sketch.paths[group.name] for group in groups}
+    sites = {group: [call.site for call in export.calls_of(group.nodes[0])] for group in groups}
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        kept = [x for x, path in paths.items() if fnmatch.fnmatchcase(f"{path}.", f"{pattern}.*")]
+        kept = [
+            group
+            for group, own in sites.items()
+            if any(fnmatch.fnmatchcase(f"{site.path}.", f"{pattern}.*") for site in own)
+        ]
         if not kept:
-            names = ", ".join(dict.fromkeys(paths.values()))
+            paths = (site.module or site.path for own in sites.values() for site in own)
+            names = ", ".join(dict.fromkeys(paths))
             raise ModelError(f"keep_float={pattern!r} matches nothing. The candidates are {names}.")
         groups = [group for group in groups if group not in kept]
     return groups
 
 
-def _require_same_function(simulated: Module, example: Batch, expected: Any) -> None:
-    """Tracing goes wrong in silence where code tests an argument's type or relies on aliases."""
-    quantizers = _quantizers(simulated)
-    for each in quantizers:
-        each.enabled = False
-    with _inferring(simulated):
-        got = _call(simulated, example)
-    for each in quantizers:
-        each.enabled = True
-    ours, theirs = (
-        [x for x in pytree.tree_leaves(each) if isinstance(x, Tensor) and x.is_floating_point()]
-        for each in (got, expected)
-    )
-    same = [x.shape for x in ours] == [x.shape for x in theirs] and all(
-        (a - b).nan_to_num(0).norm() <= _FOLDING_ERROR * b.nan_to_num(0, 0, 0).norm()
-        for a, b in zip(ours, theirs, strict=True)
-    )
-    if not same:
-        raise ModelError(
-            "traced, the module no longer computes what it did. Look in its code for a test of "
-            "a tensor's type (isinstance), or a change in place to a tensor that has a second name."
-        )
+def _calibrate(
+    module: Module,
+    opened: Opened,
+    observers: Mapping[Operand, RangeObserver],
+    batches: Iterator[BoundArguments],
+) -> None:
+    """A module's states go from batch to batch, from their first values."""
+    by_site = defaultdict(list)
+    for (call, position), observer in observers.items():
+        by_site[call.site].append((position, observer))
+
+    def observe(site: Site, call: Invocation) -> Any:
+        for position, observer in by_site.get(site, ()):
+            try:
+                observer.update(call.operands[position].detach().cpu().numpy())
+            except ValueError as error:
+                raise InputError(
+                    f"on these batches, an input of {site.path} holds {error}"
+                ) from None
+        return call()
+
+    running = inference_copy(module)
+    with torch.no_grad():
+        for batch in batches:
+            intercept(running, *copied_arguments(batch), opened, observe)

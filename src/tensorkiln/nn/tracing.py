@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import builtins
 import copy
 import inspect
 import itertools
+import operator
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, fx
@@ -19,6 +23,15 @@ from torch.utils import _pytree as pytree
 from tensorkiln.errors import InputError, ModelError
 
 Parameter = inspect.Parameter
+
+_LIBRARIES = {"torch", "tensorkiln", *sys.stdlib_module_names}
+
+# From each augmented assignment, such as +=, to its plain operator.
+AUGMENTED = {
+    getattr(operator, f"__i{name}__"): getattr(operator, f"__{name}__")
+    for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
+    + ("and", "or", "xor", "lshift", "rshift")
+}
 
 
 class UntraceableError(ModelError):
@@ -54,7 +67,8 @@ def trace(
         tensors = itertools.chain(module.parameters(), module.buffers())
         root = copy.deepcopy(module, {id(tensor): tensor for tensor in tensors})
         try:
-            graph = _Tracer(example, {failure.path for failure in failures}).trace(root)
+            with _answering_isinstance():
+                graph = _Tracer(example, {failure.path for failure in failures}).trace(root)
             break
         except UntraceableError as failure:
             if not failure.path:
@@ -100,12 +114,76 @@ def require_fixed(given: Any, fixed: Any, name: str) -> None:
         )
 
 
+def require_tensor(given: Any) -> None:
+    if not isinstance(given, Tensor):
+        raise ModelError(
+            f"the module tests the type of a {type(given).__name__}, which tracing took for a "
+            "tensor. Give an example, or leave that test out."
+        )
+
+
+class _Proxy(fx.Proxy):
+    """PyTorch's own traces `x += y` as `x = x + y`, which other names of `x` would not see."""
+
+    # Its type, where the example shows it.
+    _kind: type | None = None
+
+    def __getattr__(self, name: str) -> _Attribute:
+        return _Attribute(self, name)
+
+
+class _Attribute(fx.proxy.Attribute, _Proxy):
+    pass
+
+
+def _recording(function: Callable[[Any, Any], Any]) -> Callable[[_Proxy, Any], Any]:
+    return lambda x, y: x.tracer.create_proxy("call_function", function, (x, y), {})
+
+
+for _function in AUGMENTED:
+    setattr(_Proxy, f"__{_function.__name__}__", _recording(_function))
+
+
+@contextmanager
+def _answering_isinstance() -> Iterator[None]:
+    """The user's code is told that a proxy is a tensor, and the graph checks that it is one."""
+    original = builtins.isinstance
+
+    def answer(value: Any, kinds: Any) -> bool:
+        if not original(value, _Proxy):
+            return original(value, kinds)
+        asking = sys._getframe(1)
+        is_pytorch = asking.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES
+        if is_pytorch and asking.f_code is not torch.is_tensor.__code__:
+            return original(value, kinds)
+        if original(value, kinds):
+            return True
+        if value._kind is None:
+            check = value.tracer.create_proxy("call_function", require_tensor, (value,), {})
+            check.node.meta["is_wrapped"] = True
+        return issubclass(value._kind or Tensor, kinds)
+
+    with mock.patch.object(builtins, "isinstance", answer):
+        yield
+
+
+def _attributes(module: Module) -> dict[str, Any]:
+    return {**vars(module), **module._buffers}
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    return old is new or (type(old) is type(new) in (int, float, str) and old == new)
+
+
 class _Tracer(fx.Tracer):
     proxy_buffer_attributes = True
 
     def __init__(self, example: Mapping[str, Any] | None, whole: set[str]) -> None:
         super().__init__()
         self._example, self._whole = example, whole
+
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        return _Proxy(node, self)
 
     def is_leaf_module(self, m: Module, module_qualified_name: str) -> bool:
         return is_primitive(m) or module_qualified_name in self._whole
@@ -144,7 +222,8 @@ class _Tracer(fx.Tracer):
         return self._input(name, example.get(name, parameter.default), *defaults)
 
     def _input(self, name: str, value: Any, *default: Any) -> Any:
-        proxy = self.create_proxy("placeholder", name, default, {})
+        proxy: Any = self.create_proxy("placeholder", name, default, {})
+        proxy._kind = None if value is Parameter.empty else type(value)
         if value is Parameter.empty or pytree.tree_any(torch.is_tensor, value):
             return proxy
         check = self.create_proxy("call_function", require_fixed, (proxy, value, name), {})
@@ -156,8 +235,12 @@ class _Tracer(fx.Tracer):
         """The graph reads `training` as it runs, so that `train()` and `eval()` keep working."""
         mode: Any = self.create_proxy("get_attr", f"{path}.training".lstrip("."), (), {})
         before, module.training = module.training, mode
+        attributes = _attributes(module)
         try:
             yield
+            for name, value in _attributes(module).items():
+                if not _is_same(attributes.get(name, value), value):
+                    raise TypeError(f"it assigns to self.{name}, which a graph cannot do")
         except UntraceableError:
             raise
         except Exception as error:  # The user's code may raise anything when it meets a proxy.
