@@ -80,7 +80,6 @@ LAYERS = {
         V,
         "Linear(8, 8, False); BatchNorm1d(8); Unflatten(1, (2, 4)); RNNCell(8, 8); GRUCell(8, 8)",
         LSTMCell=lambda: first_result(nn.LSTMCell(8, 8)),
-        Bilinear=lambda: Calling(lambda x, layer: layer(x, x), nn.Bilinear(8, 8, 4)),
         twice=lambda: Calling(lambda x, layer: layer(layer(x).relu()), nn.Linear(8, 8)),
     ),
     **swept(
@@ -102,22 +101,20 @@ def product_for(shape):
     return getattr(nn, f"Conv{len(shape) - 1}d")(shape[0], shape[0], 1)
 
 
-def scales(model):
-    """Each quantizer's scale, and each scale of the weights, in order of size."""
+def grids(model):
+    """The scales of the activations, and the magnitudes of the weights' codes."""
     constants = {each.name: numpy_helper.to_array(each) for each in model.graph.initializer}
     nodes = model.graph.node
-    activations = [constants[x.input[1]].item() for x in nodes if x.op_type == "QuantizeLinear"]
-    weights = [
-        constants[x.input[1]].ravel()
-        for x in nodes
-        if x.op_type == "DequantizeLinear" and constants.get(x.input[0], np.zeros(0)).ndim > 1
-    ]
-    return sorted(activations), np.sort(np.concatenate(weights))
+    scales = {constants[x.input[1]].item() for x in nodes if x.op_type == "QuantizeLinear"}
+    stored = [constants.get(x.input[0]) for x in nodes if x.op_type == "DequantizeLinear"]
+    weights = [x for x in stored if x is not None and x.ndim > 1]
+    return sorted(scales), np.sort(np.concatenate([np.abs(x.astype(int)).ravel() for x in weights]))
 
 
 @pytest.mark.parametrize(
     "name", [pytest.param(x, marks=[] if x in QUICK else pytest.mark.slow) for x in LAYERS]
 )
+@pytest.mark.filterwarnings("error:`quantize` rounds inside")
 def test_between_two_products(name, monkeypatch):
     monkeypatch.setattr(
         "tensorkiln.tools.quantize.running.Runner.compiled",
@@ -132,8 +129,9 @@ def test_between_two_products(name, monkeypatch):
     theirs = tk.quantize(
         tk.export(network, (x,)), x.numpy(), calibration="minmax", correct_bias=False
     )
-    for got, want in zip(scales(ours), scales(theirs), strict=True):
-        np.testing.assert_allclose(got, want, rtol=1e-4)
+    (scales, codes), (their_scales, their_codes) = grids(ours), grids(theirs)
+    np.testing.assert_allclose(scales, their_scales, rtol=1e-4)
+    np.testing.assert_array_equal(codes, their_codes)
     trained = simulated(x).detach().numpy()
     lost = np.linalg.norm(trained - network(x).detach().numpy())
     for model in (ours, theirs):

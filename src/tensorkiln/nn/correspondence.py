@@ -1,16 +1,16 @@
 """Which of a module's calls each value and node of its ONNX graph comes from.
 
-The module is exported with every call's operands and results as further outputs, which tells their
-names in the graph. `quantize` then prepares that graph. A rewrite keeps the name of its result, so
-a node stands for the calls between its own result and the nearest names that are left before it.
+The module is exported with every call's operands and results as further outputs, which shows their
+values in the graph. That graph is then prepared as `quantize` prepares it. A node of the result
+stands for the calls between its own value and the nearest values before it that rewriting has left.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from inspect import BoundArguments
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import onnx_ir as ir
 import torch
@@ -23,6 +23,7 @@ from tensorkiln.graph.signatures import subgraphs
 from tensorkiln.importers import pytorch
 from tensorkiln.nn.batches import copied_arguments, inference_copy
 from tensorkiln.nn.interception import RETURN, Invocation, Opened, Site, intercept
+from tensorkiln.rewrite.editor import successor
 from tensorkiln.tools.quantize import preparation
 from tensorkiln.tools.quantize.graphs import kind_of, name_of, values_by_name
 from tensorkiln.tools.quantize.settings import Settings
@@ -61,32 +62,44 @@ class Operand(NamedTuple):
         return tensor
 
 
+# A call, and the position of an operand, or None for a result.
+_Probe: TypeAlias = tuple[Call, int | None]
+
+
 class Correspondence:
+    """`model` is the module's graph as `quantize` prepares it, and `placement` is that graph's."""
+
     def __init__(
         self, module: Module, example: BoundArguments, opened: Opened, settings: Settings
     ) -> None:
         self.calls = _recorded(module, example, opened)
-        probing = _Probing(inference_copy(module), opened, self.calls)
-        self.model = pytorch.export(probing, *copied_arguments(example)).model
-        values = _without_probes(self.model.graph, len(probing.probed))
+        self.model, probes = _exported(module, example, opened, self.calls)
+        values = _without_probes(self.model.graph, len(probes))
         varying = _dependent_on_inputs(self.model.graph)
         remove_dead_nodes(self.model.graph)
         self.placement = preparation.prepare(self.model, settings)
-        for (call, position), value in zip(probing.probed, values, strict=True):
+        for (call, position), value in zip(probes, values, strict=True):
             if position is None:
-                call.results.append(name_of(value))
+                call.results.append(name_of(successor(value)))
             elif value in varying:
-                call.reads[position] = name_of(value)
+                call.reads[position] = name_of(successor(value))
             else:
                 call.constants.append(position)
         self._left = values_by_name(self.model.graph)
         self._producers: dict[str, Call] = {}
+        self._reads: dict[str, list[Operand]] = {}
         for call in self.calls.values():
+            for position, name in call.reads.items():
+                self._reads.setdefault(name, []).append(Operand(call, position))
             for name in {*call.results} - {*call.reads.values()}:
                 self._producers.setdefault(name, call)
 
+    def reads_of(self, name: str) -> list[Operand]:
+        """Where the module reads the value, in the order of the calls."""
+        return self._reads.get(name, [])
+
     def calls_of(self, node: ir.Node | None) -> list[Call]:
-        """The calls that the node stands for or is a part of, the one that gives its result first."""
+        """The calls that the node stands for or is a part of, from the last to the first."""
         calls = [*filter(None, [self._nearest_call(node)])]
         for call in calls:
             gone = [name for name in call.reads.values() if name not in self._left]
@@ -144,38 +157,42 @@ def _recorded(module: Module, example: BoundArguments, opened: Opened) -> dict[S
 
 
 class _Probing(Module):
-    def __init__(self, module: Module, opened: Opened, calls: dict[Site, Call]) -> None:
+    """Exports as `module` does, and `run` adds the probes."""
+
+    def __init__(self, module: Module, run: Callable[[Module, Any, Any], Any]) -> None:
         super().__init__()
-        self.module = module
-        # For each probe: its call, and the operand's position, or None for a result.
-        probed: list[tuple[Call, int | None]] = []
+        self.module, self.run = module, run
 
-        def run(module: Module, args: Any, kwargs: Any) -> dict[str, Any]:
-            probes: list[Tensor] = []
-            probed.clear()
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.run(self.module, args, kwargs)
 
-            def probe(site: Site, invocation: Invocation) -> Any:
-                if site not in calls:
-                    return invocation()
-                before = [(n, x.clone()) for n, x in _floats(invocation.operands)]
-                result = invocation()
-                after = [(None, x.clone()) for _, x in _floats(pytree.tree_leaves(result))]
-                for position, tensor in (*before, *after):
-                    probed.append((calls[site], position))
-                    probes.append(tensor)
-                return result
 
-            return {"output": intercept(module, args, kwargs, opened, probe), _PROBES: probes}
+def _exported(
+    module: Module, example: BoundArguments, opened: Opened, calls: dict[Site, Call]
+) -> tuple[ir.Model, list[_Probe]]:
+    """The model, with one more output for each probe."""
+    probes: list[_Probe] = []
 
-        # The list is hidden in functions, since an attribute that changes is taken for a state.
-        self._run, self._probed = run, lambda: probed
+    def run(module: Module, args: Any, kwargs: Any) -> dict[str, Any]:
+        tensors: list[Tensor] = []
+        probes.clear()
 
-    @property
-    def probed(self) -> list[tuple[Call, int | None]]:
-        return self._probed()
+        def probe(site: Site, invocation: Invocation) -> Any:
+            if site not in calls:
+                return invocation()
+            # Copies leave no node, and are safe from later changes in place.
+            before = [(n, x.clone()) for n, x in _floats(invocation.operands)]
+            result = invocation()
+            after = [(None, x.clone()) for _, x in _floats(pytree.tree_leaves(result))]
+            for position, tensor in (*before, *after):
+                probes.append((calls[site], position))
+                tensors.append(tensor)
+            return result
 
-    def forward(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        return self._run(self.module, args, kwargs)
+        return {"output": intercept(module, args, kwargs, opened, probe), _PROBES: tensors}
+
+    probing = _Probing(inference_copy(module), run)
+    return pytorch.export(probing, *copied_arguments(example)).model, probes
 
 
 def _without_probes(graph: ir.Graph, count: int) -> list[ir.Value]:

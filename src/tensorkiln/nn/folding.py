@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -12,10 +12,8 @@ from torch import nn
 from tensorkiln.nn.correspondence import Correspondence
 
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-_LAYERS = (
-    *(nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d),
-    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
-)
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_LAYERS = (nn.Linear, *_CONVOLUTIONS, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
 def fold_batch_norms(module: nn.Module, export: Correspondence) -> bool:
@@ -26,20 +24,38 @@ def fold_batch_norms(module: nn.Module, export: Correspondence) -> bool:
     calls = export.calls.values()
     uses = Counter(id(x) for call in calls for x in call.invocation.operands)
     norms = Counter(call.site.module for call in calls if call.site.function == "batch_norm")
-    folded = set()
+    replacements: dict[nn.Module, nn.Module] = {}
+
+    def is_private(*modules: nn.Module) -> bool:
+        return all(uses[id(x)] == 1 for each in modules for x in each.parameters())
+
     for group in export.placement.groups:
         merged = export.calls_of(group.nodes[0]) if group.layer else []
-        for later, earlier in itertools.pairwise(merged):
-            norm, layer = (module.get_submodule(each.site.module) for each in (later, earlier))
-            if type(norm) in _NORMS and type(layer) in _LAYERS and norms[later.site.module] == 1:
-                weights = *layer.parameters(), *norm.parameters()
-                if all(uses[id(each)] == 1 for each in weights):
-                    _fold(layer, norm)
-                    folded.add(norm)
+        owners = [module.get_submodule(call.site.module) for call in merged]
+        for call, norm, layer in itertools.zip_longest(merged, owners, owners[1:]):
+            if type(norm) not in _NORMS or norms[call.site.module] != 1 or not is_private(norm):
+                continue
+            if layer is None:
+                layer = replacements[norm] = _depthwise_identity(call.invocation.operands[0], norm)
+            elif type(layer) in _LAYERS and is_private(layer):
+                replacements[norm] = nn.Identity()
+            else:
+                continue
+            _fold(layer, norm)
     for path, each in list(module.named_modules(remove_duplicate=False)):
-        if each in folded:
-            module.set_submodule(path, nn.Identity().train(each.training))
-    return bool(folded)
+        if each in replacements and path:
+            module.set_submodule(path, replacements[each].train(each.training))
+    return bool(replacements) and module not in replacements
+
+
+def _depthwise_identity(x: torch.Tensor, norm: Any) -> nn.Module:
+    """What a batch norm with no layer before it is folded into."""
+    kind, channels = _CONVOLUTIONS[x.dim() - 3], norm.num_features
+    layer = nn.utils.skip_init(
+        kind, channels, channels, 1, groups=channels, bias=False, device=x.device
+    )
+    nn.init.ones_(layer.weight)
+    return cast(nn.Module, layer)
 
 
 @torch.no_grad()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -21,7 +22,7 @@ from torch.nn import Module
 from torch.overrides import TorchFunctionMode, redispatch_function
 from torch.utils import _pytree as pytree
 
-_LIBRARIES = (f"{Path(torch.__file__).parent}/", __file__)
+_LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", __file__)
 _PATH = "_simulated_path"
 
 

@@ -2,29 +2,24 @@
 
 from __future__ import annotations
 
-import fnmatch
 import functools
 import itertools
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from inspect import BoundArguments
 from typing import Any, NamedTuple
 
-import numpy as np
-import onnx_ir as ir
 import torch
 from torch import Tensor
 from torch.nn import Module, ModuleDict
 
-from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError, ModelError
 from tensorkiln.nn.batches import arguments_of, copied_arguments, inference_copy
-from tensorkiln.nn.correspondence import Call, Correspondence, Operand
+from tensorkiln.nn.correspondence import Correspondence, Operand
 from tensorkiln.nn.folding import fold_batch_norms
 from tensorkiln.nn.interception import (
-    RETURN,
     Invocation,
     Opened,
     Site,
@@ -32,14 +27,11 @@ from tensorkiln.nn.interception import (
     label_modules,
     opening,
 )
+from tensorkiln.nn.places import Places
 from tensorkiln.nn.preparation import copy_of
 from tensorkiln.nn.quantizers import FakeQuantizer
 from tensorkiln.tools.quantize.encoding import INTEGER_TYPES, Encoding
-from tensorkiln.tools.quantize.graphs import array_of, assign, name_of
 from tensorkiln.tools.quantize.observers import RangeObserver
-from tensorkiln.tools.quantize.placement import Group
-from tensorkiln.tools.quantize.planning import Planner
-from tensorkiln.tools.quantize.qdq import Plan
 from tensorkiln.tools.quantize.settings import Precision, Settings
 
 
@@ -136,150 +128,41 @@ def simulate(
         raise InputError("there are no batches to calibrate on")
     precision = Precision(settings.precision.weights, INTEGER_TYPES.get(activations))
 
-    # Each round folds or opens what the export has shown, until every quantizer has an operand.
-    opened: dict[Site, Any] = {}
-    while True:
+    def exported(opened: Opened) -> Correspondence:
         label_modules(module)
-        export = Correspondence(module, first, opened, settings)
-        if fold_batch_norms(module, export):
-            continue
-        places = _Places(export, precision, keep_float, settings)
-        more = [opening(call.site, call.invocation) for call in places.hiding]
-        if not any(more):
-            break
-        opened.update(entry for each in more for entry in each.items())
+        return Correspondence(module, first, opened, settings)
+
+    def placed(export: Correspondence) -> Places:
+        return Places(export, settings, precision, keep_float)
+
+    while fold_batch_norms(module, export := exported({})):
+        pass
+    opened, places = _opened(placed(export), lambda opened: placed(exported(opened)))
     for call in places.hiding:
         warnings.warn(f"`quantize` rounds inside {call.site.path}, and this cannot.", stacklevel=2)
 
     _calibrate(module, opened, places.observers, itertools.chain([first], stream))
     simulation = Simulation(module, opened)
-    plan = places.plan()
-    for name, operands in places.operands(plan).items():
+    for encoding, operands in places.quantizers():
         label = f"{operands[0].call.site.path}_{operands[0].position}"
-        simulation._add(label, plan.encodings[name], operands)
+        simulation._add(label, encoding, operands)
     return simulation
 
 
-class _Places:
-    """The operands that stand for the tensors which `quantize` would round."""
-
-    def __init__(
-        self,
-        export: Correspondence,
-        precision: Precision,
-        keep_float: Sequence[str],
-        settings: Settings,
-    ) -> None:
-        self._export, placement = export, export.placement
-        self._planner = Planner(export.model, placement, settings)
-        groups = [each for each in placement.computing if each.layer or precision.activations]
-        self._precisions = dict.fromkeys(_not_kept(groups, export, keep_float), precision)
-        self._reads: dict[str, list[Operand]] = defaultdict(list)
-        for call in export.calls.values():
-            for position, name in call.reads.items():
-                self._reads[name].append(Operand(call, position))
-        self._constants: dict[str, Operand] = {}
-        self._transposed: set[str] = set()
-        self._unobserved: set[ir.Value] = set()
-        # The calls that have such a tensor inside them.
-        self.hiding: list[Call] = []
-        self.observers: dict[Operand, RangeObserver] = {}
-        for group in self._precisions:
-            self._find_constants(group)
-        for root, observer in self._planner.observers(self._precisions).items():
-            copies = [root, *(x for x, source in placement.roots.items() if source is root)]
-            if operand := next((x for each in copies for x in self._reads[name_of(each)]), None):
-                self.observers[operand] = observer
-            else:
-                self._unobserved.add(root)
-                self._hide_in(export.calls_of(root.producer())[:1])
-
-    def _hide_in(self, calls: list[Call]) -> None:
-        self.hiding += [call for call in calls if call not in self.hiding]
-
-    def _find_constants(self, group: Group) -> None:
-        calls = [call for node in group.nodes for call in self._export.calls_of(node)]
-        operands = [Operand(call, position) for call in calls for position in call.constants]
-        arrays = {each: each.example.detach().cpu().numpy() for each in operands}
-        layer = group.layer
-        for value in filter(None, (*group.constants, layer and layer.bias)):
-            for operand, array in arrays.items():
-                if np.array_equal(array, array_of(value)):
-                    self._constants.setdefault(name_of(value), operand)
-        if layer is None:
-            return
-        # The graph's weights may be transposed, or have a scale folded in that the module applies
-        # later. The grid is chosen for the operand as it is, in the graph's layout.
-        stored = array_of(layer.weights)
-        layouts = [
-            (operand, array.T if is_transposed else array, is_transposed)
-            for operand, array in arrays.items()
-            for is_transposed in ([False, True] if array.ndim == 2 else [False])
-        ]
-        if fitting := [each for each in layouts if each[1].shape == stored.shape]:
-            operand, array, is_transposed = max(fitting, key=lambda x: _likeness(x[1], stored))
-            assign(layer.weights, array)
-            self._constants[name_of(layer.weights)] = operand
-            self._transposed.update([name_of(layer.weights)] if is_transposed else [])
-        elif not any(call.site.function == "batch_norm" for call in calls):
-            # A batch norm becomes a convolution with one weight to a scale, which loses nothing.
-            self._hide_in(calls[:1])
-
-    def plan(self) -> Plan:
-        """With each encoding in the layout of its operand."""
-        plan = self._planner.plan(self._precisions)
-        for name in self._transposed:
-            plan.encodings[name] = plan.encodings[name].transposed()
-        return plan
-
-    def operands(self, plan: Plan) -> dict[str, list[Operand]]:
-        """Those to round, by the name of their encoding."""
-        found = {name: [x] for name, x in self._constants.items() if name in plan.encodings}
-        nodes = {node.name: node for node in self._export.model.graph}
-        for value, root in self._export.placement.roots.items():
-            name = name_of(value)
-            if name not in plan.encodings or root in self._unobserved:
-                continue
-            operands = [each for each in self._reads[name] if not each.call.passes_on]
-            if (readers := plan.readers.get(name)) is not None:
-                calls = [x for each in readers for x in self._export.calls_of(nodes.get(each))]
-                sites = {call.site for call in calls} | ({RETURN} if "" in readers else set())
-                operands = [each for each in operands if each.call.site in sites]
-            if operands:
-                found[name] = _before_dropout(operands, self._reads[name])
-        return found
-
-
-def _likeness(a: Array, b: Array) -> float:
-    """The cosine between the magnitudes, which a negative scale leaves as it is."""
-    return float(np.vdot(np.abs(a), np.abs(b)) / (np.linalg.norm(a) * np.linalg.norm(b) or 1))
-
-
-def _before_dropout(chosen: list[Operand], reads: list[Operand]) -> list[Operand]:
-    """Round before the calls that leave no node. In training, dropout scales past the range."""
-    for operand in reversed(reads):
-        readers = operand.call.readers
-        if operand.call.passes_on and readers and all(each in chosen for each in readers):
-            chosen = [operand, *(each for each in chosen if each not in readers)]
-    return chosen
-
-
-def _not_kept(groups: list[Group], export: Correspondence, patterns: Sequence[str]) -> list[Group]:
-    if not groups:
-        raise ModelError("the module has nothing to quantize: no layer of it computes in float32")
-    sites = {group: [call.site for call in export.calls_of(group.nodes[0])] for group in groups}
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        kept = [
-            group
-            for group, own in sites.items()
-            if any(fnmatch.fnmatchcase(f"{site.path}.", f"{pattern}.*") for site in own)
-        ]
-        if not kept:
-            paths = (site.module or site.path for own in sites.values() for site in own)
-            names = ", ".join(dict.fromkeys(paths))
-            raise ModelError(f"keep_float={pattern!r} matches nothing. The candidates are {names}.")
-        groups = [group for group in groups if group not in kept]
-    return groups
+def _opened(places: Places, place_with: Callable[[Opened], Places]) -> tuple[Opened, Places]:
+    """Open the calls that hide a quantizer, where their parts get just those that the whole got."""
+    opened: Opened = {}
+    refused: set[str] = set()
+    while hiding := [call for call in places.hiding if call.site.function not in refused]:
+        function, more = hiding[0].site.function, dict(opened)
+        for call in hiding:
+            if call.site.function == function:
+                more |= opening(call.site, call.invocation)
+        if len(more) > len(opened) and (trial := place_with(more)).count == places.count:
+            opened, places = more, trial
+        else:
+            refused.add(function)
+    return opened, places
 
 
 def _calibrate(

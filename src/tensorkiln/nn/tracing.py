@@ -29,8 +29,10 @@ _LIBRARIES = {"torch", "tensorkiln", *sys.stdlib_module_names}
 # From each augmented assignment, such as +=, to its plain operator.
 AUGMENTED = {
     getattr(operator, f"__i{name}__"): getattr(operator, f"__{name}__")
-    for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
-    + ("and", "or", "xor", "lshift", "rshift")
+    for name in (
+        *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"),
+        *("and", "or", "xor", "lshift", "rshift"),
+    )
 }
 
 

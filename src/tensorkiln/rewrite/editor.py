@@ -13,6 +13,8 @@ from tensorkiln.graph.building import make_node, remove_unused_constants, values
 from tensorkiln.graph.signatures import is_tiny, subgraphs
 from tensorkiln.rewrite.builder import detach
 
+_REPLACEMENT = "replacement"
+
 
 class Editor:
     """Keeps names unique, the outputs' names as they are, and the nodes in a runnable order."""
@@ -79,6 +81,7 @@ class Editor:
             self.insert([identity], before=producer)
             self.facts.visit(identity)
             new = identity.outputs[0]
+        old.meta[_REPLACEMENT] = new
         if old.is_graph_output() or (is_new and not new.is_graph_output()):
             new.name, new.type, new.shape = old.name, old.type, old.shape
             new.doc_string = old.doc_string
@@ -127,6 +130,13 @@ class Editor:
                 if value.const_value is not None:
                     value.const_value = _renameable(value.const_value)
                 value.name = self._fresh(value.name)
+
+
+def successor(value: ir.Value) -> ir.Value:
+    """The value that has taken this one's place, or else itself."""
+    while _REPLACEMENT in value.meta:
+        value = value.meta[_REPLACEMENT]
+    return value
 
 
 def can_become_output(value: ir.Value, graph: ir.Graph | None) -> bool:

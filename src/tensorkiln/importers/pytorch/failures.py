@@ -19,7 +19,8 @@ from tensorkiln.errors import UnsupportedError
 _FRAME = re.compile(
     r'File "(?P<file>[^"]+)", line (?P<line>\d+), in .*(?:\n(?!\s*File ")\s*(?P<code>.+))?'
 )
-_NOT_THE_USERS = (*(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__)), "<eval")
+_PACKAGES = Path(torch.__file__).parent, Path(__file__).parents[2]
+_NOT_THE_USERS = (*(f"{folder}{os.sep}" for folder in _PACKAGES), "<eval")
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 # The frames beyond these are the caller's, not the module's.
 _ENTRIES = {str(Path(__file__).with_name(name)) for name in ("capture.py", "walking.py")}

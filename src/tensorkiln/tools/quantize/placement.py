@@ -134,8 +134,11 @@ def moves_codes(node: ir.Node) -> bool:
 
 def _joins(node: ir.Node) -> bool:
     """Whether all of its inputs are data, and none a setting."""
-    is_elementwise = has_trait(node, Trait.BROADCASTS) and has_trait(node, Trait.ARITHMETIC)
-    return is_elementwise or kind_of(node) in ("Concat", "MatMul")
+    return _is_elementwise(node) or kind_of(node) in ("Concat", "MatMul")
+
+
+def _is_elementwise(node: ir.Node) -> bool:
+    return has_trait(node, Trait.BROADCASTS) and has_trait(node, Trait.ARITHMETIC)
 
 
 def _is_light(node: ir.Node) -> bool:
@@ -157,9 +160,14 @@ def _is_light(node: ir.Node) -> bool:
 
 
 def _fuses(first: ir.Node, after: ir.Node) -> bool:
-    if first.op_type == "Sigmoid":
-        # x * sigmoid(x) is one function of x.
-        return kind_of(after) == "Mul" and first.inputs[0] in after.inputs
+    """Whether the two run as one integer kernel, with no quantizer between them."""
+    others = [x for x in after.inputs if x is not None and x is not first.outputs[0]]
+    if has_trait(first, Trait.TABLE | Trait.CLAMP) and not kind_of(first).endswith("Softmax"):
+        # x * sigmoid(x) and x - clip(x) are each one function of x.
+        return _is_elementwise(after) and others == [first.inputs[0]]
+    if has_trait(first, Trait.ARITHMETIC) and kind_of(after) == "Mul":
+        # A constant factor becomes a part of the requantization.
+        return len(others) == 1 and is_constant(others[0]) and array_of(others[0]).size == 1
     takes_clamp = has_trait(first, Trait.PRODUCT | Trait.ARITHMETIC)
     return takes_clamp and has_trait(after, Trait.CLAMP) and _is_light(after)
 
