@@ -1,4 +1,4 @@
-"""`simulate` and `quantize` round the same tensors to the same grids, around each standard layer."""
+"""`simulate` and `quantize` round the same tensors to the same grids, for each standard layer."""
 
 import numpy as np
 import pytest
@@ -27,11 +27,6 @@ def first_result(layer, count=1):
     return Calling(lambda x, layer: layer(*[x] * count)[0], layer)
 
 
-def written_through_a_view(x):
-    x[:, :2].relu_()
-    return x
-
-
 def residual_in_place(x, conv):
     y = conv(x)
     y += x
@@ -47,9 +42,10 @@ def swept(shape, text, **others):
 LAYERS = {
     **swept(
         HW,
-        """ReLU(); ReLU(True); ReLU6(); LeakyReLU(); PReLU(); RReLU(); ELU(); CELU(); SELU(); GELU();
-        GELU('tanh'); SiLU(); SiLU(True); Mish(); Sigmoid(); LogSigmoid(); Tanh(); Tanhshrink();
-        Hardtanh(); Hardsigmoid(); Hardswish(); Hardshrink(); Softshrink(); Softplus(); Softsign();
+        """ReLU(); ReLU(True); ReLU6(); LeakyReLU(); PReLU(); RReLU(); ELU(); CELU(); SELU();
+        GELU(); GELU('tanh'); SiLU(); SiLU(True); Mish(); Sigmoid(); LogSigmoid(); Tanh();
+        Tanhshrink(); Hardtanh(); Hardsigmoid(); Hardswish(); Hardshrink(); Softshrink();
+        Softplus(); Softsign();
         Threshold(0.1, 0.5); GLU(1); Softmax(1); Softmin(1); Softmax2d(); LogSoftmax(1); Identity();
         Dropout(); Dropout2d(); AlphaDropout(); BatchNorm2d(4); InstanceNorm2d(4); GroupNorm(2, 4);
         Sequential(ReLU(), BatchNorm2d(4)); LayerNorm(6); RMSNorm(6); LocalResponseNorm(2);
@@ -59,14 +55,14 @@ LAYERS = {
         AdaptiveAvgPool2d(3); AdaptiveAvgPool2d(4); AdaptiveMaxPool2d(1); AdaptiveMaxPool2d(4);
         Upsample(scale_factor=2); UpsamplingBilinear2d(scale_factor=2); PixelShuffle(2);
         PixelUnshuffle(2); ChannelShuffle(2); Flatten(); Unfold(2);
-        Sequential(Unfold(2), Fold(6, 2)); Conv2d(4, 4, 3, groups=4); Conv2d(4, 4, 2, padding='same');
+        Sequential(Unfold(2), Fold(6, 2)); Conv2d(4, 4, 3, groups=4);
+        Conv2d(4, 4, 2, padding='same');
         Conv2d(4, 4, 3, padding=1, padding_mode='reflect'); ConvTranspose2d(4, 6, 2, 2, groups=2);
         Linear(6, 6)""",
         scaled=lambda: Calling(lambda x: (1 - x) * 0.5),
         layer_scale=lambda: Calling(lambda x, p: x * p.weight[:, None, None], nn.PReLU(4)),
         gated=lambda: Calling(lambda x: x * x.mean((2, 3), keepdim=True).sigmoid()),
         joined=lambda: Calling(lambda x: torch.cat([x, F.relu(x)], 1)),
-        written_through_a_view=lambda: Calling(written_through_a_view),
         residual_in_place=lambda: Calling(residual_in_place, nn.Conv2d(4, 4, 1)),
         weight_norm=lambda: nn.utils.parametrizations.weight_norm(nn.Conv2d(4, 4, 1)),
     ),
@@ -81,6 +77,8 @@ LAYERS = {
         "Linear(8, 8, False); BatchNorm1d(8); Unflatten(1, (2, 4)); RNNCell(8, 8); GRUCell(8, 8)",
         LSTMCell=lambda: first_result(nn.LSTMCell(8, 8)),
         twice=lambda: Calling(lambda x, layer: layer(layer(x).relu()), nn.Linear(8, 8)),
+        square=lambda: Calling(lambda x, layer: x @ layer.weight, nn.Linear(8, 8)),
+        repeated=lambda: Calling(lambda x: x.tanh() * x.tanh().sigmoid()),
     ),
     **swept(
         T,
@@ -91,8 +89,8 @@ LAYERS = {
         GRU=lambda: first_result(nn.GRU(8, 8)),
     ),
 }
-QUICK = {"ReflectionPad2d(1)", "GLU(1)", "BatchNorm2d(4)", "MultiheadAttention", "LSTMCell"}
-QUICK |= {"written_through_a_view", "residual_in_place", "Linear(6, 6)"}
+QUICK = {"ReflectionPad2d(1)", "GLU(1)", "Sequential(ReLU(), BatchNorm2d(4))", "Softshrink()"}
+QUICK |= {"RMSNorm(6)", "MultiheadAttention", "residual_in_place", "layer_scale"}
 
 
 def product_for(shape):
@@ -114,7 +112,7 @@ def grids(model):
 @pytest.mark.parametrize(
     "name", [pytest.param(x, marks=[] if x in QUICK else pytest.mark.slow) for x in LAYERS]
 )
-@pytest.mark.filterwarnings("error:`quantize` rounds inside")
+@pytest.mark.filterwarnings("error:`quantize` rounds a tensor")
 def test_between_two_products(name, monkeypatch):
     monkeypatch.setattr(
         "tensorkiln.tools.quantize.running.Runner.compiled",

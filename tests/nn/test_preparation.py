@@ -132,3 +132,76 @@ def test_a_prepared_module_can_be_simulated():
     direct, by_steps = nn.simulate(original, x), nn.simulate(nn.prepare(original), x)
     torch.testing.assert_close(direct(x), by_steps(x), rtol=0, atol=0)
     assert not torch.equal(direct(x)["z"], original(x)["z"])
+
+
+def aliased(x):
+    y = z = x * 2
+    y += 1
+    y *= x
+    y -= 3
+    return z * y
+
+
+def through_a_view(x):
+    y = x + 1
+    row = y[0]
+    row /= 4
+    transposed = y.T
+    transposed += 1
+    return y
+
+
+def sizes_are_no_aliases(x):
+    rows = before = x.size(0)
+    rows += 1
+    return x * rows + before
+
+
+def keeps_its_type(x):
+    y = x.half()
+    y += x
+    return y
+
+
+def asks_for_types(x):
+    y = x * 2 if isinstance(x, torch.Tensor) else x
+    return y[0] if isinstance(y, tuple) or not torch.is_tensor(y) else y
+
+
+def module_of(function):
+    return type("Net", (torch.nn.Module,), {"forward": lambda self, x: function(x)})()
+
+
+@pytest.mark.parametrize(
+    "function", [aliased, through_a_view, sizes_are_no_aliases, keeps_its_type, asks_for_types]
+)
+def test_python_means_what_it_means_without_tracing(function):
+    x = torch.randn(3, 3)
+    prepared = nn.prepare(module_of(function))
+    for each in (prepared, nn.prepare(prepared)):
+        torch.testing.assert_close(each(x), function(x), rtol=0, atol=0)
+
+
+def test_a_wrong_guess_of_a_type_is_found():
+    with pytest.raises(tk.ModelError, match="tests the type of a tuple"):
+        nn.prepare(module_of(lambda x: x if isinstance(x.split(1), tuple) else -x))(sample())
+    with pytest.raises(tk.ModelError, match="no longer computes what it did"):
+        nn.prepare(module_of(lambda x: x if type(x) is torch.Tensor else -x), sample())
+
+
+class Remembering(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.last = None
+
+    def forward(self, x):
+        self.last = x if self.last is None else x + self.last
+        return self.last
+
+
+def test_a_state_in_an_attribute_is_never_frozen():
+    with pytest.raises(tk.ModelError, match=r"assigns to self\.last"):
+        nn.prepare(Remembering())
+    with pytest.warns(match=r"assigns to self\.last"):
+        prepared = nn.prepare(torch.nn.Sequential(Remembering()), torch.ones(1))
+    assert [prepared(torch.ones(1)).item() for _ in range(3)] == [1, 2, 3]

@@ -1,4 +1,5 @@
 import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -161,42 +162,94 @@ def test_batch_norms_fold_into_any_layer(layer, shape):
 
 
 def test_layers_can_be_kept_in_float():
-    assert any(name.startswith("stem") for name in quantizers(nn.simulate(Network(), images())))
-    simulated = nn.simulate(Network(), images(), keep_float=["st*", "head"])
-    assert not any(name.startswith(("stem", "head", "x_")) for name in quantizers(simulated))
+    def rounded_calls(**options):
+        names = nn.simulate(Network(), images(), **options).quantizers
+        return {name.partition("_")[0] for name in names if name.endswith("_1")}
+
+    assert rounded_calls() == {"stem", "inner", "side", "head"}
+    assert rounded_calls(keep_float=["st*", "head"]) == {"inner", "side"}
 
 
 class Branching(torch.nn.Module):
+    """`torch.fx` could trace none of this."""
+
     def __init__(self):
         super().__init__()
-        self.layer = torch.nn.Linear(8, 8)
+        self.first, self.second = torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)
 
+    def forward(self, x, scale=1.0):
+        if self.training:
+            x = x + torch.zeros_like(x)
+        y = alias = self.first(x * 2 if isinstance(x, torch.Tensor) else x)
+        y += x.tanh()
+        return self.second(F.glu(alias.repeat(1, 2)) if x.dim() == 2 else alias) * scale
+
+
+def test_the_modules_own_code_runs_at_any_size_and_in_either_mode():
+    network, x = Branching().eval(), torch.randn(64, 8)
+    simulated = nn.simulate(network, [x[:1], x])
+    want = simulated(x)
+    assert 1e-3 < noise(want, network(x)) < 0.05
+    assert noise(simulated.train()(x[:7]), want[:7]) < 1e-5
+    simulated(x).sum().backward()
+    assert all(each.grad.any() for each in simulated.parameters())
+    restored = pickle.loads(pickle.dumps(copy.deepcopy(simulated)))
+    exported = tk.export(restored, (x,), dynamic_shapes={"x": {0: "batch"}})
+    assert noise(tk.evaluate(exported, {"x": x[:5].numpy()}).popitem()[1], want[:5]) < 1e-3
+
+
+def test_dropout_scales_after_the_rounding_so_that_training_clips_nothing():
+    layers = torch.nn.Linear(1, 1), torch.nn.Dropout(0.9), torch.nn.Linear(1, 1, bias=False)
+    network, x = torch.nn.Sequential(*layers), torch.ones(4000, 1)
+    trained = nn.simulate(network, x)(x).mean()
+    assert trained.item() == pytest.approx(network.eval()(x).mean().item(), rel=0.2)
+
+
+class WritesThroughAView(Branching):
     def forward(self, x):
-        return self.layer(x) if x.dim() == 4 else x
+        y = self.first(x)
+        y[:, :4].relu_()
+        return self.second(y)
 
 
-def test_the_layers_of_untraceable_code_are_quantized_too():
-    network, x = Branching(), images()
-    with pytest.warns(match="Only its layers with weights are quantized"):
+def test_a_change_through_a_view_is_kept_and_a_missing_quantizer_is_named():
+    network, x = WritesThroughAView(), torch.randn(64, 8)
+    with pytest.warns(match="rounds a tensor inside or just before second.linear"):
         simulated = nn.simulate(network, x)
-    assert len(quantizers(simulated)) == 3
     assert 1e-3 < noise(simulated(x), network(x)) < 0.03
-    assert (
-        noise(tk.evaluate(tk.export(simulated, (x,)), {"x": x.numpy()}).popitem()[1], simulated(x))
-        < 1e-5
-    )
 
 
-class Mistraced(Branching):
+class Accumulating(Branching):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.ones(1, 8))
+
     def forward(self, x):
-        return self.layer(x * 2 if isinstance(x, torch.Tensor) else x)
+        self.total += x
+        return self.second(self.total)
+
+
+def test_a_state_is_calibrated_as_it_runs_and_starts_at_its_first_value():
+    network, steps = Accumulating(), torch.rand(20, 1, 8)
+    simulated = nn.simulate(network, list(steps), calibration="minmax")
+    assert torch.equal(simulated.total, network.total) and network.total.eq(1).all()
+    compiled = tk.compile(simulated, args=(steps[0],))
+    for x in steps:
+        want = simulated(x)
+        assert noise(compiled(x.numpy()), want) < 0.01
+    assert noise(want, network(steps.sum(0))) < 0.03
+
+
+class Undecided(Branching):
+    def forward(self, x):
+        return self.first(x) if x.sum() > 0 else x
 
 
 @pytest.mark.parametrize(
     ("network", "batches", "options", "complaint"),
     [
         (Network(), [], {}, "no batches"),
-        (Network(), [images(), images() * np.nan], {}, "x holds NaN"),
+        (Network(), [images(), images() * np.nan], {}, "input of stem.conv2d holds NaN"),
         (Network(), [{"image": images()}], {}, r"does not fit forward\(x\)"),
         (Network(), [images()], {"weights": "int3"}, "one of int8, int4"),
         (
@@ -207,7 +260,7 @@ class Mistraced(Branching):
         ),
         (torch.nn.LayerNorm(8), [images()], {}, "nothing to quantize"),
         (nn.FakeQuantizer(Encoding.of_range(0, 1, INT4)), [images()], {}, "simulated already"),
-        (Mistraced(), [images()], {}, "no longer computes what it did"),
+        (Undecided(), [images()], {}, "branches on the values of a tensor"),
     ],
 )
 def test_mistakes_are_explained(network, batches, options, complaint):

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.utils import _pytree as pytree
 
+from tensorkiln.dtypes import Array
 from tensorkiln.graph.normalize import remove_dead_nodes
 from tensorkiln.graph.signatures import subgraphs
 from tensorkiln.importers import pytorch
@@ -25,7 +26,7 @@ from tensorkiln.nn.batches import copied_arguments, inference_copy
 from tensorkiln.nn.interception import RETURN, Invocation, Opened, Site, intercept
 from tensorkiln.rewrite.editor import successor
 from tensorkiln.tools.quantize import preparation
-from tensorkiln.tools.quantize.graphs import kind_of, name_of, values_by_name
+from tensorkiln.tools.quantize.graphs import array_of, is_constant, kind_of, name_of, values_by_name
 from tensorkiln.tools.quantize.settings import Settings
 
 _PROBES = "probed_tensors"
@@ -43,8 +44,8 @@ class Call:
     # The graph's names for the float32 operands that depend on an input, and for the results.
     reads: dict[int, str] = field(default_factory=dict)
     results: list[str] = field(default_factory=list)
-    # The positions of the other float32 operands.
-    constants: list[int] = field(default_factory=list)
+    # The other float32 operands.
+    constants: dict[int, Array] = field(default_factory=dict)
 
     @property
     def passes_on(self) -> bool:
@@ -77,14 +78,18 @@ class Correspondence:
         values = _without_probes(self.model.graph, len(probes))
         varying = _dependent_on_inputs(self.model.graph)
         remove_dead_nodes(self.model.graph)
+        # Rewriting may give the graph's constants other elements.
+        arrays = {value: array_of(value) for value in values if is_constant(value)}
         self.placement = preparation.prepare(self.model, settings)
         for (call, position), value in zip(probes, values, strict=True):
             if position is None:
                 call.results.append(name_of(successor(value)))
             elif value in varying:
                 call.reads[position] = name_of(successor(value))
+            elif value in arrays:
+                call.constants[position] = arrays[value]
             else:
-                call.constants.append(position)
+                call.constants[position] = Operand(call, position).example.numpy(force=True)
         self._left = values_by_name(self.model.graph)
         self._producers: dict[str, Call] = {}
         self._reads: dict[str, list[Operand]] = {}

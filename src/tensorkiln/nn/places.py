@@ -77,8 +77,7 @@ class Places:
 
     def _find_constants(self, group: Group) -> None:
         calls = [call for node in group.nodes for call in self._export.calls_of(node)]
-        operands = [Operand(call, position) for call in calls for position in call.constants]
-        arrays = {each: each.example.detach().cpu().numpy() for each in operands}
+        arrays = {Operand(call, n): x for call in calls for n, x in call.constants.items()}
         bias = group.layer.bias if group.layer else None
         # A Python number needs no quantizer: the grid of one value holds it exactly.
         for value in filter(None, (*group.constants, bias)):
@@ -92,7 +91,7 @@ class Places:
             self._hide_in(calls)
 
     def _find_weights(self, layer: Layer, arrays: Mapping[Operand, Array]) -> bool:
-        """The graph's may be transposed, or have a scale folded in that the module applies later."""
+        """The graph's may be transposed, or include a scale that the module applies later."""
         stored = array_of(layer.weights)
         layouts = {(operand, False): array for operand, array in arrays.items()}
         layouts |= {(operand, True): x.T for operand, x in arrays.items() if x.ndim == 2}

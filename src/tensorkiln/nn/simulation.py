@@ -34,6 +34,11 @@ from tensorkiln.tools.quantize.encoding import INTEGER_TYPES, Encoding
 from tensorkiln.tools.quantize.observers import RangeObserver
 from tensorkiln.tools.quantize.settings import Precision, Settings
 
+_UNREACHED = (
+    "`quantize` rounds a tensor inside or just before {}, which the simulation leaves in float. "
+    "Write that step with simpler functions, and with no change in place."
+)
+
 
 class _Rounding(NamedTuple):
     position: int
@@ -139,7 +144,7 @@ def simulate(
         pass
     opened, places = _opened(placed(export), lambda opened: placed(exported(opened)))
     for call in places.hiding:
-        warnings.warn(f"`quantize` rounds inside {call.site.path}, and this cannot.", stacklevel=2)
+        warnings.warn(_UNREACHED.format(call.site.path), stacklevel=2)
 
     _calibrate(module, opened, places.observers, itertools.chain([first], stream))
     simulation = Simulation(module, opened)
