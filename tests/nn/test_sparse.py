@@ -63,8 +63,17 @@ def test_the_grid_is_taken_from_the_example_if_none_is_given():
     same(model(torch.tensor(indices), torch.tensor(features)), want)
     exported = tk.export(model, (indices, features))
     kinds = [(each.domain, each.op_type, len(each.output)) for each in exported.graph.node]
-    assert kinds == [("spconv", "SparseConvolution", 1), ("spconv", "ScatterDense", 1)]
-    same(tk.compile(exported)(indices, features), want)
+    assert [x for x in kinds if x[0]] == [
+        ("spconv", "SparseConvolution", 1),
+        ("spconv", "ScatterDense", 1),
+    ]
+    compiled = tk.compile(exported)
+    same(compiled(indices, features), want)
+    # The module would give these a smaller result, and the next a larger one.
+    with pytest.raises(tk.InputError, match="spatial_shape= and batch_size="):
+        compiled(sites(200, (*GRID[:3], GRID[3] - 1)), features)
+    with pytest.raises(tk.InputError):
+        compiled(indices + np.int32([0, 0, 0, 1]), features)
     with pytest.raises(tk.UnsupportedError, match="spatial_shape= and batch_size="):
         torch.export.export(model, (torch.tensor(indices), torch.tensor(features)))
 

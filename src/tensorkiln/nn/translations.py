@@ -11,7 +11,7 @@ from tensorkiln.importers.pytorch.calls import Result
 from tensorkiln.importers.pytorch.registry import aten
 from tensorkiln.importers.pytorch.values import Size, Value, cut, is_fixed, op, refuse
 from tensorkiln.importers.spconv import DOMAIN
-from tensorkiln.nn import detection, quantizers, sparse_functions
+from tensorkiln.nn import detection, quantizers, sparse
 from tensorkiln.tools.quantize.encoding import INTEGER_TYPES, Encoding
 
 # The opset from which QuantizeLinear has types of 4 and 16 bits, and blocks.
@@ -47,8 +47,8 @@ def non_max_suppression(
 
 
 @aten(
-    sparse_functions.sparse_convolution.name,
-    sparse_functions.sparse_convolution_to_dense.name,
+    sparse.sparse_convolution.name,
+    sparse.sparse_convolution_to_dense.name,
     folds=False,
     may_be_empty=True,
 )
@@ -90,7 +90,7 @@ def sparse_convolution(
     )
 
 
-@aten(sparse_functions.scatter_dense.name, folds=False)
+@aten(sparse.scatter_dense.name, folds=False)
 def scatter_dense(indices: Value | None, x: Value, grid: Sequence[Size]) -> Any:
     shape = [grid[0], x.size(1), *grid[1:]]
     return op.custom(

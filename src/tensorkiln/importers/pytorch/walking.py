@@ -85,7 +85,9 @@ class Walker:
             return None
         if isinstance(target, OpOverload) and _ASSERTIONS.match(target._schema.name):
             if not _only_serves_tracing(node):
-                self._assert(calls.by_name(target, args, kwargs))
+                # Other messages are PyTorch's own, and name its symbols.
+                message = args[1] if target is torch.ops.aten._assert_async.msg else None
+                self._assert(calls.by_name(target, args, kwargs), message)
             return None
         if (number := sizes.known_number(expected)) is not None:
             return number
@@ -98,14 +100,14 @@ class Walker:
             made = sizes.translate(target, args, examples[0], expected)
         return self._conformed(made, expected)
 
-    def _assert(self, arguments: Mapping[str, Any]) -> None:
+    def _assert(self, arguments: Mapping[str, Any], message: str | None) -> None:
         subject = tensors.as_value(next(iter(arguments.values())))
         if "min" in arguments:
             lo, hi = arguments["min"], arguments["max"]
             subject = (subject >= (-END if lo is None else lo)) & (
                 subject <= (END if hi is None else hi)
             )
-        self.builder.require(subject, "an assertion", self._line)
+        self.builder.require(subject, message or "an assertion", self._line)
 
     def _operator(self, target: OpOverload, given: Any, examples: Any, expected: Any) -> Any:
         entry = registry.lookup(target._schema.name, target._schema.overload_name)
