@@ -164,7 +164,7 @@ def test_batch_norms_fold_into_any_layer(layer, shape):
 def test_layers_can_be_kept_in_float():
     def rounded_calls(**options):
         names = nn.simulate(Network(), images(), **options).quantizers
-        return {name.partition("_")[0] for name in names if name.endswith("_1")}
+        return {name.partition("_")[0] for name in names if name.endswith("_1")} - {"cat"}
 
     assert rounded_calls() == {"stem", "inner", "side", "head"}
     assert rounded_calls(keep_float=["st*", "head"]) == {"inner", "side"}

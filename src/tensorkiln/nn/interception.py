@@ -40,7 +40,8 @@ class Site(NamedTuple):
 
     @property
     def path(self) -> str:
-        return f"{self.module}.{self.function}".lstrip(".")
+        """The call as the user's code has it."""
+        return self.within.path if self.within else f"{self.module}.{self.function}".lstrip(".")
 
 
 # The module's results pass through the handler too, as the operands of this call.
