@@ -19,6 +19,7 @@ from tensorkiln.errors import InputError, ModelError
 from tensorkiln.files import refuse_overwriting
 from tensorkiln.graph import reference
 from tensorkiln.importers import ModelSource, load_model, pytorch
+from tensorkiln.importers.states import first_values
 from tensorkiln.lower.bindings import Bindings, Extent
 from tensorkiln.rewrite.output import data_file, is_too_large, save
 from tensorkiln.runtime import Model
@@ -273,8 +274,12 @@ def load(folder: str | os.PathLike[str]) -> Model:
 def evaluate(
     model: ModelSource, inputs: Mapping[str, Any], keep: Sequence[str] = ()
 ) -> dict[str, Any]:
-    """Run a model with NumPy alone. `keep` names inner values to return after the outputs."""
-    return reference.evaluate(load_model(model), inputs, keep)
+    """Run a model with NumPy alone. `keep` names inner values to return after the outputs.
+
+    A state of the model's own is an input, which defaults to its first value.
+    """
+    graph = load_model(model)
+    return reference.evaluate(graph, first_values(graph, inputs) | dict(inputs), keep)
 
 
 def optimize(

@@ -1,4 +1,4 @@
-"""The whole way from a graph to a folder of C."""
+"""The pipeline from a graph to a folder of C."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class Observer:
-    """Hears of each stage as it starts, and of each assumption. `dump` receives every stage."""
+    """Callbacks for progress and notes. `dump` is a folder for the text of every stage."""
 
     progress: Callable[[str], None] = lambda stage: None
     note: Callable[[str], None] = lambda message: None

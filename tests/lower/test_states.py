@@ -191,6 +191,12 @@ def test_the_backend_runs_the_graph_as_it_is():
     assert_same(dict(zip(want, tk.backend.prepare(source).run(inputs), strict=True)), want)
 
 
+def test_the_evaluator_starts_from_the_first_values():
+    source, inputs = with_own_states(), {"x": floats(2, 8), "g": floats(2, 8, seed=1)}
+    want = onnx_runtime(source, inputs | {"h": np.tile(STARTS["h"], (2, 1))})
+    assert_same(tk.evaluate(source, inputs), want)
+
+
 def test_a_constant_overrules_an_own_state_and_a_misfit_is_refused():
     model = tk.compile(with_own_states(), consts={"h": floats(2, 8)})
     assert list(model.state) == ["g"]

@@ -9,7 +9,9 @@ import base64
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
@@ -17,6 +19,7 @@ from onnx import numpy_helper
 
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import ModelError
+from tensorkiln.graph.naming import dimension_name
 
 _KEY = "tensorkiln.states"
 _FORMAT_VERSION = 1
@@ -55,6 +58,25 @@ def recorded(model: ir.Model) -> dict[str, OwnState]:
         raise ModelError(
             f"the model's metadata {_KEY!r} is damaged or from a newer Tensorkiln. Export it again."
         ) from None
+
+
+def first_values(model: ir.Model, inputs: Mapping[str, Any]) -> dict[str, Array]:
+    """The states before the first call. A size that varies is the inputs' of its name, or 1."""
+    declared = {value.name: value.shape or () for value in model.graph.inputs}
+    sizes = {
+        dimension_name(label): size
+        for name, array in inputs.items()
+        for label, size in zip(declared.get(name, ()), getattr(array, "shape", ()), strict=False)
+    }
+    values = {}
+    for name, state in recorded(model).items():
+        if name in declared:
+            shape = state.first.shape or [
+                x if isinstance(x, int) else sizes.get(dimension_name(x) or "", 1)
+                for x in declared[name]
+            ]
+            values[name] = np.broadcast_to(state.first, shape).copy()
+    return values
 
 
 def forget(model: ir.Model) -> None:

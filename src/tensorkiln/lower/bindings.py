@@ -26,7 +26,7 @@ Extent: TypeAlias = int | tuple[int, int]
 
 @dataclass(frozen=True)
 class Bindings:
-    """What the user says about a model's inputs. `samples` holds the shapes of example values."""
+    """The user's options for a model's inputs. `samples` holds the shapes of example values."""
 
     dims: Mapping[str, Extent] = field(default_factory=dict)
     shapes: Mapping[str, Sequence[Extent]] = field(default_factory=dict)
@@ -83,7 +83,7 @@ class Binder:
         self._sizes: dict[str, Dim] = {}
         self._unbound: dict[str, None] = {}
         names = [value.name or "" for value in graph.inputs]
-        declared = [dimension_name(d) for value in graph.inputs for d in value.shape or ()]
+        declared = [self._name(d) for value in graph.inputs for d in value.shape or ()]
         require_known(bindings.dims, [name for name in declared if name], "dimension")
         require_known([*bindings.shapes, *bindings.consts], names, "input")
         for name, extent in bindings.dims.items():
@@ -99,8 +99,13 @@ class Binder:
                 "as 1..512 for each N (in Python, dims= or shapes=)."
             )
 
+    def _name(self, dimension: int | ir.SymbolicDim) -> str | None:
+        """A label such as "unk" counts as a name if the user gives it a size."""
+        label = dimension.value if isinstance(dimension, ir.SymbolicDim) else None
+        return label if label in self._bindings.dims else dimension_name(dimension)
+
     def _tensor(self, value: ir.Value) -> Tensor:
-        """For a sequence or an optional, a tensor like those that it holds."""
+        """The input's placeholder. For a sequence or an optional, that of one item."""
         name = value.name or ""
         _, sequence, declared_type = unwrapped(value.type)
         if not isinstance(declared_type, ir.TensorType):
@@ -130,7 +135,7 @@ class Binder:
         stated: Sequence[Extent] | None,
     ) -> Dim:
         dimension = declared[axis]
-        label = dimension_name(dimension) or f"{name}_dim{axis}"
+        label = self._name(dimension) or f"{name}_dim{axis}"
         if stated is not None:
             return self._bind(label, stated[axis])
         if isinstance(dimension, int) and dimension >= 0:
@@ -141,7 +146,7 @@ class Binder:
         if most is not None:
             return self._bind(label, (least, most))
         pattern = "x".join(str(d) if isinstance(d, int) and d >= 0 else "N" for d in declared)
-        option = f"--dim {label}=N" if dimension_name(dimension) else f"--shape {name}={pattern}"
+        option = f"--dim {label}=N" if self._name(dimension) else f"--shape {name}={pattern}"
         if axis > 0:
             self._unbound[option] = None
             return 1

@@ -90,7 +90,7 @@ def finish(
     states: Sequence[Port] = (),
     next_sizes: Mapping[Size, Dim] | None = None,
 ) -> Program:
-    """Close a region into a program. Each output has a name, and maybe names for its sizes."""
+    """Make a program of a region. Each output has a name, and maybe names for its sizes."""
     arguments = tuple(x if isinstance(x, Port) else Port(x.name, x, x.shape) for x in inputs)
     sizes = (size for port in (*states, *arguments) for size in port.shape)
     given = tuple(dict.fromkeys(size for size in sizes if isinstance(size, Size)))

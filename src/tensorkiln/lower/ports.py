@@ -1,4 +1,4 @@
-"""Inputs and outputs whose elements the caller holds otherwise than the arena does."""
+"""Inputs and outputs that need unpacking or checking: packed integers and strings."""
 
 from __future__ import annotations
 

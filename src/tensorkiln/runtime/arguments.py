@@ -22,7 +22,7 @@ def check_names(given: Collection[str], ports: Sequence[PortInfo]) -> None:
 
 
 def as_array(value: Any, port: PortInfo) -> Array:
-    """An array must have the input's type already; Python's own numbers take it if they can."""
+    """An array must have the input's type. Python numbers and lists are converted to it."""
     if port.max_string:
         return _as_strings(value, port)
     wanted = port.element_type.numpy
@@ -33,7 +33,9 @@ def as_array(value: Any, port: PortInfo) -> Array:
     if array.dtype != wanted:
         untyped = isinstance(value, list | tuple | int | float) and array.dtype.kind in "biuf"
         same = array.dtype.newbyteorder("=") == wanted
-        if not same and not (untyped and (port.element_type.is_float or _survives(array, wanted))):
+        if not same and not (
+            untyped and (port.element_type.is_float or _converts_exactly(array, wanted))
+        ):
             raise InputError(
                 f"the input {port.name!r} must be {port.dtype}, not {array.dtype}. "
                 f"Convert it with .astype({port.dtype!r})."
@@ -82,7 +84,7 @@ def _as_strings(value: Any, port: PortInfo) -> Array:
         raise InputError(f"in the input {port.name!r}, {error}") from None
 
 
-def _survives(array: Array, dtype: np.dtype[Any]) -> bool:
+def _converts_exactly(array: Array, dtype: np.dtype[Any]) -> bool:
     with np.errstate(invalid="ignore"):
         return bool(np.array_equal(array.astype(dtype), array))
 
@@ -90,7 +92,7 @@ def _survives(array: Array, dtype: np.dtype[Any]) -> bool:
 def bind_sizes(
     shape: tuple[int, ...], port: PortInfo, dims: dict[str, DimInfo], sizes: dict[str, int]
 ) -> None:
-    """Check an input's shape, and enter its varying sizes in `sizes`."""
+    """Check an input's shape, and record its varying sizes in `sizes`."""
     pairs = list(zip(port.shape, shape, strict=False))
     if len(shape) != len(port.shape) or any(isinstance(a, int) and a != b for a, b in pairs):
         wanted = ", ".join(map(str, port.shape))

@@ -1,4 +1,4 @@
-"""The code and the stack of a model for a bare target, which only its C compiler can tell."""
+"""The code size and stack use of a model for a bare target, measured on the built code."""
 
 from __future__ import annotations
 
@@ -24,14 +24,14 @@ _LEAVES = re.compile(r"(?:b|bx|b\.[nw]|udf\S*)\t|(?:pop|ldm|ldr).*\bpc\b[},]")
 
 @dataclass(frozen=True)
 class Footprint:
-    # All that the model puts in flash beside its weights, with what it takes from libraries.
+    # Flash for everything but the weights, library functions included.
     code_bytes: int | None = None
-    # At most. WebAssembly has a stack of its own, inside the module.
+    # An upper bound. WebAssembly has its stack inside the module.
     stack_bytes: int | None = None
 
 
 def footprint(folder: Path, manifest: Manifest) -> Footprint:
-    """It takes a compiler, but no emulator. Where there is an operating system, it is unknown."""
+    """Needs a compiler, but no emulator. Empty for a target with an operating system."""
     name, target = manifest.name, targets.resolve(manifest.target)
     if f"{name}.wasm" in manifest.files:
         embedded = manifest.weight_bytes * (manifest.weights != "file")
@@ -50,7 +50,7 @@ def footprint(folder: Path, manifest: Manifest) -> Footprint:
 
 
 def _loaded_bytes(elf: bytes) -> int:
-    """The contents of a 32-bit ELF program's segments."""
+    """The total size of a 32-bit ELF program's loaded segments."""
     (table,) = struct.unpack_from("<I", elf, 28)
     size, count = struct.unpack_from("<HH", elf, 42)
     segments = (struct.unpack_from("<5I", elf, table + size * number) for number in range(count))
@@ -58,7 +58,7 @@ def _loaded_bytes(elf: bytes) -> int:
 
 
 def deepest_stack(listing: str, entry: str) -> int:
-    """The frames along the worst chain of calls, in Thumb code as objdump lists it.
+    """The stack bytes of the deepest call chain, from objdump's listing of Thumb code.
 
     The compiler's own report would leave out the C library.
     """

@@ -26,14 +26,14 @@ from tensorkiln.runtime.platforms import SUPPORT, platform_for
 from tensorkiln.runtime.snapshot import Snapshot
 from tensorkiln.runtime.workspace import Dims
 
-# Around each argument and after the arena, to show a write outside them.
+# Guard bytes around each argument and after the arena, which reveal stray writes.
 _GAP, _FILLER = 64, 0xA5
 _LINES_OF_REPORT = 8
 
 
 @dataclass(frozen=True)
 class Reading:
-    """What a call took, in instructions on Cortex-M and else in nanoseconds."""
+    """The cost of a call, in instructions on Cortex-M and else in nanoseconds."""
 
     total: int
     # For each kernel, in a build for profiling.
@@ -56,7 +56,7 @@ class Image:
         self.files, self.manifest, self.platform = files, manifest, platform
         self.parameters = [each for each in parameters(manifest) if each.holds_data]
         self.slots, self.frame_bytes = _lay_out(self.parameters)
-        # Of the latest call.
+        # The measurements of the latest call.
         self.reading = Reading(0, [], 0)
         self.program()
 
@@ -83,7 +83,7 @@ class Image:
 
 
 def _lay_out(passed: list[Parameter]) -> tuple[list[slice], int]:
-    """Where each argument lies in the frame. None is aligned better than the interface promises."""
+    """Where each argument lies in the frame. Each has only its minimum alignment."""
     slots, end = [], 0
     for parameter in passed:
         start = end + _GAP + parameter.alignment
@@ -93,7 +93,7 @@ def _lay_out(passed: list[Parameter]) -> tuple[list[slice], int]:
 
 
 def _record_type(kernels: int) -> type[ctypes.Structure]:
-    """As in the driver."""
+    """The struct `record` of driver.c."""
     names = ("seed", "counter", "status", "stack_bytes", "total")
     fields = [*((x, ctypes.c_uint64) for x in names), ("kernels", ctypes.c_uint64 * (kernels + 1))]
     return type("Record", (ctypes.Structure,), {"_fields_": fields})
@@ -140,7 +140,7 @@ class Guest:
                 raise BrokenPipeError
         except BaseException as error:
             # An interrupt leaves half a frame in the pipe, so that too ends the process.
-            report = self._last_words(process) if isinstance(error, OSError) else None
+            report = self._crash_report(process) if isinstance(error, OSError) else None
             self._stop()
             self._process = None
             if report is None:
@@ -164,7 +164,7 @@ class Guest:
         self._stop = forks.finalize(self, functools.partial(_end, self._process, self._errors))
         return image.files.weights[:] if "weights" in manifest.context else b""
 
-    def _last_words(self, process: subprocess.Popen[bytes]) -> str:
+    def _crash_report(self, process: subprocess.Popen[bytes]) -> str:
         status, image = process.wait(), self._image
         self._errors.seek(0)
         lines = self._errors.read().decode(errors="replace").splitlines()

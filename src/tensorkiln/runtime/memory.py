@@ -58,7 +58,7 @@ class Memory:
         return values if self._was_called else {name: values[name] for name in self._given}
 
     def add_sizes(self, sizes: dict[str, int]) -> None:
-        """Complete the inputs' sizes with those of the states. One that is open is the least."""
+        """Add the states' sizes to the inputs'. A size that is still open takes its minimum."""
         for name, size in self._sizes.items():
             if sizes.setdefault(name, size) != size:
                 raise InputError(

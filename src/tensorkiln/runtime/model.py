@@ -43,13 +43,13 @@ class Model:
         self._input_names = [port.name for port in manifest.inputs]
         self._output_names = [port.name for port in manifest.outputs]
         self._input_types = [(x.element_type.numpy, tuple(x.shape)) for x in manifest.inputs]
-        self._output_types = [_room_for(port, manifest) for port in manifest.outputs]
+        self._output_types = [_output_buffer(port, manifest) for port in manifest.outputs]
         self._encodes = any(
             port.container or encoding.is_encoded(port.element_type) for port in manifest.ports
         )
         self._memory = Memory(manifest)
-        self._draws = "seed" in manifest.context
-        self._remembers = self._draws or bool(manifest.states)
+        self._is_random = "seed" in manifest.context
+        self._has_memory = self._is_random or bool(manifest.states)
         self._idle: list[Workspace | Guest] = []
         self._code: Library | Image | None = None
         forks.register(self, self._memory.lock, self._idle)
@@ -161,7 +161,7 @@ class Model:
             workspace = self._idle.pop()
         except IndexError:
             workspace = self.code.workspace()
-        call = self._call_remembering if self._remembers else self._call
+        call = self._call_with_memory if self._has_memory else self._call
         try:
             sizes = call(workspace, sizes, arrays + outputs)
         finally:
@@ -171,23 +171,23 @@ class Model:
     def _call(
         self, workspace: Workspace | Guest, sizes: dict[str, int], arrays: list[Array]
     ) -> dict[str, int]:
-        """Run the C, and give all the sizes as it leaves them."""
+        """Run the C. Returns the sizes after the call."""
         dims = self._dims_type(*[sizes.get(name, 0) for name in self._dims]) if self._dims else None
         if status := workspace.run(dims, arrays):
             raise self._failure(status)
         return dict(zip(self._dims, dims, strict=True)) if dims else sizes
 
-    def _call_remembering(
+    def _call_with_memory(
         self, workspace: Workspace | Guest, sizes: dict[str, int], arrays: list[Array]
     ) -> dict[str, int]:
         memory = self._memory
         with memory.lock:
             memory.add_sizes(sizes)
-            if self._draws:
+            if self._is_random:
                 workspace.context.seed, workspace.context.counter = memory.seed, memory.counter
             sizes = self._call(workspace, sizes, memory.buffers + arrays)
             memory.keep_sizes(sizes)
-            if self._draws:
+            if self._is_random:
                 memory.counter = workspace.context.counter
         return sizes
 
@@ -214,7 +214,9 @@ class Model:
         return InputError(cause, bounds=map(Bound, error.bounds))
 
 
-def _room_for(port: PortInfo, manifest: Manifest) -> tuple[int | tuple[int, ...], np.dtype[Any]]:
+def _output_buffer(
+    port: PortInfo, manifest: Manifest
+) -> tuple[int | tuple[int, ...], np.dtype[Any]]:
     """The shape and the type of the array that an output is written to."""
     dtype = port.element_type
     if port.container:

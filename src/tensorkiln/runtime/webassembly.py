@@ -16,7 +16,7 @@ from tensorkiln.runtime.platforms import WebAssembly
 
 
 def packaged(folder: Path, manifest: Manifest) -> tuple[Path, Manifest]:
-    """All that is saved: for wasm32, a copy of the folder that also has the built module."""
+    """The folder to save. For wasm32 it is a copy that also has the built module."""
     file, target = f"{manifest.name}.wasm", targets.resolve(manifest.target)
     if target.machine != "wasm32" or file in manifest.files:
         return folder, manifest

@@ -1,4 +1,4 @@
-"""Holding a compiled model to budgets of RAM and flash."""
+"""Fitting a compiled model into budgets of RAM and flash."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _MOST_NAMES = 8
 
 @dataclass(frozen=True)
 class Fit:
-    """The nearest that a model comes to its budgets, and a message for each that it exceeds."""
+    """The build that comes closest to the budgets, and a message for each that it exceeds."""
 
     model: Model
     options: Options
@@ -43,7 +43,7 @@ def fit(source: ModelSource, options: Options, observer: Observer) -> Fit:
     if not has_budget(options):
         return Fit(model, options, [])
     built = _measured(model, observer)
-    # The planner cannot know the stack, so it may have stopped too soon.
+    # The planner does not count the stack, so a smaller plan may be needed.
     planned, stack = Costs.of(model.manifest).ram_bytes, built.stack_bytes or 0
     if goal.max_ram is not None and planned <= goal.max_ram < planned + stack:
         options = dataclasses.replace(options, goal=dataclasses.replace(goal, optimize_for="ram"))

@@ -1,4 +1,4 @@
-"""Calling a model as its graph would be called: states go in with the inputs, and come out too."""
+"""Calling a model like its graph: states are passed as inputs and returned as outputs."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def call(model: Model, values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def repeatable(model: Model, values: Mapping[str, Any]) -> Callable[[], dict[str, Any]]:
-    """A call to time. A state that grows is put back each time, since it would overflow."""
+    """A call to time. A state that grows is reset before each call, since it would overflow."""
     inputs, _ = completed(model.manifest, values)
     state = {port.name: inputs.pop(port.name) for port in model.manifest.states}
     state = {name: value for name, value in state.items() if name in values}

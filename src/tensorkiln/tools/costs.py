@@ -1,4 +1,4 @@
-"""What a compiled model takes of a device."""
+"""The memory and the work that a compiled model needs."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from tensorkiln.codegen.emit.convention import argument_bytes
 
 @dataclass(frozen=True)
 class Costs:
-    # The arena, and all that the caller passes beside it at its largest size.
+    # The arena, and the states, inputs and outputs at their largest sizes.
     ram_bytes: int
     arena_bytes: int
     weight_bytes: int

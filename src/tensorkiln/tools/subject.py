@@ -84,7 +84,8 @@ class Subject:
 
     def evaluate(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         self.observer.progress("Evaluating")
-        return reference.evaluate(load_model(self.path), self.feeds(inputs))
+        model, feeds = load_model(self.path), self.feeds(inputs)
+        return reference.evaluate(model, states.first_values(model, feeds) | feeds)
 
     def load(self) -> ir.Model:
         model = load_model(self.path)

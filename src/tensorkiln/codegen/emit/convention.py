@@ -57,7 +57,7 @@ class Parameter:
 
     @property
     def holds_data(self) -> bool:
-        """Whether it belongs to one call or one stream of calls, and not to a worker."""
+        """Whether the caller passes data in it, as in all but the arena and the context."""
         return self.role not in (Role.ARENA, Role.CONTEXT)
 
 

@@ -39,7 +39,7 @@ def _arguments(interface: Interface) -> Iterator[tuple[Tensor, tuple[str, str]]]
 
 
 class EntryPrinter:
-    """With `profile`, each kernel is followed by a call that books the time since the last."""
+    """With `profile`, each kernel is followed by a call that records its time."""
 
     def __init__(
         self,

@@ -22,7 +22,7 @@ from tensorkiln.errors import ModelError
 from tensorkiln.loops.buffers import ALIGNMENT, Scratch
 from tensorkiln.loops.program import Program
 
-# Files of about this size build side by side.
+# Sources are split at about this size, so that they compile in parallel.
 _LINES_IN_A_FILE = 1500
 
 
@@ -142,7 +142,7 @@ def _require_small_addresses(manifest: Manifest) -> None:
 
 
 def descriptions(manifest: Manifest) -> dict[str, str]:
-    """The files that list the others."""
+    """The manifest and the CMake file, which list the other files."""
     testbench = any(file.startswith("testbench/") for file in manifest.files)
     bare = resolve(manifest.target).is_bare
     cmake = render(

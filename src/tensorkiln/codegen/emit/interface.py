@@ -51,7 +51,8 @@ CONTEXT_FIELDS = {
     ),
     "seed": ContextField("uint64_t seed", "Chooses the random numbers."),
     "counter": ContextField(
-        "uint64_t counter", "Each call counts it on. The same seed and counter draw the same."
+        "uint64_t counter",
+        "Each call advances it. Equal seeds and counters give equal numbers.",
     ),
 }
 

@@ -64,7 +64,7 @@ def module_texts(manifest: Manifest) -> dict[str, str]:
 
 
 def _described(port: PortInfo, offset: int) -> dict[str, Any]:
-    """What JavaScript has no array for goes as bits or bytes, just as in C."""
+    """A type that has no typed array is passed as raw bits or bytes, as in C."""
     dtype, shape = port.element_type, port.shape
     if port.container:
         array, bits, shape = "Uint8Array", 8, [port_bytes(port)]

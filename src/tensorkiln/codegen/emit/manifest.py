@@ -80,11 +80,11 @@ class DimInfo:
     c_name: str
     min: int
     max: int
-    # Whether the caller sets it; else the call does.
+    # Whether it is a size of an input or a state, and not only of outputs.
     given: bool
     # Whether it is the size of a state, which each call changes.
     updated: bool = False
-    # Whether `net_state` gives it in the caller's stead: it changes, and no other argument has it.
+    # Whether the call reads it from `net_state`: it changes, and no other argument has it.
     in_struct: bool = False
 
 

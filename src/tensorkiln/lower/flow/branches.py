@@ -38,7 +38,7 @@ def branch(condition: Expr, then: Arm, otherwise: Arm) -> list[Value]:
     te.require(len(yes) == len(no), f"its branches have {len(yes)} and {len(no)} outputs")
     results: list[Value | Variable] = []
     for a, b in zip(yes, no, strict=True):
-        form = Form.of(a).join(Form.of(b)).seen_from_before(yes_scope.start)
+        form = Form.of(a).join(Form.of(b)).outside_scope(yes_scope.start)
         if (direct := a if a is b else _selected(condition, a, b, yes_scope.start)) is not None:
             results.append(direct)
             continue
@@ -71,7 +71,7 @@ def _only(
 
 
 def _selected(condition: Expr, a: Value, b: Value, serial: int) -> Tensor | None:
-    """Shapes that the arms compute stay symbolic, so that the sizes they give keep their bounds."""
+    """Select between two symbolic shape tensors, so that sizes read from them keep bounds."""
     if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
         return None
     if a.shape != b.shape or not a.dtype.is_integer:

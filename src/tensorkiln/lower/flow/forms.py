@@ -1,4 +1,4 @@
-"""The type of a value, made wide enough for every value that takes the same place."""
+"""Forms: the type and size ranges that cover every value of a variable."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from tensorkiln.te import Expr, Tensor
 
 
 class RankError(UnsupportedError):
-    """Tensors of different ranks would have to take the same place."""
+    """A variable would have to hold tensors of different ranks."""
 
 
 @dataclass(frozen=True)
@@ -59,10 +59,10 @@ class Form:
         items = self.items and dataclasses.replace(self.items, extents=tuple(rest))
         return dataclasses.replace(self, items=items, count=count)
 
-    def seen_from_before(self, serial: int) -> Form:
-        """Without the sizes that were defined from that serial number on."""
+    def outside_scope(self, serial: int) -> Form:
+        """The form with ranges in place of the sizes that were defined from `serial` on."""
         return self.with_extents(
-            extent if is_older(extent, serial) else _settled(span_of(extent))
+            extent if is_older(extent, serial) else _fixed_if_possible(span_of(extent))
             for extent in self.extents
         )
 
@@ -129,8 +129,9 @@ class Form:
 
 
 def is_older(extent: Extent, serial: int) -> bool:
+    """Whether all of its variables were made before that serial number."""
     return not isinstance(extent, Expr) or all(each.serial < serial for each in extent.free)
 
 
-def _settled(span: Span) -> Extent:
+def _fixed_if_possible(span: Span) -> Extent:
     return span.hi if span.lo == span.hi else span

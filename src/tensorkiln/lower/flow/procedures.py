@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 
 def splice(region: Region, procedure: Procedure, nodes: tuple[str, ...]) -> None:
-    """A procedure is one kernel, unless it holds nests: those must stay in the planner's sight."""
+    """A procedure is one kernel, unless it holds nests, which the planner must schedule."""
 
     def spliced(block: Block) -> Block:
         with region.nested_block() as written:
@@ -66,7 +66,7 @@ def _is_closed(statement: Statement) -> bool:
 
 
 def _invariants(procedure: Procedure) -> list[Tensor]:
-    """What the procedure reads, at any remove, that depends on nothing that it does."""
+    """The tensors that the procedure reads, directly or not, and that do not depend on it."""
     found: list[Tensor] = []
 
     @functools.cache

@@ -1,7 +1,7 @@
 """Loops over whole tensors.
 
-The body is traced until the forms of the carried values hold what it makes of them. A value
-starts out as itself, so one that the body only hands on stays as well known as it was.
+The body is traced to a fixed point: each round widens the forms of the carried values to cover its
+results. A value that the body passes through unchanged needs no variable, and stays as it is.
 """
 
 from __future__ import annotations
@@ -51,7 +51,7 @@ def repeat(trips: Dim, initial: Sequence[Value], body: Body) -> tuple[list[Any],
     loop = _Loop(Region.active(), trips, initial, body)
     for round_number in range(_MOST_ROUNDS + len(initial)):
         trace = loop.trace()
-        if not loop.widen(trace, patient=round_number <= len(initial) + 1):
+        if not loop.widen(trace, may_converge=round_number <= len(initial) + 1):
             return loop.write(trace)
     raise UnsupportedError("the sizes of the values that it carries cannot be bounded")
 
@@ -80,7 +80,7 @@ class _Loop:
     def trace(self) -> _Trace:
         region = self._region
         with region.inside(Scope()) as scope:
-            # As a size, so that no schedule takes it for one of its own axes.
+            # A size and not an axis, so that no schedule reorders or splits this loop.
             self._iteration = region.define("iteration", self._axis, 0, self._axis.hi)
             given = [
                 value if variable is None else variable.read(region)
@@ -89,15 +89,15 @@ class _Loop:
             mark = Mark.now(region)
             iteration = te.as_index(self._iteration)
             if not self._bounded:
-                # From memory, so that a size made of it is one that the data decides.
+                # Read from memory, so that sizes derived from it count as data-dependent.
                 iteration = region.snapshot(te.full([], iteration, INT64))[()]
             step = self._body(iteration, list(given))
         count = len(step.carried)
         te.require(count == len(given), f"its body carries {count} values, not {len(given)}")
         return _Trace(scope, mark, given, step)
 
-    def widen(self, trace: _Trace, patient: bool) -> bool:
-        """Make room for what the body gave, and say whether any was needed."""
+    def widen(self, trace: _Trace, may_converge: bool) -> bool:
+        """Widen the forms to cover the body's results. Returns whether any changed."""
         changed = False
         for number, variable in enumerate(self._variables):
             before, after = trace.given[number], trace.step.carried[number]
@@ -105,9 +105,9 @@ class _Loop:
                 continue
             first = Form.of(self._initial[number])
             old = variable.form if variable else first
-            form = old.join(Form.of(after).seen_from_before(trace.scope.start))
+            form = old.join(Form.of(after).outside_scope(trace.scope.start))
             if variable and len(old.extents) == len(form.extents):
-                form = self._extrapolated(form, old, first, (before, after), trace, patient)
+                form = self._extrapolated(form, old, first, (before, after), trace, may_converge)
             if variable is None or form != old:
                 self._variables[number], changed = Variable(form, "carried"), True
         return changed
@@ -119,11 +119,11 @@ class _Loop:
         first: Form,
         values: tuple[Value, Value],
         trace: _Trace,
-        patient: bool,
+        may_converge: bool,
     ) -> Form:
-        """Skip to the end for sizes that keep changing. Going past a bound fails in the run."""
+        """Bound a growing size by trips times growth, or else by a limit that the run checks."""
         before, after = (Form.of(value).extents for value in values)
-        moving = {size for value in trace.given for size in _own_sizes(value, trace.scope)}
+        carried_sizes = {size for value in trace.given for size in _own_sizes(value, trace.scope)}
         extents: list[Extent] = []
         columns = itertools.zip_longest(before, after, first.extents, fillvalue=0)
         for axis, (wide, was, (read, written, start)) in enumerate(
@@ -134,10 +134,10 @@ class _Loop:
                 continue
             lo, hi = 0 if wide.lo < was.lo else wide.lo, wide.hi
             if hi > was.hi:
-                growth = _steady_growth(read, written, moving)
+                growth = _steady_growth(read, written, carried_sizes)
                 if growth is not None and self._bounded:
                     hi = span_of(start).hi + te.upper(self._trips) * growth
-                elif growth is not None or not patient:
+                elif growth is not None or not may_converge:
                     hi = self._capacity(form.count is not None and axis == 0)
                     hi = max(hi, span_of(start).hi, was.lo + 1)
             extents.append(Span(lo, hi))
@@ -188,11 +188,11 @@ class _Loop:
 
 
 class _Stack:
-    """A row from each iteration. The first one sets the sizes that the body decides."""
+    """A scan output: one row per iteration. Later rows must have the first one's shape."""
 
     def __init__(self, region: Region, row: Tensor, limit: int, body: Scope) -> None:
         self._region = region
-        extents = Form.of(row).seen_from_before(body.start).extents
+        extents = Form.of(row).outside_scope(body.start).extents
         self._slot = Slot(row.dtype, [limit, *extents], "stacked")
         self._slot.declare(region)
 
@@ -215,9 +215,9 @@ def _own_sizes(value: Value, body: Scope) -> list[Extent]:
     return [size for size in Form.of(value).extents if not is_older(size, body.start)]
 
 
-def _steady_growth(read: Extent, written: Extent, moving: set[Extent]) -> int | None:
-    """The most that a size grows in one iteration, if the carried sizes have no say in that."""
+def _steady_growth(read: Extent, written: Extent, carried_sizes: set[Extent]) -> int | None:
+    """The most that a size grows in one iteration, if no carried size affects that."""
     if isinstance(read, Span) or isinstance(written, Span):
         return None
     growth = te.as_index(written - read)
-    return growth.hi if growth.free.isdisjoint(moving) else None
+    return growth.hi if growth.free.isdisjoint(carried_sizes) else None

@@ -21,7 +21,7 @@ from tensorkiln.te.tensor import Assembly, Mutable
 
 
 class Slot:
-    """Holds one tensor at a time, in a corner of `memory`, so strides stay as sizes change."""
+    """Holds one tensor at a time, at the origin of `memory`. Sizes change, and strides do not."""
 
     def __init__(
         self, dtype: DType, extents: Sequence[Extent], name: str, limit: Bound | str = Bound.SIZE

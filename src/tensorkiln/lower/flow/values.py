@@ -51,7 +51,7 @@ def zeros(shape: Sequence[Dim], dtype: DType) -> Tensor:
 
 @dataclass(frozen=True)
 class Items:
-    """What the tensors of a sequence have in common. A lower rank is made up with trailing 1s."""
+    """What the tensors of a sequence have in common. A lower rank is padded with trailing 1s."""
 
     extents: tuple[Extent, ...]
     ranks_differ: bool = False
@@ -72,8 +72,8 @@ class Items:
 class TensorList:
     """A sequence: item n lies in the corner of `data[n]`, and `shapes[n]` is its rank and sizes.
 
-    `items` is None if it is certain to be empty. `known` holds the tensors themselves for as long
-    as their number and order are known at compile time, and then `data` is never computed.
+    `items` is None if it is certain to be empty. `known` holds the tensors themselves if their
+    number and order are known at compile time, and then `data` is never computed.
     """
 
     data: Tensor
@@ -106,8 +106,8 @@ class TensorList:
         te.require(len({each.dtype for each in filled}) == 1, "the tensors must be of one type")
         items = functools.reduce(Items.join, (each.items for each in filled if each.items))
         alike = [each.fitted(items, filled[0].dtype) for each in filled]
-        data = _one_after_another([each.data for each in alike])
-        return cls(data, _one_after_another([each.shapes for each in alike]), items)
+        data = _concatenated([each.data for each in alike])
+        return cls(data, _concatenated([each.shapes for each in alike]), items)
 
     @property
     def dtype(self) -> DType:
@@ -139,7 +139,7 @@ class TensorList:
         return te.clamp(te.as_index(self.shapes[position, 1 + axis]), extent.lo, extent.hi)
 
     def fitted(self, items: Items, dtype: DType) -> TensorList:
-        """The same sequence, laid out for other items."""
+        """The same sequence, padded or cropped to the room that `items` needs."""
         room, old = room_for(items.extents), self.data.shape[1:]
         if self.items is None:
             return TensorList(zeros([0, *room], dtype), zeros([0, 1 + len(room)], INT64), items)
@@ -199,7 +199,7 @@ def _as_row(tensor: Tensor) -> Tensor:
     return te.compute([1, *tensor.shape], lambda _, *i: tensor[i])
 
 
-def _one_after_another(parts: Sequence[Tensor]) -> Tensor:
+def _concatenated(parts: Sequence[Tensor]) -> Tensor:
     if len(parts) == 1:
         return parts[0]
     *starts, end = itertools.accumulate((part.shape[0] for part in parts), initial=0)

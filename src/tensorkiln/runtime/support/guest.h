@@ -16,13 +16,13 @@ FROM_HOST(write) void guest_write(const void *bytes, size_t count);
 
 #if defined(__ARM_ARCH_PROFILE) && __ARM_ARCH_PROFILE == 'M'
 
-/* A fine counter that wraps within minutes, and a coarse one that tells how often it has. */
+/* A fine counter that wraps within minutes, and a coarse one to count the wraps. */
 typedef struct {
     uint32_t ticks, hundredths;
 } guest_time;
 
 void guest_clock(guest_time *now);
-/* The instructions between two calls of guest_clock, without their own. */
+/* The instructions between two calls of guest_clock, excluding those calls. */
 uint64_t guest_elapsed(const guest_time *start, const guest_time *end);
 
 /* The most stack that the caller's other calls used between these two. */

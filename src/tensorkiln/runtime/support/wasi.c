@@ -1,4 +1,4 @@
-/* The C library's formatting of numbers mentions standard error, and so would import these. */
+/* The C library's number formatting refers to stderr. These stubs keep its imports out. */
 #include <stdint.h>
 
 #define SYSTEM_CALL(name, ...) \

@@ -9,14 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import numpy as np
 import onnx_ir as ir
 
 from tensorkiln import builds, rewrite
 from tensorkiln.compiler import Observer, Options
 from tensorkiln.errors import ModelError, ToolchainError, UnsupportedError
 from tensorkiln.graph import reference
-from tensorkiln.graph.naming import dimension_name
 from tensorkiln.importers import states
 from tensorkiln.lower.bindings import Bindings
 from tensorkiln.tools.quantize.graphs import callers_ports, name_of, values_by_name
@@ -83,30 +81,10 @@ def _in_turn(call: _Call, model: ir.Model, keep: Sequence[str] | None) -> Run:
         carried = None
         for inputs in samples:
             if carried is None:
-                carried = _first_values(model, own, inputs)
+                carried = states.first_values(model, inputs)
             tensors = {**inputs, **carried}
             tensors |= call(tensors)
             carried = {name: tensors[state.source] for name, state in own.items()}
             yield {name: tensors[name] for name in wanted}
 
     return run
-
-
-def _first_values(
-    model: ir.Model, own: Mapping[str, states.OwnState], inputs: Mapping[str, Any]
-) -> dict[str, Any]:
-    """A size of a state that varies is that of the same name in the first call."""
-    declared = {name_of(value): value.shape or () for value in model.graph.inputs}
-    sizes = {
-        dimension_name(label): size
-        for name, array in inputs.items()
-        for label, size in zip(declared[name], np.shape(array), strict=False)
-    }
-    values = {}
-    for name, state in own.items():
-        shape = state.first.shape or [
-            x if isinstance(x, int) else sizes.get(dimension_name(x) or "", 1)
-            for x in declared[name]
-        ]
-        values[name] = np.broadcast_to(state.first, shape).copy()
-    return values
