@@ -20,9 +20,6 @@ from tensorkiln.lower import Bindings, lower
 from tensorkiln.lower.bindings import forget_overridden_sizes
 from tensorkiln.rewrite import Pattern
 
-# The planner gets the same from the parts, with no copy of the weights and in more cases.
-_LEFT_TO_THE_PLANNER = ("attention", "channel_shuffle", "fold_", "matmul_add", "softmax_cross")
-
 
 @dataclass(frozen=True)
 class Options:
@@ -66,18 +63,15 @@ def compile_graph(model: ir.Model, options: Options, folder: Path, observer: Obs
     graph.normalize(model)
     forget_overridden_sizes(model.graph, options.bindings)
     quantization = graph.boundary_quantization(model.graph)
+    exact = options.machine.exact
     patterns = rewrite.BUILT_IN if options.patterns is None else options.patterns
-    wanted = [
-        each
-        for each in patterns
-        if not each.name.startswith(_LEFT_TO_THE_PLANNER) or each not in rewrite.BUILT_IN
-    ]
-    report = rewrite.rewrite(model, wanted, exact=options.machine.exact, for_compiler=True)
+    wanted = [pattern for pattern in patterns if pattern.when_compiling]
+    report = rewrite.rewrite(model, wanted, exact=exact, for_compiler=True)
     observer.rewritten(report)
     observer.show("1-graph.txt", lambda: str(model.graph))
 
     observer.progress("Lowering the graph")
-    program = lower(model, options.bindings, observer.note, options.machine.exact)
+    program = lower(model, options.bindings, observer.note, exact)
     return compile_program(replace(program, quantization=quantization), options, folder, observer)
 
 

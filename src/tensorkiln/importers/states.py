@@ -71,11 +71,11 @@ def first_values(model: ir.Model, inputs: Mapping[str, Any]) -> dict[str, Array]
     values = {}
     for name, state in recorded(model).items():
         if name in declared:
-            shape = state.first.shape or [
+            shape = [
                 x if isinstance(x, int) else sizes.get(dimension_name(x) or "", 1)
                 for x in declared[name]
             ]
-            values[name] = np.broadcast_to(state.first, shape).copy()
+            values[name] = np.broadcast_arrays(state.first, np.empty(shape, bool))[0].copy()
     return values
 
 

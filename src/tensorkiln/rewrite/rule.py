@@ -54,6 +54,8 @@ class Pattern:
     """Whether results may differ by more than the order of a sum."""
     shares: bool = False
     """Fire even if inner values are used elsewhere, and so have to stay."""
+    when_compiling: bool = True
+    """False if only `optimize` needs it, since the planner gets the same from the parts."""
     summary: str = ""
     example: Example | None = None
     outputs: tuple[Term, ...] = field(init=False, repr=False)

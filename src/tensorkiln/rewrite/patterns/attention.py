@@ -80,6 +80,7 @@ def _filled(fill: float) -> Any:
     priority=FUSE,
     opset=23,
     changes_arithmetic=True,
+    when_compiling=False,
     example=Example(
         _attention_example,
         variants=[
@@ -190,6 +191,7 @@ def _fitted(op: Builder, mask: Operand, q: Operand, v: Operand) -> Operand:
     priority=FUSE,
     opset=23,
     changes_arithmetic=True,
+    when_compiling=False,
     example=Example(
         lambda op, factor=0.5, scale=2.0: op.Attention(
             op.input(1, 2, 3, 4) * factor, op.input(1, 2, 5, 4), op.input(1, 2, 5, 4), scale=scale
@@ -246,6 +248,7 @@ def _grouped_heads_example(op: Any, axis: int = 2) -> Any:
     _grouped_heads_match,
     priority=FUSE,
     opset=23,
+    when_compiling=False,
     example=Example(_grouped_heads_example, near_misses=[{"axis": 1}]),
 )
 def attention_grouped_heads(
@@ -278,6 +281,7 @@ def attention_grouped_heads(
     priority=FUSE,
     opset=23,
     changes_arithmetic=True,
+    when_compiling=False,
     example=Example(
         lambda op, diagonal=0, fill=-np.inf: op.Attention(
             *(op.input(1, 2, 4, 4) for _ in "qkv"),
@@ -322,6 +326,7 @@ def _heads_example(op: Any, perm: Any = _HEADS_FIRST, shape: Any = (2, 2, 8)) ->
     _heads_match,
     priority=FUSE,
     opset=23,
+    when_compiling=False,
     example=Example(_heads_example, near_misses=[{"perm": (2, 0, 1, 3)}, {"shape": (2, 4, 4)}]),
 )
 def attention_heads(

@@ -123,6 +123,7 @@ def _batch_norm_example(op: Any, learned: bool = True, **layer: Any) -> Any:
     ),
     priority=FOLD,
     changes_arithmetic=True,
+    when_compiling=False,
     example=Example(
         _batch_norm_example,
         variants=[*_KINDS, {"kind": "MatMul"}, {"opset": 9}],
@@ -167,6 +168,7 @@ def _channelwise_example(by: str, *variants: dict[str, Any]) -> Example:
     lambda op, y, settings, scale: _layer(op, y, settings) * scale,
     priority=FOLD,
     changes_arithmetic=True,
+    when_compiling=False,
     example=_channelwise_example("Mul", {"by": "Div"}, {"kind": "MatMul"}),
 )
 def fold_scale(op: Builder, y: Operand, settings: dict[str, Any], scale: Operand) -> Any:
@@ -180,7 +182,12 @@ def _bias_match(op: TermBuilder, y: Term, settings: Term, added: Term, subtracte
     return op.either(layer + added, layer - subtracted)
 
 
-@pattern(_bias_match, priority=FOLD, example=_channelwise_example("Add", {"by": "Sub"}))
+@pattern(
+    _bias_match,
+    priority=FOLD,
+    when_compiling=False,
+    example=_channelwise_example("Add", {"by": "Sub"}),
+)
 def fold_bias(
     op: Builder, y: Operand, settings: dict[str, Any], added: Operand | None, subtracted: Operand
 ) -> Any:
@@ -227,6 +234,7 @@ def _padding_example(
         ),
     ),
     priority=FOLD,
+    when_compiling=False,
     example=Example(
         _padding_example,
         variants=[
@@ -273,6 +281,7 @@ def fold_padding(
         kept, sliced(op, _layer(op, y, settings, "ConvTranspose"))
     ),
     priority=FOLD,
+    when_compiling=False,
     example=Example(
         lambda op, axis=2, step=1: op.Slice(
             _example_layer(op, "ConvTranspose", strides=(2, 2)), [1], [-2], [axis], [step]
@@ -296,6 +305,7 @@ def fold_cropping(op: Builder, y: Operand, settings: dict[str, Any], kept: Opera
 @pattern(
     lambda op, a, b, bias: op.MatMul(a, b) + bias,
     priority=FOLD,
+    when_compiling=False,
     example=Example(
         lambda op, rows=("n",), bias=(4,): (
             op.weight(*bias) + op.MatMul(op.input(*rows, 3), op.weight(3, 4))

@@ -62,6 +62,7 @@ def _example(
     priority=FUSE,
     opset=12,
     changes_arithmetic=True,
+    when_compiling=False,
     example=Example(
         _example,
         variants=[{"ignored": 1}, {"dtype": np.float16}, {"rows": 4}, {"rows": "n"}, {"opset": 12}],

@@ -79,6 +79,7 @@ def space_to_depth(op: Builder, x: Operand, split: Operand, perm: Any) -> Any:
 @pattern(
     _shuffled,
     priority=FUSE,
+    when_compiling=False,
     example=_example(
         ("n", 6, 2, 2),
         (-1, 2, 3, 2, 2),
