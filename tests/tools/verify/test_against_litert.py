@@ -48,8 +48,9 @@ def delay_line():
     return file_of(main, [reopening, Op("ASSIGN_VARIABLE", [there, first], [])])
 
 
-def test_ties_are_judged_by_litert_itself():
-    verdict = tk.verify(file_of(layers()[:2]), against="litert")
+@pytest.mark.parametrize("depth", [1, 2])
+def test_ties_are_judged_by_litert_itself(depth):
+    verdict = tk.verify(file_of(layers()[:depth]), against="litert")
     assert verdict.summary == "PASS against litert, layer by layer"
 
 

@@ -56,8 +56,10 @@ class Layers:
         self.names: list[str] = []
         if oracle.name == "litert":
             found = tflite.inner_tensors(subject.path.read_bytes(), str(subject.path))
-            self._inner = [each for each in found if each.value in codes]
-            self.names = list(dict.fromkeys(each.value for each in self._inner))
+            # Where several tensors are one value, the later ones are copies of the first.
+            firsts = {each.value: each for each in reversed(found) if each.value in codes}
+            self._inner = list(reversed(firsts.values()))
+            self.names = [each.value for each in self._inner]
         elif oracle.name in GRAPH_ORACLES:
             self.names = [name for name, node in codes.items() if rounds(node)]
 
@@ -106,9 +108,11 @@ class Layers:
         for operator in main.operators:
             operator.inputs = [stand_ins.get(number, number) for number in operator.inputs]
         ports = peers.LitePorts.of(content)
+        # As in the graph, an output is a copy of the given tensor.
+        outputs = [(name, stand_ins.get(number, number)) for name, number in ports.outputs]
         ports = peers.LitePorts(
             [*ports.inputs, *((_given(x.value), stand_ins[x.number]) for x in self._inner)],
-            [*ports.outputs, *((x.value, x.number) for x in self._inner)],
+            [*outputs, *((x.value, x.number) for x in self._inner)],
             ports.states,
         )
         main.inputs = [number for _, number in ports.inputs]
