@@ -210,4 +210,4 @@ def _print_profile(profile: "Profile") -> None:
 
 
 def _listed_nodes(nodes: Sequence[str]) -> str:
-    return terminal.shortened(", ".join(nodes).replace(" node ", " "), _WIDEST_NODES)
+    return terminal.shortened(", ".join(nodes), _WIDEST_NODES)

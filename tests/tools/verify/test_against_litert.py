@@ -54,6 +54,11 @@ def test_ties_are_judged_by_litert_itself(depth):
     assert verdict.summary == "PASS against litert, layer by layer"
 
 
+def test_literts_rough_tables_of_16_bits_fail_nothing():
+    x, y = T(np.zeros((40, 10), np.int16), scale=2e-4), blank(40, 10, dtype=np.int16, scale=2**-15)
+    assert tk.verify(file_of([Op("SOFTMAX", [x], [y], "Softmax", {"beta": 1.0})]), against="litert")
+
+
 def test_it_fails_if_litert_disagrees(monkeypatch):
     real = litert.Interpreter.get_tensor
     monkeypatch.setattr(litert.Interpreter, "get_tensor", lambda *args: ~real(*args))

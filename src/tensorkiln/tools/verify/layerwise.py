@@ -11,6 +11,7 @@ import copy
 import functools
 import importlib
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from tensorkiln import builds
 from tensorkiln.compiler import Observer
 from tensorkiln.dtypes import Array
 from tensorkiln.importers import tflite
+from tensorkiln.importers.tflite.file import read
 from tensorkiln.rewrite import to_proto
 from tensorkiln.runtime import Model
 from tensorkiln.tools import calls, peers
@@ -38,6 +40,8 @@ from tensorkiln.tools.verify.runs import Call, nearby_results
 
 # In steps, beside the float error. A kernel that rounds twice is this far from the exact value.
 _NEAR_A_TIE = 0.25
+# For 16-bit codes, LiteRT interpolates these in a table, and is itself several steps off.
+_INTERPOLATED = frozenset({"EXP", "GELU", "LOG", "LOGISTIC", "RSQRT", "SOFTMAX", "TANH"})
 
 
 class Layers:
@@ -74,6 +78,8 @@ class Layers:
         inner = [calls.call(self._exposed, call.inputs) for call in run]
         cut = _Cut(subject.load(), {name: inner[0][name] for name in self.names})
         oracle = self._cut_litert() if self._inner else cut.oracle(self._oracle.name)
+        for name in self._interpolated():
+            cut.precisions[name] = replace(cut.precisions[name], quantized=True)
         feeds = [
             subject.feeds(call.inputs) | {_given(name): layers[name] for name in self.names}
             for call, layers in zip(run, inner, strict=True)
@@ -95,6 +101,14 @@ class Layers:
         model = self._subject.load()
         _expose(model.graph, self.names)
         return builds.generate(to_proto(model), self._subject.final_options, Observer())
+
+    def _interpolated(self) -> list[str]:
+        if not self._inner:
+            return []
+        main = read(self._subject.path.read_bytes(), "the model")[0]
+        results = {x for each in main.operators if each.kind in _INTERPOLATED for x in each.outputs}
+        tensors = {each.value: main.tensors[each.number] for each in self._inner}
+        return [name for name, x in tensors.items() if x in results and x.kind == "INT16"]
 
     def _cut_litert(self) -> Oracle:
         """LiteRT on the user's own file, in which each of the tensors is an output and an input."""
