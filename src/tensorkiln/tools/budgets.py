@@ -43,9 +43,10 @@ def fit(source: ModelSource, options: Options, observer: Observer) -> Fit:
     if not has_budget(options):
         return Fit(model, options, [])
     built = _measured(model, observer)
-    # The planner does not count the stack, so a smaller plan may be needed.
-    planned, stack = Costs.of(model.manifest).ram_bytes, built.stack_bytes or 0
-    if goal.max_ram is not None and planned <= goal.max_ram < planned + stack:
+    # The planner counts neither the stack nor the state's own fields, so it may stop too soon.
+    planned = model.arena_bytes + sum(map(port_bytes, model.manifest.ports))
+    needed = Costs.of(model.manifest).ram_bytes + (built.stack_bytes or 0)
+    if goal.max_ram is not None and planned <= goal.max_ram < needed:
         options = dataclasses.replace(options, goal=dataclasses.replace(goal, optimize_for="ram"))
         model = builds.generate(source, options, Observer(observer.progress, dump=observer.dump))
         built = _measured(model, observer)
