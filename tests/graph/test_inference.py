@@ -5,6 +5,8 @@ import onnx
 import pytest
 from onnx.backend.test.loader import load_model_tests
 
+import tensorkiln as tk
+from harness import floats, model_of, node
 from rewrite.oracle import build, parse
 from tensorkiln.graph import infer, symbolic
 from tensorkiln.importers import load_model
@@ -92,3 +94,13 @@ def test_nothing_false_is_inferred_about_the_official_cases():
                         wrong.append((case.name, shape, array.shape))
     assert not wrong, "\n".join(map(str, wrong))
     assert checked > 3000
+
+
+@pytest.mark.parametrize("name", ["?", "unk", "None", "-1", "Dynamic"])
+def test_sizes_under_a_placeholder_name_are_unrelated(name):
+    x = floats(2, 3)
+    model = model_of([node("Transpose", "x")], {"x": x}, shapes={"x": [name, name]})
+    loaded = load_model(model)
+    assert len(set(infer(loaded)[loaded.graph.outputs[0]].shape)) == 2
+    compiled = tk.compile(model, shapes={"x": ((1, 4), (1, 4))})
+    np.testing.assert_array_equal(compiled(x), x.T)

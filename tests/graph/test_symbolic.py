@@ -1,9 +1,9 @@
-import math
-
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tensorkiln import te
 from tensorkiln.graph import symbolic
+from tensorkiln.te.traverse import substitute
 
 OPERATIONS = [
     (symbolic.add, lambda a, b: a + b),
@@ -12,7 +12,6 @@ OPERATIONS = [
     (symbolic.divide, lambda a, b: a // b),
     (symbolic.minimum, min),
 ]
-FUNCTIONS = {"quotient": lambda a, b: a // b, "minimum": min}
 
 expressions = st.recursive(
     st.sampled_from(["n", "m", 1, 2, 6]),
@@ -22,17 +21,8 @@ expressions = st.recursive(
 
 
 def value_of(size, values):
-    def of_symbol(symbol):
-        if symbol.kind == "named":
-            return values[symbol.operands[0]]
-        return FUNCTIONS[symbol.kind](*(value_of(each, values) for each in symbol.operands))
-
-    if isinstance(size, int):
-        return size
-    return sum(
-        coefficient * math.prod(of_symbol(symbol) ** power for symbol, power in monomial)
-        for monomial, coefficient in size.terms
-    )
+    given = {symbolic.named(name): value for name, value in values.items()}
+    return te.as_dim(substitute(te.as_index(size), given))
 
 
 def both_ways(expression, values):

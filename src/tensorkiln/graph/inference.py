@@ -32,7 +32,7 @@ from tensorkiln.graph.signatures import (
     subgraphs,
     tensor_key,
 )
-from tensorkiln.graph.symbolic import Dim, Size
+from tensorkiln.graph.symbolic import Dim
 from tensorkiln.graph.traits import Trait, has_trait
 
 # A type as ONNX's inference sees it, with each symbolic size replaced by a label.
@@ -226,7 +226,7 @@ def _labelled(facts: Facts, labels: dict[Dim, str]) -> tuple[int | str, ...] | N
     if facts.shape is None:
         return None
     return tuple(
-        labels.setdefault(size, f"size{len(labels)}") if isinstance(size, Size) else size
+        size if isinstance(size, int) else labels.setdefault(size, f"size{len(labels)}")
         for size in facts.shape
     )
 

@@ -164,7 +164,7 @@ def _concat(site: Site) -> Content | None:
         return None
     joined = site.integer("axis", 1) % len(shapes[0])
     return tuple(
-        symbolic.add(*sizes) if axis == joined else _most_definite(sizes)
+        symbolic.total(sizes) if axis == joined else _most_definite(sizes)
         for axis, sizes in enumerate(zip(*shapes, strict=True))
     )
 

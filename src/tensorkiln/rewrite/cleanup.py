@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from tensorkiln.graph.folding import is_pure
 from tensorkiln.graph.signatures import attribute_key, subgraphs, tensor_key
-from tensorkiln.graph.symbolic import Dim, Size
+from tensorkiln.graph.symbolic import Dim
 from tensorkiln.rewrite.applying import Applier
 from tensorkiln.rewrite.builder import Builder
 from tensorkiln.rewrite.constants import uniform
@@ -80,11 +80,11 @@ class Cleanup:
 
     def _note_sizes(self, value: ir.Value, scope: _Scope) -> None:
         for axis, size in enumerate(self._facts[value].shape or ()):
-            if isinstance(size, Size) and value.name:
+            if not isinstance(size, int) and value.name:
                 scope.sizes.setdefault(size, (value, axis))
 
     def _key(self, node: ir.Node) -> Hashable:
-        # A Shape is told by what it reads, or merging would undo `_read_size_earlier`.
+        # Key Shape nodes by input and not by value, or merging would undo `_read_size_earlier`.
         if len(node.outputs) == 1 and node.op_type != "Shape":
             result = self._facts[node.outputs[0]]
             if result.content is not None and None not in result.content:
