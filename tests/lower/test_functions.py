@@ -1,9 +1,10 @@
 import numpy as np
+import onnx
 import pytest
 from onnx import helper, numpy_helper
 
 import tensorkiln as tk
-from harness import check, floats, ints, model_of, node
+from harness import assert_same, check, floats, ints, model_of, node, onnx_runtime
 from tensorkiln import lower
 from tensorkiln.lower import ops
 
@@ -80,3 +81,21 @@ def test_sparse_constants(indices):
     x = floats(2, 3)
     model = tk.compile(model_of([*nodes, node("Add", "x c")], {"x": x}))
     np.testing.assert_array_equal(model(x), x + np.float32([[0, 7, 0], [0, 0, 9]]))
+
+
+@pytest.mark.parametrize(("outer", "inner"), [(18, 16), (16, 19), (18, 11), (11, 18)])
+def test_a_local_function_keeps_the_meaning_of_its_own_opset(outer, inner):
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["": {outer}, "mine": 1]>
+        g (float[2, 3, 4] x) => (float[2, 3, 4] y) {{ t = mine.f(x)  y = Softmax <axis = 1> (t) }}
+        <domain: "mine", opset_import: ["": {inner}]>
+        f (a) => (b) {{ r = Relu(a)  b = Softmax <axis = 1> (r) }}
+    """)
+
+    def softmax(x, opset):
+        return np.exp(x) / np.exp(x).sum(1 if opset >= 13 else (1, 2), keepdims=True)
+
+    x = floats(2, 3, 4)
+    want = {"y": softmax(softmax(np.maximum(x, 0), inner), outer)}
+    assert_same(tk.compile(model).run({"x": x}), want)
+    assert_same(onnx_runtime(tk.optimize(model), {"x": x}), want)

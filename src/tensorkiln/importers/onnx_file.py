@@ -61,8 +61,12 @@ def load_model(source: ModelSource) -> ir.Model:
             model = ir.from_proto(densified(without_maps(validated(source))))
     except (ir.serde.SerdeError, ValueError, TypeError, KeyError, RecursionError) as error:
         raise ModelError(f"{label} is not valid ONNX: {_root_cause(error)}") from error
-    if "ai.onnx" in model.opset_imports:
-        model.opset_imports.setdefault("", model.opset_imports.pop("ai.onnx"))
+    for imports in (
+        model.opset_imports,
+        *(each.opset_imports for each in model.functions.values()),
+    ):
+        if "ai.onnx" in imports:
+            imports.setdefault("", imports.pop("ai.onnx"))
     _map_external_tensors(model, lambda tensor: _located(tensor, path, label))
     check_structure(model)
     spell_out_sites(model)

@@ -19,7 +19,7 @@ from tensorkiln.rewrite.editor import Editor
 from tensorkiln.rewrite.library import BUILT_IN
 from tensorkiln.rewrite.report import NearMatch, Report, Step
 from tensorkiln.rewrite.rule import Pattern
-from tensorkiln.rewrite.upgrade import raise_opset
+from tensorkiln.rewrite.upgrade import newest_opset, raise_opset
 
 # Each rewrite removes a node and adds only nodes of a later generation, so this ends any run.
 _MOST_GENERATIONS = 8
@@ -64,6 +64,8 @@ def rewrite(
     report = Report(_count_operators(model))
     normalize(model)
     editor = Editor(model)
+    if opset is None and any(node.version for node in model.graph.all_nodes()):
+        opset = newest_opset(editor)
     if opset is not None:
         raise_opset(editor, opset)
     run = _Run(Applier(editor, exact, for_compiler), report, skip, stop_after)

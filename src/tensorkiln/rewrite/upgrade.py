@@ -44,18 +44,25 @@ def _changed_in(version: int, *op_types: str) -> Callable[[_Adapter], _Adapter]:
     return register
 
 
+def newest_opset(editor: Editor) -> int:
+    """The model's, or that of a node which came from a local function."""
+    versions = (node.version or 0 for node in editor.model.graph.all_nodes() if not node.domain)
+    return max([editor.facts.opsets.get("", 0), *versions])
+
+
 def raise_opset(editor: Editor, target: int) -> None:
     model, facts = editor.model, editor.facts
-    source = facts.opsets.get("", target)
-    if not source <= target <= NEWEST_OPSET:
+    imported = facts.opsets.get("", target)
+    if not newest_opset(editor) <= target <= NEWEST_OPSET:
         raise ModelError(
-            f"the model has opset {source}, which can only be raised, to at most {NEWEST_OPSET}; "
-            f"{target} was asked for"
+            f"the model has opset {newest_opset(editor)}, which can only be raised, to at most "
+            f"{NEWEST_OPSET}; {target} was asked for"
         )
     facts.visit_graph(model.graph)
     model.opset_imports.pop("ai.onnx", None)
     model.opset_imports[""] = facts.opsets[""] = target
     for node in list(model.graph.all_nodes()):
+        source, node.version = node.version or imported, None
         old, new = signature("", node.op_type, source), signature("", node.op_type, target)
         if node.domain or not old or not new:
             continue
