@@ -17,7 +17,7 @@ from tensorkiln.graph.naming import node_name
 from tensorkiln.graph.signatures import NEWEST_OPSET, opset_of, schema_of, subgraphs
 from tensorkiln.graph.traits import is_deterministic
 from tensorkiln.lower import functions, narrow, nodes, ops
-from tensorkiln.lower.flow import Optional, Region, Value
+from tensorkiln.lower.flow import Optional, Region, Undecided, Value, fork
 from tensorkiln.lower.flow.values import content_of
 from tensorkiln.lower.integers import Integers
 from tensorkiln.lower.missing import NotComputedError, refusal
@@ -61,17 +61,38 @@ class Lowering:
 
     def graph(self, graph: ir.Graph, inputs: Sequence[Any]) -> list[Any]:
         self.values.update(zip(graph.inputs, inputs, strict=True))
-        for node in graph:
+        return self._sequence(list(graph), graph.outputs)
+
+    def _sequence(self, steps: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> list[Any]:
+        for position, node in enumerate(steps):
             # A loop's body is lowered more than once.
             for output in node.outputs:
                 self.values.pop(output, None)
-            with suppress(NotComputedError), self._blaming(node):
-                results = self._node(node, [self.value(value) for value in node.inputs])
-                for output, result in zip(node.outputs, results, strict=False):
-                    self.values[output] = result
-                if any(output.name for output in node.outputs[len(results) :]):
-                    raise ModelError(f"it has only {len(results)} outputs")
-        return [self.value(value) for value in graph.outputs]
+            try:
+                with suppress(NotComputedError), self._blaming(node):
+                    self._define(node)
+            except Undecided as undecided:
+                return self._forked(undecided.condition, steps[position:], outputs)
+        return [self.value(value) for value in outputs]
+
+    def _define(self, node: ir.Node) -> None:
+        results = self._node(node, [self.value(value) for value in node.inputs])
+        for output, result in zip(node.outputs, results, strict=False):
+            self.values[output] = result
+        if any(output.name for output in node.outputs[len(results) :]):
+            raise ModelError(f"it has only {len(results)} outputs")
+
+    def _forked(
+        self, condition: te.Expr, steps: Sequence[ir.Node], outputs: Sequence[ir.Value]
+    ) -> list[Any]:
+        """If the two sides do not end in the same ranks, the first node must do without a fork."""
+        refused = dict(self._refused)
+        with suppress(Error, NotComputedError), self.region.on_behalf_of(describe(steps[0])):
+            results = fork(condition, lambda: self._sequence(steps, outputs))
+            if self._refused == refused:
+                return results
+        self._refused, self.region.decided[condition] = refused, None
+        return self._sequence(steps, outputs)
 
     def value(self, value: ir.Value | None) -> Any:
         if value is not None and value not in self.values:

@@ -251,3 +251,35 @@ def test_scattering_into_a_carried_value(read):
         }}>
     }}"""
     agree(text, (floats(50, 4),))
+
+
+def test_a_squeeze_whose_rank_varies_runs_at_every_size():
+    text = """(float[b, n, 4] x) => (float[b, n, 4] y) {
+        squeezed = Squeeze(x)
+        shares = Softmax(squeezed)
+        shape = Shape(x)
+        y = Reshape(shares, shape)
+    }"""
+    calls = [(floats(b, n, 4),) for b in (1, 2) for n in (1, 3)]
+    agree(text, *calls, dims={"b": (1, 2), "n": (1, 3)})
+    compiled = tk.compile(parsed(text), dims={"b": (1, 2), "n": (1, 3)})
+    assert [dim.name for dim in compiled.manifest.dims] == ["b", "n"]
+
+
+def test_a_squeeze_that_changes_the_rank_of_an_output_fails_only_at_size_1():
+    text = "(float[n, 4] x) => (float[n, 4] y) { y = Squeeze(x) }"
+    model = tk.compile(parsed(text), dims={"n": (1, 3)})
+    np.testing.assert_array_equal(model(floats(3, 4)), floats(3, 4))
+    with pytest.raises(tk.InputError, match="must not be 1"):
+        model(floats(1, 4))
+
+
+def test_branches_of_two_ranks_that_meet_again():
+    text = """(bool c, float[2, 3] x) => (float[2, 3] y) {
+        r = If(c) <
+            then_branch = g() => (t) { t = Relu(x) },
+            else_branch = g() => (f) { f = ReduceMax <keepdims = 0> (x) }
+        >
+        y = Add(r, x)
+    }"""
+    agree(text, (YES, floats(2, 3)), (NO, floats(2, 3)))

@@ -50,6 +50,8 @@ class Region(Builder):
             raise ModelError(f"max_sequence must lie in 1..2**24-1, not {max_sequence!r}")
         # What outlives a call in the caller's context, by the name of its field.
         self.context: dict[str, Tensor] = {}
+        # The side that is being written of each fork, or None for a fork that has failed.
+        self.decided: dict[Expr, bool | None] = {}
         self._scopes = [Scope(0, self._open[0])]
 
     @staticmethod

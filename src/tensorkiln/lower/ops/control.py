@@ -39,7 +39,9 @@ def if_(condition: Tensor, *, then_branch: Body, else_branch: Body) -> list[Valu
     except RankError:
         if isinstance(taken, Const):
             raise
-        raise NotConstantError(condition, "with branches of two ranks, the condition") from None
+    if (holds := flow.decide(taken)) is None:
+        raise NotConstantError(condition, "with branches of two ranks, the condition")
+    return then_branch() if holds else else_branch()
 
 
 @operator("Loop", traits=Trait.LOOP)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from tensorkiln import te
 from tensorkiln.dtypes import Array
 from tensorkiln.graph.traits import Trait
+from tensorkiln.lower import flow
 from tensorkiln.lower.ops.axes import resolve_all
 from tensorkiln.lower.ops.broadcasting import broadcast_shapes, read
 from tensorkiln.lower.ops.registry import operator
@@ -136,8 +137,9 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 @operator("Squeeze", traits=Trait.RESHAPE)
 def squeeze(x: Tensor, axes: Tensor | None = None) -> Tensor:
     if axes is None or axes.size == 0:
-        dropped = [axis for axis, size in enumerate(x.shape) if size == 1]
-        for size in (size for size in x.shape if size != 1):
+        are_one = [flow.decide(te.equal(size, 1)) for size in x.shape]
+        dropped = [axis for axis, is_one in enumerate(are_one) if is_one]
+        for size in (size for size, is_one in zip(x.shape, are_one, strict=True) if is_one is None):
             te.require(~te.equal(size, 1), "without axes, a varying size must not be 1")
     else:
         dropped = resolve_all(axes, x.rank)
