@@ -73,6 +73,8 @@ class Applier:
             require(run(pattern.when, pattern.when_parameters), "the condition does not hold")
         guards.check_enclosed(match, pattern.shares)
         guards.check_numbers(match, self.editor.facts)
+        if pattern.rescales:
+            guards.check_rounding_unseen(match, self.editor.facts)
         needed = pattern.opset
         require(builder.opset >= needed, f"the pattern needs opset {needed}. Add --opset {needed}.")
         built = run(pattern.replace, pattern.replace_parameters, builder)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,10 +11,22 @@ import onnx_ir as ir
 from tensorkiln.graph import Inference, describe
 from tensorkiln.graph.symbolic import Dim, broadcast_shapes, symbols
 from tensorkiln.graph.traits import Trait, has_trait
+from tensorkiln.rewrite.constants import FLOATS, uniform
 from tensorkiln.rewrite.editor import Editor, can_become_output
 from tensorkiln.rewrite.matcher import Match
 from tensorkiln.rewrite.rule import Mismatch, require
 from tensorkiln.rewrite.terms import Literal
+
+# At some inputs, a change in the last bit changes their results altogether.
+_STEPS = frozenset(
+    {"Floor", "Ceil", "Round", "Sign", "Mod", "NonZero", "ThresholdedRelu", "Shrink"}
+    | {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
+    | {"ArgMax", "ArgMin", "Hardmax", "TopK", "Unique"}
+    | {"Log", "Sqrt", "Reciprocal", "Acos", "Asin", "Acosh", "Atanh"}
+)
+# Like arithmetic, these give exact results for exact inputs.
+_EXACT = frozenset({"Abs", "Neg", "Relu", "Clip", "Cast", "Concat", "ReduceMax", "ReduceMin"})
+_MOST_FOLLOWED = 64
 
 
 def check_enclosed(match: Match, shares: bool) -> None:
@@ -45,6 +58,29 @@ def check_numbers(match: Match, facts: Inference) -> None:
                 shapes = [shape for shape in others if shape is not None]
                 is_neutral = broadcast_shapes((), *shapes) == facts[node.outputs[0]].shape
                 require(is_neutral, f"{constant.name!r} may broadcast {describe(node)} wider")
+
+
+def check_rounding_unseen(match: Match, facts: Inference) -> None:
+    """No node downstream would show a change in the last bit, as floor(41 * (1 / 41)) does."""
+    reached = [value for value in match.outputs if facts[value].dtype in (*FLOATS, None)]
+    for value in itertools.islice(reached, _MOST_FOLLOWED):
+        for node, position in value.uses():
+            if _shows_rounding(node, position, facts):
+                raise Mismatch(f"{describe(node)} would show a change in rounding")
+            if node.op_type in _EXACT or has_trait(node, Trait.MOVES | Trait.BROADCASTS):
+                reached += [each for each in node.outputs if each not in reached]
+
+
+def _shows_rounding(node: ir.Node, position: int, facts: Inference) -> bool:
+    match node.op_type, node.inputs:
+        case "Div", _:
+            return position == 1
+        case "Cast", _:
+            return facts[node.outputs[0]].dtype not in FLOATS
+        case "Pow", (_, ir.Value() as exponent):
+            power = uniform(facts[exponent].tensor)
+            return position == 0 and (power is None or power < 0 or power % 1 != 0)
+    return node.op_type in _STEPS
 
 
 def insertion_point(

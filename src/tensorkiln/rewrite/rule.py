@@ -52,6 +52,8 @@ class Pattern:
     """The oldest opset in which the replacement means what it should."""
     changes_arithmetic: bool = False
     """Whether results may differ by more than the order of a sum."""
+    rescales: bool = False
+    """Whether it moves a scale or a shift, so that results which were exact may no longer be."""
     shares: bool = False
     """Fire even if inner values are used elsewhere, and so have to stay."""
     when_compiling: bool = True

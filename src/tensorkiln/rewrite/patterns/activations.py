@@ -105,6 +105,7 @@ def _leaky_relu_example(
 @pattern(
     _leaky_relu_match,
     priority=FUSE,
+    rescales=True,
     example=Example(
         _leaky_relu_example,
         variants=[{"test": "Less", "order": -1}, {"slope": -2.0}, {"dtype": np.float16}],
@@ -120,6 +121,7 @@ def leaky_relu(op: Builder, x: Operand, slope: Operand) -> Any:
 @pattern(
     lambda op, x, slope: op.Max(x, x * slope),
     priority=FUSE,
+    rescales=True,
     example=Example(
         lambda op, slope=0.2: op.Max((x := op.input(2, 3)) * slope, x),
         near_misses=[{"slope": 1.5}],
@@ -178,6 +180,7 @@ def _clipped(op: TermBuilder, x: Term, top: float) -> Term:
     priority=FUSE,
     opset=14,
     changes_arithmetic=True,
+    rescales=True,
     example=Example(
         lambda op, form=lambda op, x: x * op.Clip(x + 3, 0, 6) / 6: form(op, op.input(2, 8)),
         variants=[
@@ -202,6 +205,7 @@ def hard_swish(op: Builder, x: Operand) -> Any:
     ),
     priority=FUSE,
     changes_arithmetic=True,
+    rescales=True,
     example=Example(
         lambda op, form=lambda op, x: op.Clip(x + 3, 0, 6) / 6: form(op, op.input(2, 8)),
         variants=[

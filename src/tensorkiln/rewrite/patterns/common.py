@@ -16,6 +16,7 @@ from tensorkiln.rewrite.terms import Term, TermBuilder
 # Clutter goes first, so that it hides no operator. Folding into weights comes last, since it
 # would swallow the constants by which operators are recognised.
 TIDY, FUSE, FOLD = -10, -20, -30
+_LARGEST_CANCELLED = 256
 
 
 def reshaped(op: TermBuilder, term: Term) -> Term:
@@ -75,6 +76,14 @@ def per_channel(x: Operand, rank: int, axis: int, channels: int) -> Array:
     fits = all(size == 1 or (at, size) == (axis, channels) for at, size in enumerate(shape))
     require(fits and len(shape) == rank, f"{x.value.name!r} is not one number for each channel")
     return np.broadcast_to(constant_of(x).astype(np.float64).ravel(), (channels,))
+
+
+def joined_shifts(first: Array, second: Array) -> Array:
+    """Their sum, unless they cancel on purpose: (x + 2**23) - 2**23 rounds x to an integer."""
+    total: Array = first + second
+    cancels = np.abs(first) > _LARGEST_CANCELLED * np.maximum(np.abs(total), 1)
+    require(not cancels.any(), "two large shifts cancel")
+    return total
 
 
 def slice_bounds(result: Operand) -> dict[int, tuple[int, int, int]]:

@@ -62,6 +62,7 @@ def neutral_operand(op: Builder, x: Operand) -> Any:
     lambda op, x: x + 0,
     priority=TIDY,
     changes_arithmetic=True,
+    rescales=True,
     example=Example(
         lambda op, zero=0.0: op.Relu(zero + op.input(2, 3)),
         variants=[{"zero": np.zeros(3)}],

@@ -15,6 +15,7 @@ from tensorkiln.rewrite.patterns.common import (
     FOLD,
     constant_of,
     fixed_size,
+    joined_shifts,
     per_channel,
     require_float,
     shape_of,
@@ -72,7 +73,7 @@ class _Layer:
             weights = weights * factors
             bias = None if bias is None else bias * scale
         if shift is not None:
-            bias = shift if bias is None else bias + shift
+            bias = shift if bias is None else joined_shifts(bias, shift)
         if kind == "MatMul" and bias is not None:
             kind = "Gemm"
             shape_of(x, 2)
@@ -124,6 +125,7 @@ def _batch_norm_example(op: Any, learned: bool = True, **layer: Any) -> Any:
     priority=FOLD,
     changes_arithmetic=True,
     when_compiling=False,
+    rescales=True,
     example=Example(
         _batch_norm_example,
         variants=[*_KINDS, {"kind": "MatMul"}, {"opset": 9}],
@@ -169,6 +171,7 @@ def _channelwise_example(by: str, *variants: dict[str, Any]) -> Example:
     priority=FOLD,
     changes_arithmetic=True,
     when_compiling=False,
+    rescales=True,
     example=_channelwise_example("Mul", {"by": "Div"}, {"kind": "MatMul"}),
 )
 def fold_scale(op: Builder, y: Operand, settings: dict[str, Any], scale: Operand) -> Any:
@@ -187,6 +190,7 @@ def _bias_match(op: TermBuilder, y: Term, settings: Term, added: Term, subtracte
     priority=FOLD,
     when_compiling=False,
     example=_channelwise_example("Add", {"by": "Sub"}),
+    rescales=True,
 )
 def fold_bias(
     op: Builder, y: Operand, settings: dict[str, Any], added: Operand | None, subtracted: Operand

@@ -14,6 +14,7 @@ from tensorkiln.rewrite.patterns.common import (
     FUSE,
     constant_of,
     fixed_size,
+    joined_shifts,
     number_of,
     per_channel,
     require_single_precision,
@@ -86,6 +87,7 @@ def _layer_norm_example(
     priority=FUSE,
     opset=17,
     changes_arithmetic=True,
+    rescales=True,
     example=Example(
         _layer_norm_example,
         variants=[{"axes": (2, 1)}, {"form": "keras"}, {"form": "scale first"}, {"opset": 17}],
@@ -128,6 +130,7 @@ def _rms_norm_example(op: Any, axes: Any = (-1,), keepdims: int = 1, power: floa
     priority=FUSE,
     opset=23,
     changes_arithmetic=True,
+    rescales=True,
     example=Example(
         _rms_norm_example,
         variants=[{"axes": (1, 2)}],
@@ -254,6 +257,7 @@ def _affine_example(by: str) -> Example:
     ),
     priority=FUSE,
     changes_arithmetic=True,
+    rescales=True,
     example=_affine_example("Mul"),
 )
 def norm_scale(
@@ -279,6 +283,7 @@ def norm_scale(
         _any_norm(op, y, x, scale, bias, settings) + shift
     ),
     priority=FUSE,
+    rescales=True,
     example=_affine_example("Add"),
 )
 def norm_bias(
@@ -295,7 +300,7 @@ def norm_bias(
     shift = _like_scale(op, shift, y, scale)
     if bias is not None:
         require(bias.is_constant and shift.is_constant, "a bias is not a constant")
-        shift = bias + shift
+        shift = op.constant(joined_shifts(constant_of(bias), constant_of(shift)))
     return op.call(y.op_type or "", x, scale, shift, attributes=settings)
 
 
