@@ -102,3 +102,16 @@ def test_linear_attention_and_its_convolution_over_a_varying_length():
     compiled = tk.compile(model, dims={"n": (0, 6)})
     for inputs in (feed(6), feed(1), feed(0)):
         assert_same(compiled.run(inputs), tk.evaluate(model, inputs))
+
+
+@pytest.mark.parametrize("queries", [1, 19])
+def test_unused_rows_of_a_cache_may_hold_anything(queries):
+    clean = heads(queries, 30) | {"n": np.array([21, 26])}
+    stale = {name: array.copy() for name, array in clean.items()}
+    for name, junk in (("k", np.nan), ("v", np.inf)):
+        stale[name][0, :, 21:] = stale[name][1, :, 26:] = junk
+    model = model_of([node("Attention", "q k v _ _ _ n")], clean, opset=24)
+    want, compiled = onnx_runtime(model, clean), tk.compile(model)
+    assert_same(compiled.run(stale), want)
+    assert_same(tk.evaluate(model, stale), want)
+    assert queries == 1 or "attention" in schedules_of(compiled)

@@ -57,3 +57,37 @@ def test_an_unknown_attribute_is_refused():
     fused = node("FusedGemm", "a b", domain="com.microsoft", activation="Relu", gain=2.0)
     with pytest.raises(tk.UnsupportedError, match="'gain'"):
         tk.compile(model_of([fused], {"a": floats(2, 2), "b": floats(2, 2)}))
+
+
+def grouped_attention(inputs, constants):
+    attention = node(
+        "GroupQueryAttention",
+        "q k v pk pv last total cos sin ids",
+        "y keys values",
+        domain="com.microsoft",
+        num_heads=2,
+        kv_num_heads=1,
+        do_rotary=1,
+    )
+    return model_of([attention], inputs, constants | {"cos": floats(16, 8), "sin": floats(16, 8)})
+
+
+@pytest.mark.parametrize(("fresh", "old"), [(3, 0), (1, 4)])
+def test_a_first_prompt_reads_only_the_first_position_id(fresh, old):
+    inputs = {"q": floats(2, fresh, 32), "k": floats(2, fresh, 16), "v": floats(2, fresh, 16)}
+    inputs |= {"pk": floats(2, 1, old, 16), "pv": floats(2, 1, old, 16)}
+    inputs["ids"] = np.array([[2, 0, 7], [5, 0, 1]])[:, :fresh]
+    total = fresh + old
+    model = grouped_attention(inputs, {"last": np.int32([total - 1] * 2), "total": np.int32(total)})
+    assert_same(tk.compile(model).run(inputs), onnx_runtime(model, inputs))
+    assert_same(tk.evaluate(model, inputs), onnx_runtime(model, inputs))
+
+
+def test_the_padding_of_a_prompt_may_hold_anything():
+    inputs = {"q": floats(2, 4, 32), "k": floats(2, 4, 16), "v": floats(2, 4, 16)}
+    inputs |= {"pk": floats(2, 1, 0, 16), "pv": floats(2, 1, 0, 16), "ids": np.zeros((2, 4), int)}
+    model = grouped_attention(inputs, {"last": np.int32([3, 1]), "total": np.int32(4)})
+    want = onnx_runtime(model, inputs)["y"]
+    inputs["k"][1, 2:] = inputs["v"][1, 2:] = np.nan
+    for got in (tk.compile(model).run(inputs), tk.evaluate(model, inputs)):
+        assert_same({"y": got["y"][:, :2]}, {"y": want[:, :2]})

@@ -44,11 +44,13 @@ def attend(
     softcap: float = 0.0,
     biases: Sequence[Tensor] = (),
     visible: Visibility | None = None,
+    used: Callable[[Expr], Expr] | None = None,
     normalize: Callable[[Tensor], Tensor] = softmax,
 ) -> Attended:
     """Attention over [batch, heads, length, size].
 
     The heads that share keys get an axis of their own, so they are further rows of one product.
+    `used(b)` counts the keys of sample `b`. The rows after them may hold anything, even NaN.
     """
     scaled = scores_of(q, k, scale)
     capped = scaled
@@ -62,11 +64,11 @@ def attend(
         head = shared * scaled.shape[2] + member
         for bias in biases:
             score += te.cast(read(bias, (b, head, i, j)), q.dtype)
-        return score if visible is None else score + additive(visible(b, i, j), q.dtype)
+        return score if visible is None else te.where(visible(b, i, j), score, -math.inf)
 
     biased = te.compute(scaled.shape, with_biases, "scores")
     weights = converted(normalize(biased), q.dtype)
-    stages = (weighted_values(weights, v), scaled, capped, biased, weights)
+    stages = (weighted_values(weights, v, used), scaled, capped, biased, weights)
     return Attended(*(merge_axes(stage, 1) for stage in stages))
 
 
@@ -86,15 +88,21 @@ def scores_of(q: Tensor, k: Tensor, scale: float | None) -> Tensor:
     )
 
 
-def weighted_values(weights: Tensor, v: Tensor) -> Tensor:
+def weighted_values(
+    weights: Tensor, v: Tensor, used: Callable[[Expr], Expr] | None = None
+) -> Tensor:
     require_rank(v, 4, "the value")
     require_shape(v, (*weights.shape[:2], weights.shape[4], v.shape[3]), "the value")
     values = converted(v, weights.dtype)
     j = te.reduce_axis(weights.shape[4])
+
+    def value(b: Expr, h: Expr, d: Expr) -> Expr:
+        return values[b, h, j, d] if used is None else te.where(j < used(b), values[b, h, j, d], 0)
+
     # The values come first, so that what computes them does not interrupt the softmax's stages.
     return te.compute(
         (*weights.shape[:4], v.shape[3]),
-        lambda b, h, g, i, d: te.sum(values[b, h, j, d] * weights[b, h, g, i, j], j),
+        lambda b, h, g, i, d: te.sum(value(b, h, d) * weights[b, h, g, i, j], j),
         "attended",
     )
 
@@ -158,13 +166,14 @@ def attention(
     if lengths is not None:
         require_shape(lengths, q.shape[:1], "nonpad_kv_seqlen")
 
+    used = None if lengths is None else lambda b: bounded(lengths[b], _LONGEST)
+
     def visible(b: Expr, i: Expr, j: Expr) -> Expr:
         conditions = []
         position = i + (0 if past_key is None else past_key.shape[2])
-        if lengths is not None:
-            used = bounded(lengths[b], _LONGEST)
-            position = i + used - q.shape[2]
-            conditions.append(j < used)
+        if used is not None:
+            position = i + used(b) - q.shape[2]
+            conditions.append(j < used(b))
         if left >= 0:
             conditions.append(j >= position - min(left, _LONGEST))
         if right >= 0:
@@ -178,7 +187,15 @@ def attention(
 
     biases = [] if attn_mask is None else [_bias_of(attn_mask, k.shape[2], q.dtype)]
     done = attend(
-        q, k, v, scale=scale, softcap=softcap, biases=biases, visible=visible, normalize=normalize
+        q,
+        k,
+        v,
+        scale=scale,
+        softcap=softcap,
+        biases=biases,
+        visible=visible,
+        used=used,
+        normalize=normalize,
     )
     shown = (done.scaled, done.capped, done.biased, done.weights)[qk_matmul_output_mode]
     return merge_heads(done.y) if merged else done.y, k, v, shown

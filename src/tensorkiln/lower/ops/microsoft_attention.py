@@ -11,7 +11,7 @@ from tensorkiln import te
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.lower.ops.attention import Attended, appended, attend, bounded, rotated
 from tensorkiln.lower.ops.axes import put, require_rank, require_shape, scalar
-from tensorkiln.lower.ops.broadcasting import elementwise, plus
+from tensorkiln.lower.ops.broadcasting import elementwise, plus, read, require_broadcast
 from tensorkiln.lower.ops.heads import merge_heads, split_axis, split_heads
 from tensorkiln.lower.ops.indexing import looked_up
 from tensorkiln.lower.ops.movement import concat, item, sliced, transpose
@@ -223,6 +223,17 @@ def _starts(last: Tensor, batch: Dim, fresh: Dim, old: Dim, total: Dim) -> Tenso
     return starts
 
 
+def _places(ids: Tensor | None, starts: Tensor, fresh: Dim, total: Dim) -> Tensor:
+    """Each token's position. In a first prompt, all samples count on from the very first id."""
+    shape = (starts.shape[0], fresh)
+    if ids is None:
+        return te.compute(shape, lambda b, t: starts[b] + t)
+    require_rank(ids, 2, "position_ids")
+    require_broadcast(ids, shape, "position_ids")
+    first = te.equal(fresh, total)
+    return te.compute(shape, lambda b, t: te.where(first, ids[0, 0] + t, read(ids, (b, t))))
+
+
 @operator(MICROSOFT, "GroupQueryAttention")
 def group_query_attention(
     query: Tensor,
@@ -282,7 +293,7 @@ def group_query_attention(
     if do_rotary:
         if cos is None or sin is None:
             raise ModelError("do_rotary needs cos_cache and sin_cache")
-        places = position_ids or te.compute((batch, fresh), lambda b, t: starts[b] + t)
+        places = _places(position_ids, starts, fresh, total)
         q, k = (_turned(x, places, cos, sin, rotary_interleaved) for x in (q, k))
     k, v = _cached(past_key, k, starts, total), _cached(past_value, v, starts, total)
 
@@ -308,6 +319,8 @@ def group_query_attention(
         softcap=softcap,
         biases=biases,
         visible=visible,
+        # Only a batch can hold a padded prompt. Elsewhere the cache has zeros after the last key.
+        used=None if batch == 1 else lambda b: bounded(last[b], te.upper(total)) + 1,
         normalize=functools.partial(masked_softmax, sink=sink),
     )
     return merge_heads(done.y), k, v, done.weights if qk_output == 2 else plus(done.capped, *biases)

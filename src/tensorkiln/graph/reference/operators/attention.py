@@ -1,4 +1,8 @@
-"""Attention. `onnx.reference` lays the causal mask over a broadcast one as if it had one query."""
+"""Attention.
+
+`onnx.reference` lays the causal mask over a broadcast one as if it had one query, and lets the
+unused rows of a cache reach the result.
+"""
 
 from __future__ import annotations
 
@@ -19,4 +23,10 @@ def attention(
     if mask is not None and mask.ndim:
         mask = np.broadcast_to(mask, (*mask.shape[:-2], q.shape[-2], mask.shape[-1]))
     options["_validate_attention25"] = False
-    return _compute_attention(q, k, v, mask, *caches, **options)
+    y, keys, values, scores = _compute_attention(q, k, v, mask, *caches, **options)
+    if len(caches) == 3 and caches[2] is not None:
+        used = np.arange(k.shape[-2])[:, None] < caches[2].reshape(-1, *[1] * (k.ndim - 1))
+        k, v = (np.where(used, x, np.zeros((), x.dtype)) for x in (k, v))
+        y, _, _, masked = _compute_attention(q, k, v, mask, *caches, **options)
+        scores = masked if options.get("qk_matmul_output_mode", 0) >= 2 else scores
+    return y, keys, values, scores

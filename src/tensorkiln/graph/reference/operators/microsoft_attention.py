@@ -203,6 +203,8 @@ def group_query_attention(
     places = np.arange(fresh) + (0 * last if fresh == total else last + 1 - fresh)
     if do_rotary and cos is not None and sin is not None:
         angles = places if position_ids is None else position_ids
+        if fresh == total:
+            angles = angles[0, 0] + places
         q, k = (_rotated(x, angles, cos, sin, rotary_interleaved) for x in (q, k))
     k, v = _appended(past_key, k, places, total), _appended(past_value, v, places, total)
 
@@ -222,6 +224,7 @@ def group_query_attention(
     )
     weights = softmax(np.concatenate([np.where(visible, scores, -np.inf), sinks], 3))[..., :-1]
     weights = np.where(visible, weights, 0)
+    shared_v = np.where(np.arange(total)[:, None] <= last[:, None, None], shared_v, 0)
     return _merged(weights @ shared_v), k, v, weights if qk_output == 2 else scores
 
 
