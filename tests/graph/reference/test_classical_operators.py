@@ -3,8 +3,11 @@
 import numpy as np
 import onnx_ir as ir
 import pytest
+from onnx import numpy_helper
 
+import tensorkiln as tk
 from graph.reference.single_node import Draw, assert_agrees, node_model, run_node
+from harness import assert_same, model_of, node, onnx_runtime
 from tensorkiln.errors import InputError
 from tensorkiln.graph.reference import evaluate_node
 
@@ -102,3 +105,36 @@ def test_maps_are_dicts():
     ]
     spread = ir.node("CastMap", [ir.val("x")], {"map_form": "SPARSE", "max_map": 3}, domain=ML)
     assert evaluate_node(spread, {ML: 1}, [{2: 1.5}])[0].tolist() == [[0, 0, 1.5]]
+
+
+@pytest.mark.parametrize("aggregate", range(4))
+def test_a_tree_ensemble_with_sets_and_a_target_that_no_tree_reaches(aggregate):
+    attributes = {
+        "n_targets": 3,
+        "aggregate_function": aggregate,
+        "tree_roots": [0, 1],
+        "nodes_featureids": [0, 0],
+        "nodes_modes": numpy_helper.from_array(np.uint8([0, 6])),
+        "nodes_splits": numpy_helper.from_array(np.float32([0.5, 0])),
+        "nodes_truenodeids": [0, 2],
+        "nodes_falsenodeids": [1, 3],
+        "nodes_trueleafs": [1, 1],
+        "nodes_falseleafs": [1, 1],
+        "membership_values": numpy_helper.from_array(np.float32([0, 2, np.nan])),
+        "leaf_targetids": [0, 1, 0, 0],
+        "leaf_weights": numpy_helper.from_array(np.float32([-2, 3, 1, 0.5])),
+    }
+    inputs = {"x": np.float32([[-1], [0], [1], [2]])}
+
+    def model(transform):
+        tree = node("TreeEnsemble", "x", domain=ML, post_transform=transform, **attributes)
+        made = model_of([tree], inputs)
+        made.opset_import[1].version = 5
+        return made
+
+    # ONNX Runtime takes 1 for the logistic function and 2 for the softmax, against the standard.
+    powers = np.exp(scores := onnx_runtime(model(0), inputs)["y"])
+    wanted = scores, powers / powers.sum(1, keepdims=True), powers / (1 + powers)
+    for transform, want in enumerate(wanted):
+        assert_same(tk.evaluate(model(transform), inputs), {"y": want})
+        assert_same(tk.compile(model(transform)).run(inputs), {"y": want})

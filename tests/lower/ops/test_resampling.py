@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
-from harness import floats, ints
+from harness import floats, ints, model_of, node
 from lower.ops.calls import Call, check_calls, check_each, check_statuses, fixed
 
 TRANSFORMATIONS = ("half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners")
@@ -121,3 +121,16 @@ def test_a_region_must_name_an_image():
         return [Call("RoiAlign", floats(2, 1, 4, 4), np.float32([[0, 0, 3, 2]]), ints(image))]
 
     check_statuses(table, [1], [2, -1], opset=10)
+
+
+@pytest.mark.parametrize("rounding", ["round_prefer_ceil", "round_prefer_floor"])
+def test_nearest_neighbours_at_exact_ties(rounding):
+    resize = node("Resize", "x _ _ size", mode="nearest", nearest_mode=rounding)
+    model = model_of([resize], {"x": floats(1)}, {"size": ints(14)}, shapes={"x": ["n"]})
+    compiled = tk.compile(model, dims={"n": (1, 400)})
+    for n in range(2, 400, 6):
+        # Output j lies at ((2 j + 1) n - 14) / 28.
+        want = ((2 * np.arange(14) + 1) * n - (rounding == "round_prefer_floor")) // 28
+        x = np.arange(n, dtype=np.float32)
+        np.testing.assert_array_equal(compiled(x), want)
+        np.testing.assert_array_equal(tk.evaluate(model, {"x": x})["y"], want)

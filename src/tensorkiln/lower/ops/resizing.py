@@ -72,8 +72,27 @@ class _Stretch:
             "align_corners": at * last / te.maximum(steps, 1),
         }[self.transformation]
 
+    def rounded(self, position: Expr, prefer_ceil: bool) -> Expr:
+        """The nearest input at a scale of size / length, in integers, since floats miss ties."""
+        at, length, size = (_int64(x) for x in (position, self.length, self.size))
+        centered = (2 * at + 1) * length - size, 2 * size
+        numerator, denominator = {
+            "half_pixel": centered,
+            "half_pixel_symmetric": centered,
+            "pytorch_half_pixel": (te.where(size > 1, centered[0], 0), 2 * size),
+            "tf_half_pixel_for_nn": ((2 * at + 1) * length, 2 * size),
+            "asymmetric": (at * length, size),
+            "align_corners": (at * (length - 1), size - 1),
+        }[self.transformation]
+        denominator = te.maximum(denominator, 1)
+        return (2 * numerator + denominator - int(not prefer_ceil)) / (2 * denominator)
+
     def clamped(self, position: Expr) -> Expr:
         return te.cast(te.clamp(position, 0, self.length - 1), "int32")
+
+
+def _int64(size: Dim) -> Expr:
+    return te.cast(size, "int64")
 
 
 def _table(shape: Sequence[Dim], element: Callable[..., Expr]) -> Tensor:
@@ -114,14 +133,16 @@ def resize(
     regions: Sequence[tuple[Expr, Expr] | None] = [None] * len(chosen)
     if transformation == _CROP:
         regions, transformation = _regions(roi, len(chosen)), "align_corners"
+    is_rational = False
     if sizes is not None and sizes.size != 0:
+        is_rational = keep_aspect_ratio_policy == "stretch"
         te.require(scales is None or scales.size == 0, "it takes scales or sizes, not both")
         targets = _from_sizes(lengths, sizes, keep_aspect_ratio_policy)
     else:
         targets = _from_scales(lengths, scales)
     stretches = _changing(x, chosen, targets, transformation, regions)
     if mode == "nearest":
-        y = _nearest(x, stretches, nearest_mode)
+        y = _nearest(x, stretches, nearest_mode, is_rational)
     else:
         y = _interpolated(x, stretches, _Filter(mode, cubic_coeff_a, antialias, exclude_outside))
     return _extrapolated(y, stretches, extrapolation_value)
@@ -189,8 +210,13 @@ def _changing(
     return [each for each in stretches if each.factor != 1 and (each.length, each.size) != (0, 0)]
 
 
-def _nearest(x: Tensor, stretches: Sequence[_Stretch], rounding: str | None) -> Tensor:
-    """Without a rounding, as before opset 11: down when enlarging, and up when shrinking."""
+def _nearest(
+    x: Tensor, stretches: Sequence[_Stretch], rounding: str | None, is_rational: bool = False
+) -> Tensor:
+    """Without a rounding, as before opset 11: down when enlarging, and up when shrinking.
+
+    `is_rational` says that each scale is the ratio of two sizes.
+    """
 
     def reader(stretch: _Stretch) -> Callable[[Expr], Expr]:
         centered = stretch.transformation in _CENTERED and str(rounding).startswith("round")
@@ -199,6 +225,8 @@ def _nearest(x: Tensor, stretches: Sequence[_Stretch], rounding: str | None) -> 
             return lambda position: position // factor
 
         def nearest(position: Expr) -> Expr:
+            if is_rational and str(rounding).startswith("round") and stretch.region is None:
+                return stretch.clamped(stretch.rounded(position, rounding == "round_prefer_ceil"))
             place = stretch.source(position)
             old = te.where(stretch.scale < 1, te.ceil(place), te.floor(place))
             found = whole(old if rounding is None else _ROUNDINGS[rounding](place))

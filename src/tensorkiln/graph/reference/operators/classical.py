@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import statistics
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -37,7 +38,7 @@ def _probit(p: float) -> float:
     return {0.0: -math.inf, 1.0: math.inf}.get(p, math.nan)
 
 
-def _transformed(scores: Array, post_transform: str) -> Array:
+def _transformed(scores: Array, post_transform: str, dtype: Any = np.float32) -> Array:
     transforms: dict[str, Callable[[Array], Any]] = {
         "NONE": lambda x: x,
         "LOGISTIC": sigmoid,
@@ -45,7 +46,7 @@ def _transformed(scores: Array, post_transform: str) -> Array:
         "SOFTMAX_ZERO": lambda x: np.nan_to_num(softmax(np.where(x == 0, -np.inf, x))),
         "PROBIT": np.vectorize(_probit, otypes=[float]),
     }
-    return np.asarray(transforms[post_transform](scores), np.float32)
+    return np.asarray(transforms[post_transform](scores), dtype)
 
 
 def _table(values: Any) -> Array:
@@ -134,6 +135,48 @@ def tree_classifier(x: Array, *, post_transform: str = "NONE", **tree: Any) -> A
     elif base.size:
         scores = scores + base
     return labels[scores.argmax(1)], _transformed(scores, post_transform)
+
+
+@operator("TreeEnsemble", domain=ML, since=5, widens=False)
+def tree_ensemble(
+    x: Array,
+    *,
+    n_targets: int = 1,
+    aggregate_function: int = 1,
+    post_transform: int = 0,
+    **tree: Any,
+) -> Any:
+    modes, splits = tree["nodes_modes"].tolist(), tree["nodes_splits"]
+    tests = list(_COMPARISONS.values())
+    missing_is_true = tree.get("nodes_missing_value_tracks_true") or [0] * len(modes)
+    # The sets are in the order of their nodes, and each ends at a NaN.
+    members = tree.get("membership_values", np.zeros(0))
+    sets = np.split(members, np.flatnonzero(np.isnan(members)))
+    set_of = dict(
+        zip((n for n, mode in enumerate(modes) if mode == len(tests)), sets, strict=False)
+    )
+
+    def leaf(sample: Array, node: int) -> int:
+        for _ in modes:
+            value = sample[tree["nodes_featureids"][node]]
+            holds = (
+                value in set_of[node] if node in set_of else tests[modes[node]](value, splits[node])
+            )
+            side = "true" if holds or (np.isnan(value) and missing_is_true[node]) else "false"
+            node, is_leaf = tree[f"nodes_{side}nodeids"][node], tree[f"nodes_{side}leafs"][node]
+            if is_leaf:
+                return int(node)
+        raise ValueError("one of its trees has a cycle")
+
+    roots, scores = tree["tree_roots"], np.zeros((len(x), n_targets))
+    aggregate = (lambda weights: sum(weights) / len(roots), sum, min, max)[aggregate_function]
+    for row, sample in zip(scores, x, strict=True):
+        reached = defaultdict(list)
+        for number in (leaf(sample, root) for root in roots):
+            reached[tree["leaf_targetids"][number]].append(float(tree["leaf_weights"][number]))
+        row[list(reached)] = list(map(aggregate, reached.values()))
+    transform = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")[post_transform]
+    return _transformed(scores, transform, x.dtype)
 
 
 @operator("LinearRegressor", domain=ML, widens=False)

@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -51,6 +52,7 @@ def resize(
     keep_aspect_ratio_policy: str = "stretch",
 ) -> Any:
     axes = [axis_of(axis, x.ndim) for axis in axes or range(x.ndim)]
+    is_rational = sizes is not None and sizes.size and keep_aspect_ratio_policy == "stretch"
     scales, sizes = _targets([x.shape[a] for a in axes], scales, sizes, keep_aspect_ratio_policy)
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
     regions: Any = np.reshape(roi, (2, -1)).T if crops and roi is not None else [(0, 1)] * len(axes)
@@ -64,6 +66,8 @@ def resize(
             outside = outside | along((source < 0) | (source > length - 1), axis, x.ndim)
         if mode == "nearest":
             nearest = _ROUNDINGS[nearest_mode](source.astype(np.float64))
+            if is_rational and nearest_mode.startswith("round") and not crops:
+                nearest = _rounded(coordinate_transformation_mode, length, int(size), nearest_mode)
             y = y.take(np.clip(nearest, 0, length - 1).astype(int), axis)
             continue
         narrowing = min(float(scale), 1.0) if antialias and scale else 1.0
@@ -120,6 +124,23 @@ def _sources(transformation: str, length: int, size: int, scale: Any, region: An
                 return position + (start + end) * (length - 1) / 2
             return start * (length - 1) + position * (end - start) * (length - 1) / (size - 1)
     raise ValueError(f"{transformation!r} is not a coordinate transformation")
+
+
+def _rounded(transformation: str, length: int, size: int, mode: str) -> Array:
+    """The nearest inputs in exact arithmetic, since float32 cannot tell a tie."""
+    half, step = Fraction(1, 2), Fraction(length, max(size, 1))
+    first = step / 2 - half
+    if transformation == "align_corners":
+        step = Fraction(length - 1, max(size - 1, 1))
+    if transformation == "tf_half_pixel_for_nn":
+        first = step / 2
+    is_single = transformation == "pytorch_half_pixel" and size == 1
+    if transformation in ("asymmetric", "align_corners") or is_single:
+        first = Fraction(0)
+    places = (first + position * step for position in range(size))
+    if mode == "round_prefer_ceil":
+        return np.array([math.floor(place + half) for place in places], int)
+    return np.array([math.ceil(place - half) for place in places], int)
 
 
 def _filter(source: Array, mode: str, narrowing: float, a: float) -> tuple[Array, Array]:
