@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
-from harness import assert_same, check, floats, node
-from lower.ops.several import check_all, check_varying, run_all
+from harness import assert_same, check, floats, model_of, node
+from lower.ops.several import check_all, check_varying, run_all, side_by_side
 
 SOFTMAXES = ["Softmax", "LogSoftmax", "Hardmax"]
 CHANNELS = {"s": floats(6), "b": floats(6, seed=1), "v": abs(floats(6, seed=2))}
@@ -86,3 +86,21 @@ def test_losses_skip_an_ignored_class_and_stop_at_an_unknown_one():
     for bad in (-1, 6):
         with pytest.raises(tk.InputError):
             compiled.run(inputs | {"t": np.full((2, 3), bad)})
+
+
+@pytest.mark.parametrize(("level", "spread"), [(1000.1, 0), (300.3, 1)])
+def test_a_large_mean_does_not_spoil_the_deviations(level, spread):
+    x = np.float32(level) + spread * floats(1, 6, 3000)
+    wide = x.astype(np.float64)
+    want = (wide - wide.mean(2, keepdims=True)) / np.sqrt(wide.var(2, keepdims=True) + 1e-5)
+    rows = [
+        ("LayerNormalization", "x long"),
+        ("InstanceNormalization", "x one zero"),
+        ("GroupNormalization", "x one zero", {"num_groups": 6}),
+        ("MeanVarianceNormalization", "x", {"axes": [2]}),
+    ]
+    constants = {"long": np.ones(3000, "f"), "one": np.ones(6, "f"), "zero": np.zeros(6, "f")}
+    nodes, outputs = side_by_side(rows)
+    evaluated = tk.evaluate(model_of(nodes, {"x": x}, constants, outputs), {"x": x})
+    for y in (*run_all(rows, {"x": x}, constants), *evaluated.values()):
+        np.testing.assert_allclose(y, want, 0, 5e-5)

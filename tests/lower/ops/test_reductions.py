@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
-from harness import floats, ints
-from lower.ops.several import check_all, check_varying, run_all
+from harness import floats, ints, model_of
+from lower.ops.several import check_all, check_varying, run_all, side_by_side
+from tensorkiln.graph.signatures import NEWEST_OPSET
 
 NAMES = ["Sum", "Prod", "Max", "Min", "Mean", "L1", "L2", "SumSquare", "LogSum", "LogSumExp"]
 REDUCTIONS = [f"Reduce{name}" for name in NAMES]
@@ -53,3 +54,23 @@ def test_an_axis_out_of_range():
 def test_without_axes_no_axis_is_dropped():
     rows = [("ReduceSum", "x", {"noop_with_empty_axes": 1, "keepdims": 0})]
     check_all(rows, {"x": floats(1, 3, 1)}, oracle=tk.evaluate)
+
+
+@pytest.mark.parametrize("length", [1 << 18, pytest.param(1 << 24, marks=pytest.mark.slow)])
+def test_long_running_sums_keep_their_accuracy(length):
+    inputs = {"x": np.full(length, 0.1, "f"), "ramp": np.linspace(0, 3, length, dtype="f")}
+    rows = [("CumSum", "x axis"), ("CumSum", "x axis", {"reverse": 1, "exclusive": 1})]
+    rows += [("LogCumSumExp", "x"), ("LogCumSumExp", "ramp")]
+    x, ramp = (each.astype(np.float64) for each in inputs.values())
+    wanted = [x.cumsum(), (x.cumsum() - x)[::-1], *(np.log(np.exp(v).cumsum()) for v in (x, ramp))]
+    nodes, outputs = side_by_side(rows)
+    model = model_of(nodes, inputs, {"axis": np.int64(0)}, outputs, NEWEST_OPSET)
+    for results in (tk.compile(model).run(inputs), tk.evaluate(model, inputs)):
+        for got, want in zip(results.values(), wanted, strict=True):
+            np.testing.assert_allclose(got, want, 1e-6, 1e-12)
+
+
+def test_a_long_running_sum_keeps_its_infinities():
+    x = floats(200, 3)
+    x[5, 0], x[7, 1], x[9, 1] = np.inf, np.inf, -np.inf
+    check_all([("CumSum", "x axis")], {"x": x}, {"axis": np.int64(0)})

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
+
 from tensorkiln import te
 from tensorkiln.loops import Procedure
 from tensorkiln.lower.ops.axes import single_axis
+from tensorkiln.lower.ops.reductions import SHORT_RUN
 from tensorkiln.lower.ops.registry import operator
 from tensorkiln.te import Expr, Tensor
 from tensorkiln.te.reductions import neutral
@@ -16,6 +19,9 @@ def accumulated(op: str, x: Tensor, axis: int, exclusive: bool, reverse: bool) -
     code = Procedure()
     y = code.tensor(x.shape, x.dtype)
     length, inner = x.shape[axis], x.shape[axis + 1 :]
+    # Kahan's summation: what the last addition rounded in is taken off the next term.
+    is_long_sum = op == "add" and x.dtype.is_float and te.upper(length) > SHORT_RUN
+    excess = code.tensor(inner, x.dtype, "excess") if is_long_sum else None
 
     def at(outer: tuple[Expr, ...], step: te.Dim, i: tuple[Expr, ...]) -> list[te.Dim]:
         return [*outer, length - 1 - step if reverse else step, *i]
@@ -24,9 +30,19 @@ def accumulated(op: str, x: Tensor, axis: int, exclusive: bool, reverse: bool) -
         with code.loop(te.minimum(length, 1)), code.grid(inner) as i:
             first = at(outer, 0, i)
             code.store(y[first], neutral(op, x.dtype) if exclusive else x[first])
+            if excess is not None:
+                code.store(excess[i], 0)
         with code.loop(te.maximum(length - 1, 0)) as step, code.grid(inner) as i:
             last, here = at(outer, step, i), at(outer, step + 1, i)
-            code.store(y[here], binary(op, y[last], x[last if exclusive else here]))
+            term = x[last if exclusive else here]
+            if excess is None:
+                code.store(y[here], binary(op, y[last], term))
+            else:
+                term = code.let("term", term - excess[i])
+                total = code.let("total", y[last] + term)
+                error = code.let("error", (total - y[last]) - term)
+                code.store(excess[i], te.where(abs(error) < math.inf, error, 0))
+                code.store(y[here], total)
     return y
 
 

@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+import math
 import operator as python
 from collections.abc import Sequence
 
 from tensorkiln import te
-from tensorkiln.lower.ops.axes import put, require_rank, require_shape, resolve, resolve_all
+from tensorkiln.lower.ops.axes import (
+    put,
+    put_all,
+    require_rank,
+    require_shape,
+    resolve,
+    resolve_all,
+)
 from tensorkiln.lower.ops.broadcasting import elementwise, require_broadcast
 from tensorkiln.lower.ops.casting import converted
 from tensorkiln.lower.ops.heads import merge_axes, split_axis
@@ -19,8 +27,20 @@ from tensorkiln.te.tensor import smooth
 
 
 def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """The mean, and the variance from a second pass, which a large mean cannot cancel away."""
-    mean = mean_over(x, axes)
+    """The mean, and the variance from a second pass, which a large mean cannot cancel away.
+
+    The mean is taken around the first element. So its error follows the spread and not the level,
+    and equal elements have no deviation at all.
+    """
+    ks, zeros = [te.reduce_axis(x.shape[axis]) for axis in axes], [0] * len(axes)
+    count = te.product(x.shape[axis] for axis in axes)
+
+    def mean_at(*i: Expr) -> Expr:
+        first = te.where(te.as_index(count) > 0, x[put_all(i, axes, zeros)], 0)
+        origin = te.where(abs(first) < math.inf, first, 0)
+        return origin + te.sum(x[put_all(i, axes, ks)] - origin, ks) / te.cast(count, x.dtype)
+
+    mean = smooth(te.compute(put_all(x.shape, axes, [1] * len(axes)), mean_at))
     return mean, mean_over(elementwise(lambda v, m: (v - m) * (v - m), x, mean), axes)
 
 

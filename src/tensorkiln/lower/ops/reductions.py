@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from tensorkiln import te
+from tensorkiln.dtypes import FLOAT64
 from tensorkiln.graph.traits import Trait
 from tensorkiln.loops import Procedure
 from tensorkiln.lower.ops.activations import log_one_plus
@@ -18,6 +19,9 @@ from tensorkiln.te import Axis, Expr, Tensor
 
 Reducer = Callable[[Expr, Sequence[Axis]], Expr]
 Over = Callable[[Tensor, Sequence[int]], Tensor]
+
+# Up to this many terms, a plain running sum in float32 is within 1e-5 of the true one.
+SHORT_RUN = 128
 
 
 def reduced(reducer: Reducer, x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -92,18 +96,20 @@ reduction("ReduceLogSumExp", _in_floats(_log_sum_exp))
 def log_cum_sum_exp(x: Tensor, *, axis: int = 0) -> Tensor:
     """The sum so far is exp(peak) * (1 + rest), so that a large peak rounds nothing away."""
     axis = resolve(axis, x.rank)
+    # Each new peak rescales the rest, and no compensated sum could make up for those roundings.
+    working = x.dtype if te.upper(x.shape[axis]) <= SHORT_RUN else FLOAT64
     code = Procedure()
     y = code.tensor(x.shape, x.dtype)
     with code.grid(put(x.shape, axis, 1)) as line:
-        peak = code.variable("peak", -math.inf, x.dtype)
-        rest = code.variable("rest", 0, x.dtype)
+        peak = code.variable("peak", -math.inf, working)
+        rest = code.variable("rest", 0, working)
         with code.loop(x.shape[axis]) as k:
-            value = code.let("value", x[put(line, axis, k)])
+            value = code.let("value", te.cast(x[put(line, axis, k)], working))
             # Equal infinities have no difference.
             ratio = code.let(
                 "ratio", te.where(te.equal(value, peak), 1, te.exp(-abs(value - peak)))
             )
             code.assign(rest, te.where(value > peak, (1 + rest) * ratio, rest + ratio))
             code.assign(peak, te.maximum(peak, value))
-            code.store(y[put(line, axis, k)], peak + log_one_plus(rest))
+            code.store(y[put(line, axis, k)], te.cast(peak + log_one_plus(rest), x.dtype))
     return y

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -57,9 +57,10 @@ def standardize(
     """Normalise over the axes from `axis` on. Also gives the mean and the inverse deviation."""
     axes = tuple(range(axis_of(axis, x.ndim), x.ndim))
     x = x.astype(np.float32) if is_half(x) else x
-    mean = x.mean(axes, keepdims=True)
+    mean = x.mean(axes, np.float64, keepdims=True).astype(x.dtype)
     deviation = x - mean if centered else x
-    inverse = 1 / np.sqrt(np.square(deviation).mean(axes, keepdims=True) + epsilon)
+    variance = np.square(deviation).mean(axes, np.float64, keepdims=True).astype(x.dtype)
+    inverse = 1 / np.sqrt(variance + epsilon)
     return deviation * inverse, mean, inverse
 
 
@@ -83,7 +84,7 @@ def batch_normalization(
     statistics: tuple[Array, ...] = ()
     if training_mode or (opset < 14 and output_count > 1):
         axes = (0, *range(2, x.ndim)) if spatial else (0,)
-        seen = x.mean(axes), x.var(axes)
+        seen = x.mean(axes, np.float64).astype(wide), x.var(axes, np.float64).astype(wide)
         running = (
             old * momentum + new * (1 - momentum)
             for old, new in zip((mean, variance), seen, strict=True)
@@ -120,6 +121,21 @@ def rms_normalization(
     normal, _, inverse = standardize(x, axis, epsilon, centered=False)
     y = normal * scale.astype(normal.dtype)
     return y.astype(scale.dtype), inverse.astype(numpy_type(stash_type))
+
+
+@operator("InstanceNormalization", since=6)
+def instance_normalization(x: Array, scale: Array, bias: Array, *, epsilon: float = 1e-5) -> Any:
+    normal = standardize(x[..., None], 2, epsilon)[0][..., 0]
+    return normal * along(scale, 1, x.ndim) + along(bias, 1, x.ndim)
+
+
+@operator("MeanVarianceNormalization", since=9)
+def mean_variance_normalization(
+    x: Array, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
+) -> Any:
+    wide, over = x.astype(np.float64), tuple(axes) or None
+    deviation = wide - wide.mean(over, keepdims=True)
+    return (deviation / (wide.std(over, keepdims=True) + epsilon)).astype(x.dtype)
 
 
 @operator("GroupNormalization")

@@ -85,7 +85,8 @@ def _accumulate(
     function: np.ufunc, x: Array, axis: Array, *, exclusive: int = 0, reverse: int = 0
 ) -> Any:
     order = slice(None, None, -1 if reverse else 1)
-    y = function.accumulate(np.moveaxis(x, axis.item(), 0)[order], dtype=x.dtype)
+    wide = np.float64 if x.dtype.kind == "f" and function is np.add else x.dtype
+    y = function.accumulate(np.moveaxis(x, axis.item(), 0)[order], dtype=wide).astype(x.dtype)
     if exclusive:
         y = np.concatenate([np.full_like(y[:1], function.identity), y[:-1]])
     return np.moveaxis(y[order], 0, axis.item())
@@ -93,6 +94,11 @@ def _accumulate(
 
 operator("CumSum")(functools.partial(_accumulate, np.add))
 operator("CumProd")(functools.partial(_accumulate, np.multiply))
+
+
+@operator("LogCumSumExp")
+def log_cum_sum_exp(x: Array, *, axis: int = 0) -> Any:
+    return np.logaddexp.accumulate(x, axis_of(axis, x.ndim), np.float64).astype(x.dtype)
 
 
 @operator("MatMul")

@@ -184,4 +184,4 @@ def lp_pool(x: Array, *, p: float = 2, **geometry: Any) -> Any:
 
 @operator("GlobalAveragePool")
 def global_average_pool(x: Array) -> Any:
-    return x.mean(tuple(range(2, x.ndim)), keepdims=True)
+    return x.mean(tuple(range(2, x.ndim)), np.float64, keepdims=True).astype(x.dtype)
