@@ -54,6 +54,9 @@ ORDINARY = {
     "one": (lambda x: x - x.mean(0) if x.shape[0] > 1 else x, ["n", 3], 1),
     "zero": (lambda x: x.sum(0) if x.shape[0] > 0 else x.new_ones(3), ["n", 3], 0),
     "threshold": (lambda x: x[:5] * 2 if x.shape[0] > 7 else x + 1, ["n"], 1),
+    "slice": (lambda x: x[:9] + 1 if x.shape[0] < 10 else x + 1, ["n"], 1),
+    "linear": (lambda x: F.interpolate(x, scale_factor=1.25, mode="linear"), [1, 2, "n"], 1),
+    "nearest": (lambda x: F.interpolate(x, scale_factor=(1.2, 2.25)), [1, 2, "n", "n"], 1),
     "window": (padded_to_a_window, [2, "n"], 1),
     "squeeze": (lambda x: x.squeeze().softmax(0).reshape(-1, 3), ["n", 1, 3], 1),
     "convolution": (lambda x: F.conv1d(x, WEIGHT, stride=2), [1, 2, "n"], 5),
@@ -95,7 +98,7 @@ def test_both_sides_are_in_an_exported_model(opset):
 
 
 def test_a_question_that_changes_nothing_leaves_no_branch():
-    module = Unary(lambda x: (x.T.contiguous() if x.shape[0] != 1 else x.T).relu())
+    module = Unary(lambda x: (x.T.contiguous() if x.shape[0] != 1 else x[:1].T).relu())
     model = tk.export(module, torch.randn(5, 3), dynamic_shapes=[{0: "n"}])
     assert operators(model) == ["Transpose", "Relu"]
 

@@ -269,3 +269,45 @@ def test_random_numbers_follow_their_distributions():
     for ours, theirs in zip(got, eager(Function(function), args), strict=True):
         moments = [[x.mean(), x.std()] for x in (ours, theirs)]
         np.testing.assert_allclose(*moments, atol=0.07 * theirs.std())
+
+
+@pytest.mark.parametrize(("function", "base"), [(torch.log2, 2), (torch.log10, 10)])
+def test_a_logarithm_is_exact_on_powers(function, base):
+    exponents = range(-149, 128) if base == 2 else range(-37, 39)
+    x = torch.tensor([float(base) ** k for k in exponents])
+    assert tk.compile(Function(function), args=(x,))(x.numpy()).tolist() == list(exponents)
+
+
+def test_powers_of_two_are_exact():
+    x = torch.arange(-149.0, 128)
+    assert tk.compile(Function(torch.exp2), args=(x,))(x.numpy()).tolist() == x.exp2().tolist()
+
+
+def test_a_median_keeps_a_nan():
+    x = torch.tensor([[1, torch.nan, 3, 2, 5], [1, 4, 3, 2, 5]])
+    check(lambda x: (x.median(), *x.median(1)), x, as_c=True)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, index: torch.nn.functional.embedding(index, x[:, None]),
+        lambda x, index: x.index_select(0, index),
+        lambda x, index: x.gather(0, index),
+        lambda x, index: x.index_add(0, index, x[:1]),
+    ],
+)
+def test_an_index_counts_from_the_end_only_where_it_does_in_pytorch(function):
+    x = torch.randn(3)
+    compiled = tk.compile(Function(function), args=(x, torch.tensor([1])))
+    with pytest.raises((IndexError, RuntimeError)):
+        function(x, torch.tensor([-1]))
+    with pytest.raises(tk.InputError):
+        compiled(x.numpy(), torch.tensor([-1]).numpy())
+
+
+def test_a_conjugate_is_not_tied_to_its_original():
+    module = Function(lambda x: torch.view_as_real(x * module.a + 2 * x * module.b))
+    module.register_buffer("a", torch.tensor([1 + 2j]))
+    module.register_buffer("b", module.a.conj())
+    check(module, torch.randn(3))

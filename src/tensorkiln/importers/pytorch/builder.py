@@ -34,7 +34,7 @@ from tensorkiln.importers.pytorch.values import (
 OLDEST_OPSET = 9
 _SMALL_BYTES = 256
 
-# Rearranged weights are stored that way, as other tools expect of a layer's weights.
+# Rearranged weights are folded, since other tools expect a layer's weights to be initializers.
 _FOLDS: dict[str, Callable[..., Any]] = {
     "Cast": lambda x, to: x.astype(to.numpy()) if x.nbytes <= _SMALL_BYTES else None,
     "Concat": lambda *parts, axis: np.concatenate(parts, axis),
@@ -58,12 +58,12 @@ class Builder:
         # New nodes are named after this: the path of the module that they come from.
         self.place = ""
         self._constants: dict[ir.Value, Value] = {}
-        # A subgraph sees what is made outside it, and hides what it makes.
+        # Scoped: a subgraph may reuse outer values, but not the other way round.
         self._made: ChainMap[Hashable, list[Value]] = ChainMap()
         self._symbols: ChainMap[str, tuple[Value, int]] = ChainMap()
         # The model's names for PyTorch's symbols.
         self.size_names: dict[str, str] = {}
-        # For each check of the current graph a 0, which cannot be computed unless it holds.
+        # For each check in the current graph, a 0 whose computation fails unless the check holds.
         self._checks: list[Value] = []
 
     def fresh_name(self, wanted: str) -> str:
@@ -123,7 +123,7 @@ class Builder:
     def standard(
         self, name: str, count: int, given: Sequence[Any], attributes: Mapping[str, Any]
     ) -> list[Value]:
-        """An operator in its modern form, as whatever says the same at this opset."""
+        """Add an operator that is written for the modern opset, in its form at the target opset."""
         operator = opsets.modern(name)
         inputs = opsets.typed_inputs(operator, given)
         attributes = {key: item for key, item in attributes.items() if item is not None}
@@ -177,7 +177,7 @@ class Builder:
         domain: str = "",
         label: str | None = None,
     ) -> list[Value]:
-        """Exactly this node."""
+        """Add this node, with no folding and no conversion between opsets."""
         label = label or (f"{self.place}/{name}" if self.place else name)
         operands = [None if x is None else x.onnx for x in inputs]
         settings = {key: _fixed(item) for key, item in attributes.items()}
@@ -202,7 +202,7 @@ class Builder:
             self._graph, self._checks, self._made, self._symbols = outer
 
     def output(self, value: Value, name: str | None = None) -> Value:
-        """A value that a node of the current graph makes for this one output."""
+        """A graph output. It gets an Identity unless a node here makes it."""
         producer = value.onnx.producer()
         is_free = (
             producer and producer.graph is self._graph.graph and "output" not in value.onnx.meta

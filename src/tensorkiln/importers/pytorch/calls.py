@@ -1,4 +1,4 @@
-"""Calling a function of the table: what is done once for every operator.
+"""Calling a translation, after the type promotion and axis handling that all operators share.
 
 A parameter's annotation says how its argument is prepared:
 

@@ -29,7 +29,14 @@ from tensorkiln.importers.pytorch import conditions, mutation, patches
 from tensorkiln.importers.pytorch.attributes import Attributes
 from tensorkiln.importers.pytorch.cases import Cases, Trace, user_inputs
 from tensorkiln.importers.pytorch.conditions import Condition, formula_of
-from tensorkiln.importers.pytorch.domain import Domain, Place, Point, default_name, places_in
+from tensorkiln.importers.pytorch.domain import (
+    Domain,
+    Place,
+    Point,
+    default_name,
+    places_in,
+    range_of,
+)
 from tensorkiln.importers.pytorch.failures import users_line
 from tensorkiln.importers.pytorch.fingerprints import Numbering
 from tensorkiln.importers.pytorch.rehearsal import rehearsed
@@ -377,7 +384,7 @@ class _Tracer:
                 leaves[place.leaf] = specifications._IntWrapper(leaves[place.leaf])
                 shapes[leaves[place.leaf]] = Dim.AUTO
             else:
-                lo, hi = domain.range_of(formula, domain.ranges)
+                lo, hi = range_of(formula, domain.ranges)
                 name = f"size_{place.leaf}_{place.axis}"
                 shapes[leaves[place.leaf]][place.axis] = Dim(name, min=lo, max=hi)
         args, kwargs = self._structure.unflatten(leaves)

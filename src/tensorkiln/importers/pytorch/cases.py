@@ -161,11 +161,14 @@ class Cases:
 
         def matters(condition: Condition) -> bool:
             holds = grid.where([condition.formula])[inside].all()
-            return not (holds and grid.settles(condition.formula))
+            return not (holds and grid.settles(condition.formula, ranges))
 
         cases = [Case(x[0], [[*filter(matters, conditions[t])] for t in x]) for x in groups]
         is_complete = covered[inside].all() and all(
-            grid.settles(x.formula) for case in cases for each in case.alternatives for x in each
+            grid.settles(x.formula, ranges)
+            for case in cases
+            for each in case.alternatives
+            for x in each
         )
         failing = (regions[trace] for trace in regions if trace.is_invalid)
         lost = ~functools.reduce(np.logical_or, failing, covered)

@@ -6,6 +6,7 @@ import ast
 import functools
 import math
 import operator
+import textwrap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,11 +14,14 @@ from typing import Any
 import numpy as np
 import sympy
 import torch
+from torch.utils._sympy.printers import PythonPrinter
 
 from tensorkiln.dtypes import Array
 from tensorkiln.importers.pytorch.aten import arithmetic, logic
 from tensorkiln.importers.pytorch.failures import Line
 from tensorkiln.importers.pytorch.values import BOOL, DOUBLE, INT64, Value, op, refuse, tensor
+
+_LONGEST_TEXT = 120
 
 
 @dataclass(frozen=True)
@@ -28,20 +32,10 @@ class Condition:
 
     @property
     def text(self) -> str:
-        return str(_Printer().doprint(self.formula))
+        return textwrap.shorten(PythonPrinter().doprint(self.formula), _LONGEST_TEXT)
 
     def __str__(self) -> str:
         return f"{self.text}, at {self.line}" if self.line else self.text
-
-
-class _Printer(sympy.StrPrinter):  # type: ignore[misc]
-    def _print_Relational(self, formula: sympy.Rel) -> str:
-        return f"{self._print(formula.lhs)} {formula.rel_op} {self._print(formula.rhs)}"
-
-    def _print_Mod(self, formula: sympy.Expr) -> str:
-        return str(self.stringify(formula.args, " % ", sympy.printing.precedence.PRECEDENCE["Mul"]))
-
-    _print_PythonMod = _print_Mod
 
 
 @dataclass(frozen=True)

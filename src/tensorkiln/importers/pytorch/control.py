@@ -1,4 +1,4 @@
-"""Operators that hold graphs: branches, loops, and the wrappers of autograd's modes."""
+"""Higher-order operators: branches, loops, and the wrappers of autograd's modes."""
 
 from __future__ import annotations
 

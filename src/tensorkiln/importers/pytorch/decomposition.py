@@ -1,4 +1,4 @@
-"""Asking PyTorch for the parts of one operator that the table lacks."""
+"""PyTorch's decomposition of an operator that has no translation of its own."""
 
 from __future__ import annotations
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import sympy
 import torch
+from torch.utils._sympy.functions import Max, Min
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from tensorkiln.dtypes import Array
@@ -69,14 +71,16 @@ class Domain:
                 found[variable] = size if factor == 1 else size // int(factor)
         return found
 
-    def bounds(self, formula: sympy.Basic, ranges: Mapping[sympy.Symbol, Range]) -> Any:
-        ends = {x: (lo, _LARGEST_SIZE if hi is None else hi) for x, (lo, hi) in ranges.items()}
-        return bound_sympy(formula, {x: ValueRanges(*pair) for x, pair in ends.items()})
 
-    def range_of(self, formula: sympy.Expr, ranges: Mapping[sympy.Symbol, Range]) -> Range:
-        bounds = self.bounds(formula, ranges)
-        is_open = any(ranges[variable][1] is None for variable in formula.free_symbols)
-        return max(int(bounds.lower), 0), None if is_open else int(bounds.upper)
+def bounds(formula: sympy.Basic, ranges: Mapping[sympy.Symbol, Range]) -> ValueRanges[Any]:
+    ends = {x: (lo, _LARGEST_SIZE if hi is None else hi) for x, (lo, hi) in ranges.items()}
+    return bound_sympy(formula, {x: ValueRanges(*pair) for x, pair in ends.items()})
+
+
+def range_of(size: sympy.Expr, ranges: Mapping[sympy.Symbol, Range]) -> Range:
+    found = bounds(size, ranges)
+    is_open = any(ranges[variable][1] is None for variable in size.free_symbols)
+    return max(int(found.lower), 0), None if is_open else int(found.upper)
 
 
 class Grid:
@@ -147,13 +151,38 @@ class Grid:
             mask &= (self.sizes[variable] >= lo) & (hi is None or self.sizes[variable] <= hi)
         return mask
 
-    def settles(self, formula: sympy.Basic) -> bool:
-        """Whether the formula does nothing at the points left out that it does not do here."""
-        for variable in formula.free_symbols:
-            values, (lo, hi) = self._axes[variable], self._domain.ranges[variable]
-            if len(values) < self._count(variable):
-                last = int(values[values == lo + np.arange(len(values))][-1])
-                beyond = {**self._domain.ranges, variable: (last, hi)}
-                if not self._domain.bounds(formula, beyond).is_singleton():
-                    return False
+    def settles(self, formula: sympy.Basic, ranges: Mapping[sympy.Symbol, Range]) -> bool:
+        """Whether each comparison is, at any point left out, as at a point of the grid."""
+        for comparison in _without_extremes(formula, ranges).atoms(sympy.Rel):
+            centred = comparison.func(sympy.expand(comparison.lhs - comparison.rhs), 0)
+            for variable in centred.free_symbols:
+                values, (lo, hi) = self._axes[variable], ranges[variable]
+                values = values[values >= lo]
+                last = int(values[values == lo + np.arange(len(values))].max(initial=lo - 1))
+                if hi is not None and last >= hi:
+                    continue
+                pieces = {x: _pieces(ranges[x]) for x in centred.free_symbols}
+                pieces[variable] = [(last, hi)]
+                for box in itertools.product(*pieces.values()):
+                    if not bounds(centred, dict(zip(pieces, box, strict=True))).is_singleton():
+                        return False
         return True
+
+
+def _without_extremes(formula: sympy.Basic, ranges: Mapping[sympy.Symbol, Range]) -> sympy.Basic:
+    """min(n, 512) is n if n is at most 512, which interval arithmetic alone cannot use."""
+
+    def decided(extreme: sympy.Expr) -> sympy.Expr:
+        wins = sympy.Le if isinstance(extreme, Min) else sympy.Ge
+        for each in extreme.args:
+            if all(bounds(wins(each, other), ranges).lower for other in extreme.args):
+                return each
+        return extreme
+
+    return formula.replace(lambda each: isinstance(each, Min | Max), decided)
+
+
+def _pieces(whole: Range) -> list[Range]:
+    """A product is bounded well only if the factors 0 and 1 are taken apart."""
+    lo, hi = whole
+    return [whole] if lo > 1 else [(0, 0), (1, 1), (2, hi)][lo : None if hi is None else hi + 1]

@@ -1,4 +1,4 @@
-"""All that an export could not translate, each with its line in the user's code."""
+"""Lines of the user's code, and the list of nodes that could not be translated."""
 
 from __future__ import annotations
 

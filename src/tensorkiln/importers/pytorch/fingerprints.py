@@ -15,7 +15,9 @@ from torch.export.graph_signature import InputKind, InputSpec
 from torch.utils import _pytree as pytree
 
 from tensorkiln.importers.pytorch import tensors
+from tensorkiln.importers.pytorch.calls import by_name
 from tensorkiln.importers.pytorch.conditions import formula_of
+from tensorkiln.importers.pytorch.values import END
 
 aten = torch.ops.aten
 # Whether these are called depends on strides, and their results do not.
@@ -64,7 +66,7 @@ class Numbering:
             if isinstance(example, (int, *tensors.SYMBOLIC)) and None not in key_of(example):  # type: ignore[operator]
                 keys[node] = key_of(example)
                 continue
-            if node.target in _COPIES:
+            if node.target in _COPIES or _is_whole_slice(node, size_key):
                 keys[node] = keys[node.args[0]]
                 continue
             if node.target in _ASSERTIONS:
@@ -81,6 +83,17 @@ class Numbering:
             count = len(held.graph.find_nodes(op="placeholder"))
             return self._graph(held, list(range(count)), size_key)
         return _content(held)
+
+
+def _is_whole_slice(node: fx.Node, size_key: SizeKey) -> bool:
+    """Indexing leaves out such a slice if the size is a plain number."""
+    if node.target is not aten.slice.Tensor:
+        return False
+    examples: Any = fx.map_arg((node.args, node.kwargs), lambda each: each.meta.get("val"))
+    x, axis, start, end, step = by_name(node.target, *examples).values()
+    ends = formula_of(0 if start is None else start), formula_of(END if end is None else end)
+    is_whole = sympy.Eq(ends[0], 0) & sympy.Eq(formula_of(step), 1)
+    return size_key(is_whole & (ends[1] >= formula_of(x.shape[axis]))) == size_key(sympy.true)
 
 
 def _input_key(program: ExportedProgram, spec: InputSpec) -> Hashable:

@@ -1,4 +1,4 @@
-"""Results that no input decides: they are empty, or PyTorch can compute them during the export."""
+"""Constant folding: results that are empty, or that PyTorch can compute during the export."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from tensorkiln.dtypes import Array
 from tensorkiln.importers.pytorch import tensors
 from tensorkiln.importers.pytorch.values import Dims, Type, Value, is_fixed, tensor
 
-# A constant is computed if it is no larger than this, or than what it is made of.
+# A constant is computed if it is no larger than this, or than its operands.
 _FOLDED_BYTES = 1 << 18
 
 

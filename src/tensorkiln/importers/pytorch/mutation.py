@@ -1,4 +1,4 @@
-"""In-place operators. Most are read as their pure twins, which saves tracing the model again."""
+"""In-place operators. Most become their functional forms here, which saves a second trace."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _ALWAYS_FRESH = re.compile(r"aten::(conv|linear$|matmul$|\w+_norm$|\w+_pool\dd$)
 
 @functools.cache
 def functional(target: OpOverload) -> OpOverload:
-    """The operator that returns what this one leaves in its first argument, or else itself."""
+    """The out-of-place form of an in-place operator. Any other operator is returned as it is."""
     schema = target._schema
     name = re.sub(r"^__i(?=\w+__$)|(?<!_)_$", lambda x: x[0][:-1], schema.name.partition("::")[2])
     if target.namespace != "aten" or not schema.is_mutable:
@@ -35,7 +35,7 @@ def functional(target: OpOverload) -> OpOverload:
 
 
 def functionalized(program: ExportedProgram) -> ExportedProgram:
-    """A program in which no write is seen other than through the result of its operator."""
+    """The program, traced again if an in-place write is visible through an alias."""
     if not _needs_functionalizing(program.graph_module):
         return program
     try:

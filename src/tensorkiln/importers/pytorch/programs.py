@@ -21,7 +21,7 @@ from tensorkiln.importers.pytorch.attributes import state_name
 from tensorkiln.importers.pytorch.builder import Builder
 from tensorkiln.importers.pytorch.cases import Case, Cases, Cover, user_inputs
 from tensorkiln.importers.pytorch.conditions import Condition
-from tensorkiln.importers.pytorch.domain import Place, default_name
+from tensorkiln.importers.pytorch.domain import Place, default_name, range_of
 from tensorkiln.importers.pytorch.values import Complex, Dims, Value, building, op, reshape, tensor
 from tensorkiln.importers.pytorch.walking import Walker
 
@@ -96,8 +96,7 @@ class _Translation:
         outputs = [builder.output(*pair) for pair in zip(results, wanted.values(), strict=True)]
         model = builder.finish([*self._inputs.values(), *self._buffers.values()], outputs)
         model.metadata_props.update(states.as_metadata(own))
-        domain = self._cover.domain
-        bounds = {x: domain.range_of(f, self._cover.ranges) for f, x in self._size_names.items()}
+        bounds = {x: range_of(f, self._cover.ranges) for f, x in self._size_names.items()}
         ranges.record(model, bounds)
         return Exported(model)
 
@@ -145,7 +144,7 @@ class _Translation:
                 variables[size] = sizes[place]
                 require(Condition(sympy.Eq(size, formula)))
             if place.axis is None:
-                lo, hi = domain.range_of(formula, cover.ranges)
+                lo, hi = range_of(formula, cover.ranges)
                 require(Condition((formula >= lo) & (hi is None or formula <= hi)))
         if not cover.is_complete:
             first, *others = (each for case in cover.cases for each in case.alternatives)

@@ -1,6 +1,6 @@
 """Operators that older opsets lack or define otherwise, written with those that they have.
 
-A substitute that returns None leaves the node to its own older form.
+If a substitute returns None, the operator's own older version is used.
 """
 
 from __future__ import annotations

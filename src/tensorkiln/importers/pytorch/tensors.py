@@ -1,4 +1,4 @@
-"""PyTorch's types, sizes and tensors as ours, and back."""
+"""Converting types, sizes and tensors between PyTorch and the graph."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What translations compute with: values, and `op`, which makes ONNX nodes of them."""
+"""The vocabulary of translations: graph values, and `op`, which adds ONNX nodes."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ FLOAT, DOUBLE = ir.DataType.FLOAT, ir.DataType.DOUBLE
 # What is known of a shape at export: for each axis a number, a symbol or nothing.
 Dims: TypeAlias = tuple[int | str | None, ...]
 
+# Ambient, so that `op` and arithmetic on values need no builder passed to every translation.
 building: ContextVar[Builder] = ContextVar("building")
 
 

@@ -1,4 +1,4 @@
-"""Translating the nodes of an FX graph in order, and noting all that cannot be."""
+"""Translating the nodes of an FX graph in order, and collecting every failure."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from torch.utils import _pytree as pytree
 
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.importers.pytorch import calls, control, mutation, registry, sizes, tensors
+from tensorkiln.importers.pytorch.aten import complexes
 from tensorkiln.importers.pytorch.builder import Builder
-from tensorkiln.importers.pytorch.complex_calls import call_on_complex
 from tensorkiln.importers.pytorch.decomposition import decompose
 from tensorkiln.importers.pytorch.failures import Failures, Line, users_line
 from tensorkiln.importers.pytorch.folding import known_results
@@ -23,8 +23,10 @@ from tensorkiln.importers.pytorch.values import END, Complex, Value, refuse, ten
 
 _IGNORED = re.compile(r"aten::(_assert_tensor_metadata|_linalg_check)|profiler::")
 _ASSERTIONS = re.compile(r"aten::(_functional)?_?(assert|sym_constrain)")
+# The arguments that hold elements, where others hold indices and sizes.
+_DATA = {"self", "tensors", "src"}
 _DEEPEST_DECOMPOSITION = 12
-# Stands for the result of a failed node, where no value can.
+# The result of a failed node whose type ONNX lacks.
 _UNKNOWN = object()
 
 
@@ -63,7 +65,7 @@ class Walker:
             return self._stand_in(node.meta.get("val"))
 
     def _stand_in(self, expected: Any) -> Any:
-        """What takes a failed node's place, so that those after it are tried too."""
+        """A placeholder for a failed node's result, so that later nodes are still tried."""
         if isinstance(expected, list | tuple):
             return [self._stand_in(each) for each in expected]
         if tensors.is_complex(expected):
@@ -113,7 +115,7 @@ class Walker:
         entry = registry.lookup(target._schema.name, target._schema.overload_name)
         leaves = pytree.tree_leaves((examples, expected))
         if any(map(tensors.is_complex, leaves)) and not (entry and entry.is_users):
-            return call_on_complex(target, given, examples, expected)
+            return _call_on_complex(target, given, examples, expected)
         may_fold = entry is None or entry.folds
         if may_fold and (known := known_results(target, given, expected)) is not None:
             return known
@@ -147,7 +149,7 @@ class Walker:
         return results if isinstance(expected, list | tuple) else results[0]
 
     def _conformed(self, made: Any, expected: Any) -> Any:
-        """The results in the types that PyTorch gives them, and with its shapes."""
+        """Cast the results to PyTorch's types, and record its shapes."""
         if made is None or expected is None:
             return made
         if isinstance(expected, list | tuple):
@@ -174,3 +176,27 @@ def _only_serves_tracing(assertion: fx.Node) -> bool:
                 entry = registry.lookup(source.target._schema.name, source.target._overloadname)
                 return entry is not None and entry.may_be_empty
     return False
+
+
+def _call_on_complex(target: OpOverload, given: Any, examples: Any, expected: Any) -> Any:
+    """Complex tensors have entries of their own, and linear operators take each part in turn."""
+    name, overload = target._schema.name, target._schema.overload_name
+    arguments, stand_ins = calls.by_name(target, *given), calls.by_name(target, *examples)
+    results = pytree.tree_map(tensors.real_example, expected)
+    if own := registry.lookup(name.replace("aten::", "complex::"), overload):
+        return calls.call(own, arguments, stand_ins, results)
+    entry = registry.lookup(name, overload)
+    is_real = not tensors.is_complex(pytree.tree_leaves(expected)[0])
+    if entry is None or name not in complexes.BY_PARTS or is_real:
+        refuse("it has no translation for complex numbers")
+
+    def part(is_imaginary: bool) -> Any:
+        def of(x: Complex | Value) -> Value:
+            pair = x if isinstance(x, Complex) else complexes.parts(x, x.dtype)
+            return pair.imag if is_imaginary else pair.real
+
+        data = {key: arguments[key] for key in arguments.keys() & _DATA}
+        chosen = pytree.tree_map_only((Complex, Value), of, data)
+        return calls.call(entry, arguments | chosen, stand_ins, results)
+
+    return pytree.tree_map(Complex, part(is_imaginary=False), part(is_imaginary=True))

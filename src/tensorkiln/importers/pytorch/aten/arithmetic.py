@@ -137,7 +137,7 @@ def expm1(x: Operand) -> Value:
 
 @aten("log1p", "prims::log1p")
 def log1p(x: Operand) -> Value:
-    """x / kept puts back what rounding 1 + x lost."""
+    """The factor x / kept corrects for the rounding of 1 + x."""
     logarithm, kept = op.Log(x + 1), (x + 1) - 1
     corrected = op.Where(op.Equal(kept, 0), x, logarithm * (x / kept))
     return op.Where(op.Equal(kept, x), logarithm, corrected)

@@ -293,7 +293,7 @@ def as_strided_scatter(
 
 @aten("repeat_interleave.Tensor")
 def repeated_positions(repeats: Value, output_size: Size | None) -> Value:
-    """Each position, as often as `repeats` says: how many of the runs end at or before a place."""
+    """Index i, repeats[i] times. Element k is the number of runs that end at or before k."""
     repeats = repeats.to(INT64)
     total = op.ReduceSum(repeats, keepdims=0) if output_size is None else output_size
     ends = op.CumSum(repeats, 0)

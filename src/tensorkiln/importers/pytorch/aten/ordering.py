@@ -66,7 +66,7 @@ def median_of_all(x: Value) -> Value:
 
 @aten("bucketize")
 def bucketize(x: Compared, boundaries: Compared, right: bool) -> Value:
-    """NaN is beyond every boundary, as it is below none."""
+    """A NaN goes into the last bucket."""
     if 0 in boundaries.dims:
         return full(x.shape, 0, INT64)
     column = unsqueeze(x, -1)

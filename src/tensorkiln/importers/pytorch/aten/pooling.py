@@ -62,7 +62,7 @@ def _define_max_pool(count: int) -> None:
         kernel, strides = per_axis(kernel_size, count), per_axis(stride or kernel_size, count)
         pads, gaps = per_axis(padding, count), per_axis(dilation, count)
         ends = pads
-        # Padding says the same at every opset, but ONNX Runtime wants less of it than the kernel.
+        # Padding works at every opset, but ONNX Runtime needs it to be smaller than the kernel.
         if ceil_mode:
             longer = np.add(pads, _overhang(x, result, kernel, strides, pads, gaps))
             if (longer < kernel).all():
@@ -122,7 +122,7 @@ def _define_avg_pool(count: int) -> None:
 
 
 def _windows(size: Size, count: Size) -> tuple[Value, Value]:
-    """For each adaptive window a row of positions, repeating its last; and which are repeats."""
+    """The indices of each adaptive window, padded with its last one, and a mask of that padding."""
     if isinstance(size, int) and isinstance(count, int):
         steps = np.arange(count)[:, None]
         starts, ends = steps * size // count, -(-(steps + 1) * size // count)

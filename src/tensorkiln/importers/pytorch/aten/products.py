@@ -136,7 +136,7 @@ def attention(
         if enable_gqa:
             key, value = (_for_each_head(x, query.size(-3)) for x in (key, value))
         mixed = _weights(query, key, mask, is_causal, scale) @ value
-    return mixed if mask is None else _without_blind_rows(mixed, mask)
+    return mixed if mask is None else _zero_fully_masked_rows(mixed, mask)
 
 
 def _for_each_head(x: Value, heads: Size) -> Value:
@@ -159,7 +159,7 @@ def _weights(
     return op.Softmax(scores, axis=-1)
 
 
-def _without_blind_rows(mixed: Value, mask: Value) -> Value:
+def _zero_fully_masked_rows(mixed: Value, mask: Value) -> Value:
     """A query that may see no key gives zeros, where a softmax would give NaN."""
     if mask.constant is not None:
         seen = mask.constant if mask.dtype == BOOL else mask.constant != -math.inf

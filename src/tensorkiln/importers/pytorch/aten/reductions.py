@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
 from tensorkiln.importers.pytorch.aten.logic import isnan
 from tensorkiln.importers.pytorch.registry import aten
 from tensorkiln.importers.pytorch.values import (
@@ -48,10 +50,22 @@ def _reduction(name: str) -> Callable[..., Value]:
 
 
 aten("sum")(_reduction("ReduceSum"))
-aten("mean")(_reduction("ReduceMean"))
 aten("prod")(_reduction("ReduceProd"))
 aten("amax", "max.default")(_reduction("ReduceMax"))
 aten("amin", "min.default")(_reduction("ReduceMin"))
+
+
+def _nan_if_empty(mean: Value, x: Value, axes: Sequence[int], example: Any) -> Value:
+    """ONNX leaves the mean of nothing undefined."""
+    sizes = [example.shape[axis] for axis in axes] if example.ndim else []
+    if all(statically_known_true(size > 0) for size in sizes):
+        return mean
+    return op.Where(op.Equal(tensor(product([x.size(axis) for axis in axes])), 0), math.nan, mean)
+
+
+@aten("mean")
+def mean(x: Operand, dim: Axes, example: Any, keepdim: bool = False) -> Value:
+    return _nan_if_empty(reduce("ReduceMean", x, dim, keepdim), x, dim, example)
 
 
 @aten("aminmax")
@@ -97,7 +111,6 @@ def logsumexp(x: Operand, dim: Axes, keepdim: bool) -> Value:
     return total if keepdim else squeeze(total, *dim)
 
 
-@aten("var_mean")
 def var_mean(
     x: Operand,
     dim: Axes,
@@ -122,13 +135,16 @@ def _moments(name: str, finish: Callable[[Value, Value], Any]) -> None:
     def translate(
         x: Operand,
         dim: Axes,
+        example: Any,
         correction: float | None = None,
         keepdim: bool = False,
         unbiased: bool = True,
     ) -> Any:
-        return finish(*var_mean(x, dim, correction, keepdim, unbiased))
+        moments = var_mean(x, dim, correction, keepdim, unbiased)
+        return finish(*(_nan_if_empty(each, x, dim, example) for each in moments))
 
 
+_moments("var_mean", lambda variance, mean: [variance, mean])
 _moments("var", lambda variance, mean: variance)
 _moments("std", lambda variance, mean: op.Sqrt(variance))
 _moments("std_mean", lambda variance, mean: [op.Sqrt(variance), mean])
@@ -165,7 +181,7 @@ def cumsum(x: Operand, dim: Axis) -> Value:
 
 
 def _running(combine: Callable[..., list[Value]], parts: list[Value], dim: int) -> list[Value]:
-    """Each round combines every element with the partial result from twice as far back."""
+    """A Hillis-Steele scan: each round doubles the distance between the combined elements."""
     reach, size = 1, int(parts[0].size(dim))
     while reach < size:
         combined = combine(

@@ -25,6 +25,8 @@ from tensorkiln.importers.pytorch.values import (
     tensor,
 )
 
+# The sum of the height and the width.
+_SMALL_IMAGE = 128
 _SMOOTH = {
     "upsample_linear1d": "linear",
     "upsample_bilinear2d": "linear",
@@ -52,8 +54,8 @@ def _sizes(x: Value, factors: list[float]) -> list[Size]:
     return [int(n * k) if isinstance(n, int) else (n.to(DOUBLE) * k).to(INT64) for n, k in pairs]
 
 
-def _give(x: Value, factors: list[float], sizes: list[Size]) -> bool:
-    """Whether Resize, with its factors in single precision, makes these sizes of them."""
+def _resize_gives(x: Value, factors: list[float], sizes: list[Size]) -> bool:
+    """Whether Resize, whose factors are float32, gives these output sizes."""
     return all(
         new == int(old * float(np.float32(factor))) == int(np.float32(old) * np.float32(factor))
         if isinstance(old, int)
@@ -66,7 +68,7 @@ def _nearest(x: Value, sizes: list[Size] | None, factors: list[float] | None, mo
     sizes = sizes or _sizes(x, factors or [])
     pairs = list(zip(x.shape[2:], sizes, strict=True))
     ratios = factors or [int(new) / int(old) if is_fixed(old, new) else 0.5 for old, new in pairs]
-    if all(ratio == int(ratio) for ratio in ratios) and _give(x, ratios, sizes):
+    if all(ratio == int(ratio) for ratio in ratios) and _resize_gives(x, ratios, sizes):
         if op.opset < 11:
             name, scales = "Upsample" if op.opset == 9 else "Resize", tensor([1, 1, *ratios], FLOAT)
             return building.get().node(name, [x, scales], {"mode": "nearest"}, [x.dtype])[0]
@@ -85,6 +87,11 @@ def _sources(
     """For each axis, the pixel that each sample copies."""
     for axis, (size, count) in enumerate(zip(old, new, strict=True)):
         step = tensor(1 / factors[axis], FLOAT) if factors else tensor(size, FLOAT) / count
+        if factors and mode == "upsample_nearest" and len(old) == 2:
+            # PyTorch's kernel for small images ignores the factor if a size stays or doubles.
+            is_small = tensor(new[0] + new[1]) <= _SMALL_IMAGE
+            for ratio in (1, 2):
+                step = op.Where(is_small & op.Equal(tensor(count), size * ratio), 1 / ratio, step)
         centres = positions(count).to(FLOAT) + (0.5 if mode == "_upsample_nearest_exact" else 0)
         yield op.Min((centres * step).to(INT64), tensor(size - 1))
 
@@ -107,7 +114,10 @@ def _smooth(
     kept = [mode == "linear" and old == new for old, new in zip(x.shape[2:], sizes, strict=True)]
     given = () if align_corners else factors or ()
     factors = [1 if same else k for same, k in zip(kept, given, strict=False)]
-    if op.opset >= 11 and (not factors or _give(x, factors, sizes)):
+    may_be_kept = mode == "linear" and any(
+        isinstance(old, Value) and 1 < k < 2 for old, k in zip(x.shape[2:], factors, strict=False)
+    )
+    if op.opset >= 11 and (not factors or (_resize_gives(x, factors, sizes) and not may_be_kept)):
         place = "align_corners" if align_corners else "half_pixel"
         return _resize(x, sizes, factors, mode=mode, coordinate_transformation_mode=place)
     if mode != "linear":
@@ -122,7 +132,10 @@ def _linear(x: Value, axis: int, count: Size, factor: float | None, align_corner
     if align_corners:
         places = samples * (last / op.Max(tensor(count - 1, FLOAT), 1))
     else:
-        places = op.Relu((samples + 0.5) * (1 / factor if factor else (last + 1) / count) - 0.5)
+        step = tensor(1 / factor, FLOAT) if factor else (last + 1) / count
+        if factor and isinstance(count, Value):
+            step = op.Where(op.Equal(count, x.size(axis)), 1, step)
+        places = op.Relu((samples + 0.5) * step - 0.5)
     below = op.Floor(places)
     low, high = (op.Gather(x, op.Min(k, last).to(INT64), axis=axis) for k in (below, below + 1))
     return low + (high - low) * along(places - below, axis, x.rank)
