@@ -180,7 +180,7 @@ def _exported(
     )
     # As a file, the weights are mapped rather than copied, and may be of any size.
     with tempfile.TemporaryDirectory() as folder:
-        save(exported.model, file := Path(folder, "model.onnx"), external=True)
+        save(exported, file := Path(folder, "model.onnx"), external=True)
         yield file
 
 
@@ -226,7 +226,7 @@ def export(
         opset=opset,
         input_names=input_names,
         output_names=output_names,
-    ).model
+    )
     if path is not None:
         save(model, Path(path))
         return onnx.load(path, "protobuf", load_external_data=False)

@@ -45,7 +45,7 @@ def load_model(source: ModelSource) -> ir.Model:
         label, path = os.fspath(source), Path(source)
         source = _read(path)
     if pytorch.is_pytorch(source):
-        return pytorch.export(path or source).model
+        return pytorch.export(path or source)
     if isinstance(source, bytes | bytearray | memoryview):
         source = _parse(bytes(source), label)
     if not isinstance(source, onnx.ModelProto):

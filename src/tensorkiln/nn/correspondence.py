@@ -197,7 +197,7 @@ def _exported(
         return {"output": intercept(module, args, kwargs, opened, probe), _PROBES: tensors}
 
     probing = _Probing(inference_copy(module), run)
-    return pytorch.export(probing, *copied_arguments(example)).model, probes
+    return pytorch.export(probing, *copied_arguments(example)), probes
 
 
 def _without_probes(graph: ir.Graph, count: int) -> list[ir.Value]:

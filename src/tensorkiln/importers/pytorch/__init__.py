@@ -13,7 +13,7 @@ from tensorkiln.errors import UnsupportedError
 from tensorkiln.importers.pytorch.registry import has_users_translations, translation
 
 if TYPE_CHECKING:
-    from tensorkiln.importers.pytorch.programs import Exported
+    import onnx_ir as ir
 
 __all__ = ["DEFAULT_OPSET", "export", "has_users_translations", "is_pytorch", "translation"]
 
@@ -43,7 +43,7 @@ def export(
     opset: int = DEFAULT_OPSET,
     input_names: Sequence[str] = (),
     output_names: Sequence[str] = (),
-) -> Exported:
+) -> ir.Model:
     """Translate a module, an `ExportedProgram`, or the path or the bytes of a .pt2 file.
 
     `ranges` has the least and the greatest value of the sizes that will be compiled, by name.

@@ -200,8 +200,8 @@ class Attributes:
                 new = slots[path].value if path in slots else None
                 if not torch.is_tensor(new) or (new.dtype, new.shape) != (home.dtype, home.shape):
                     raise UnsupportedError(
-                        f"`self.{path}` is a state, and `forward` changes its shape or its type. "
-                        "Pass it in and return it instead, and pair the two with states=."
+                        f"`self.{path}` is a state, and `forward` changes its shape or its type",
+                        "Pass it in and return it instead, and pair the two with states=.",
                     )
                 home.copy_(new)
 
@@ -250,8 +250,8 @@ class Attributes:
     def refuse(self, paths: list[str]) -> NoReturn:
         names = ", ".join(f"`self.{path}`" for path in sorted(paths))
         raise UnsupportedError(
-            f"`forward` changes {names}, so one call may depend on the one before. Keep a state "
-            "in a tensor that has its first value before the first call, as register_buffer does."
+            f"`forward` changes {names}, so one call may depend on the one before",
+            "Keep a state in a tensor that has its first value before the first call.",
         )
 
 

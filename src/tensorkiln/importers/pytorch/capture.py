@@ -349,8 +349,8 @@ class _Tracer:
             trace.is_invalid = trace.error is not None
         if trace.written:
             raise UnsupportedError(
-                "`forward` writes to a tensor that is no attribute of the module. "
-                "If that is a state, give it to register_buffer."
+                "`forward` writes to a tensor that is no attribute of the module",
+                "If that is a state, give it to register_buffer.",
             )
         if trace.program and (changed := sorted(self._attributes.changed)):
             second = self._attempt(point, fixed_below, is_second_call=True)

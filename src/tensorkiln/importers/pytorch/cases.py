@@ -31,6 +31,8 @@ from tensorkiln.importers.ranges import Range
 _MOST_TRACES = 24
 # Each case has code of its own.
 _MOST_CASES = 8
+# Of the points at which the sizes in two traces are compared.
+_LEAST_SAMPLES = 4096
 
 
 def user_inputs(program: Any) -> list[fx.Node]:
@@ -182,13 +184,13 @@ class Cases:
 
     def _is_hopeless(self, grid: Grid, regions: Mapping[Trace, Array], left: Array) -> bool:
         """Whether tracing on would only give a case for one size after another."""
-        for variable, values in grid.points(left).items():
+        for variable in self._domain.ranges:
             singles = sum(
                 trace.program is not None and len(sizes) == 1 and sizes[0] > 1
                 for trace, region in regions.items()
-                for sizes in [np.unique(grid.points(region)[variable])]
+                for sizes in [grid.values(variable, region)]
             )
-            if singles > 2 and len(np.unique(values)) > _MOST_CASES:
+            if singles > 2 and len(grid.values(variable, left)) > _MOST_CASES:
                 return True
         return len(regions) >= _MOST_TRACES
 
@@ -210,12 +212,14 @@ class Cases:
     def _serves(self, general: Trace, other: Trace, points: Mapping[sympy.Symbol, Array]) -> bool:
         if general.guard_count != general.traced_guards:
             return False
-        # The grid holds a variable that no guard mentions at one value.
-        guarded = {x for t in self._traces for c in t.conditions() for x in c.formula.free_symbols}
-        count, random = len(next(iter(points.values()))), np.random.default_rng(0)
-        chosen = np.resize(random.permutation(count), 512)
+        # A variable that this trace asks nothing of may have any value.
+        guarded = {x for each in other.conditions() for x in each.formula.free_symbols}
+        count = max(*map(len, points.values()), _LEAST_SAMPLES)
+        random = np.random.default_rng(0)
         sizes = {
-            x: points[x][chosen] if x in guarded else random.integers(lo, (hi or lo + 999) + 1, 512)
+            x: np.resize(points[x], count)
+            if x in guarded
+            else random.integers(lo, (hi or lo + count) + 1, count)
             for x, (lo, hi) in self._domain.ranges.items()
         }
 
@@ -223,7 +227,7 @@ class Cases:
             def size_key(size: sympy.Basic) -> Hashable | None:
                 if (formula := trace.size_formula(size)) is None:
                     return None
-                return np.broadcast_to(evaluate(formula, sizes), 512).tobytes()
+                return hash(np.broadcast_to(evaluate(formula, sizes), count).tobytes())
 
             return trace.program and numbering.of(trace.program, size_key)
 
@@ -238,20 +242,19 @@ class Cases:
         covered: Array,
         left: Array,
     ) -> None:
-        everywhere = grid.points(np.ones(grid.shape, bool))
-        for variable, values in grid.points(covered).items():
-            if len(np.unique(everywhere[variable])) == 1:
+        for variable in self._domain.ranges:
+            count = len(grid.values(variable, covered))
+            if count == len(grid.values(variable)):
                 continue
-            counts = [len(np.unique(grid.points(regions[x[0]])[variable])) for x in groups]
-            is_listed = max(counts) == 1 and (left.any() or len(groups) == _MOST_CASES)
-            missing = len(np.unique(everywhere[variable])) > len(np.unique(values))
-            if len(np.unique(values)) == 1 or (is_listed and missing):
+            # Cases of one size each, and too many sizes for that.
+            is_listed = all(len(grid.values(variable, regions[x[0]])) == 1 for x in groups)
+            if count == 1 or (is_listed and (left.any() or len(groups) == _MOST_CASES)):
                 asking = (x.condition_on(variable) for x in self._traces)
                 cause = next((x for x in asking if x and x.line), None)
                 raise ModelError(
                     f"the size {variable.name!r} should vary, but the module's code fixes it: "
-                    f"{cause or groups[0][0].condition_on(variable)}\n"
-                    "Keep it a number, or write that line without a Python int or a loop over it."
+                    f"{cause or groups[0][0].condition_on(variable)}",
+                    "Keep it a number, or write that line without a Python int or a loop over it.",
                 )
 
     def _why(self, point: Point) -> str:

@@ -24,8 +24,8 @@ Point: TypeAlias = dict[sympy.Symbol, int]
 
 _LARGEST_SIZE = 2**31 - 1
 _MOST_POINTS = 1 << 18
-# Of a range without an upper end.
-_MOST_VALUES = 1 << 12
+# Of one variable.
+_MOST_VALUES = 1 << 14
 
 
 class Place(NamedTuple):
@@ -91,29 +91,31 @@ class Grid:
         self._domain, self._near = domain, near
         variables = sorted({x for each in formulas for x in each.free_symbols}, key=str)
         constants = {abs(int(x)) for each in formulas for x in each.atoms(sympy.Integer)}
-        self._axes: dict[sympy.Symbol, Array] = {}
+        self._values = {x: np.asarray([size]) for x, size in near.items()}
         budget = _MOST_POINTS
         for index, variable in enumerate(sorted(variables, key=self._count)):
-            share = max(int(budget ** (1 / (len(variables) - index))), 3)
-            self._axes[variable] = self._values(variable, share, constants)
-            budget //= len(self._axes[variable])
-        self.shape = tuple(map(len, self._axes.values()))
-        self.sizes = {x: np.asarray(value) for x, value in near.items()}
-        self.sizes |= zip(self._axes, np.ix_(*self._axes.values()), strict=True)
+            share = min(int(budget ** (1 / (len(variables) - index))), _MOST_VALUES)
+            self._values[variable] = self._chosen(variable, share, constants)
+            budget //= len(self._values[variable])
+        self._axes = [x for x, values in self._values.items() if len(values) > 1]
+        self.shape = tuple(len(self._values[x]) for x in self._axes)
+        self.sizes = {x: np.asarray(size) for x, size in near.items()}
+        self.sizes |= zip(
+            self._axes, np.ix_(*map(self._values.__getitem__, self._axes)), strict=True
+        )
 
     def _count(self, variable: sympy.Symbol) -> float:
         lo, hi = self._domain.ranges[variable]
         return math.inf if hi is None else hi - lo + 1
 
-    def _values(self, variable: sympy.Symbol, count: int, constants: set[int]) -> Array:
-        """The first `count` values, and those around where a formula may change."""
-        lo, hi = self._domain.ranges[variable]
-        marks = [self._near[variable], *sorted(constants)[-count // 3 :]]
-        marks = [mark + step for mark in marks if mark < _MOST_POINTS for step in (-1, 0, 1)]
-        if hi is None:
-            count, hi = min(count, _MOST_VALUES), 4 * max(lo + _MOST_VALUES, *marks, 0)
-        values = np.unique([*range(lo, min(lo + count, hi)), *marks, self._near[variable], hi])
-        return np.asarray(values[(lo <= values) & (values <= max(hi, self._near[variable]))])
+    def _chosen(self, variable: sympy.Symbol, count: int, constants: set[int]) -> Array:
+        """The example's value, the ends, those around the formulas' constants, and the lowest."""
+        (lo, hi), near = self._domain.ranges[variable], self._near[variable]
+        marks = [mark for mark in sorted(constants) if mark < _MOST_POINTS]
+        top = 4 * max(lo + _MOST_VALUES, near, *marks) if hi is None else hi
+        around = [mark + step for mark in marks for step in (0, 1, -1)]
+        wanted = [near, lo, lo + 1, lo + 2, top, *around, *range(lo, lo + count)]
+        return np.sort([size for size in dict.fromkeys(wanted) if lo <= size <= top][:count])
 
     def where(self, formulas: Iterable[sympy.Basic]) -> Array:
         """The points at which all hold."""
@@ -125,6 +127,13 @@ class Grid:
     def points(self, mask: Array) -> dict[sympy.Symbol, Array]:
         return {x: np.broadcast_to(values, self.shape)[mask] for x, values in self.sizes.items()}
 
+    def values(self, variable: sympy.Symbol, mask: Array | None = None) -> Array:
+        """Those that a variable takes at the points of the mask, in rising order."""
+        if mask is None:
+            return self._values[variable]
+        others = tuple(axis for axis, x in enumerate(self._axes) if x != variable)
+        return np.asarray(self._values[variable][np.ravel(mask.any(others))])
+
     def most_general(self, mask: Array) -> Point:
         """The point nearest to the example, of those with the fewest sizes of 0 and 1."""
         points = self.points(mask)
@@ -134,10 +143,10 @@ class Grid:
 
     def hull(self, mask: Array) -> dict[sympy.Symbol, Range]:
         """The ranges without the ends that lie outside the mask."""
-        ranges, points = dict(self._domain.ranges), self.points(mask)
-        for variable, values in self._axes.items():
-            below = values[values < points[variable].min()]
-            above = values[values > points[variable].max()]
+        ranges = dict(self._domain.ranges)
+        for variable, values in self._values.items():
+            kept = self.values(variable, mask)
+            below, above = values[values < kept[0]], values[values > kept[-1]]
             lo, hi = ranges[variable]
             ranges[variable] = (
                 int(below[-1]) + 1 if below.size else lo,
@@ -156,7 +165,7 @@ class Grid:
         for comparison in _without_extremes(formula, ranges).atoms(sympy.Rel):
             centred = comparison.func(sympy.expand(comparison.lhs - comparison.rhs), 0)
             for variable in centred.free_symbols:
-                values, (lo, hi) = self._axes[variable], ranges[variable]
+                values, (lo, hi) = self._values[variable], ranges[variable]
                 values = values[values >= lo]
                 last = int(values[values == lo + np.arange(len(values))].max(initial=lo - 1))
                 if hi is not None and last >= hi:

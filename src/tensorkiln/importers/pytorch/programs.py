@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import onnx_ir as ir
@@ -28,19 +27,14 @@ from tensorkiln.importers.pytorch.walking import Walker
 log = logging.getLogger("tensorkiln")
 
 
-@dataclass(frozen=True)
-class Exported:
-    model: ir.Model
-
-
 def translate(
     cases: Cases, opset: int, input_names: Sequence[str], output_names: Sequence[str]
-) -> Exported:
+) -> ir.Model:
     while True:
         cover, builder = cases.cover(), Builder(opset)
         token = building.set(builder)
         try:
-            exported = _Translation(cover, builder).run(input_names, output_names)
+            model = _Translation(cover, builder).run(input_names, output_names)
         except UnsupportedError:
             if any(case.trace.error for case in cover.cases):
                 continue
@@ -51,7 +45,7 @@ def translate(
             break
     for warning in cover.warnings:
         log.warning("%s", warning)
-    return exported
+    return model
 
 
 class _Translation:
@@ -65,7 +59,7 @@ class _Translation:
         self._buffers: dict[str, Value] = {}
         self._size_names: dict[sympy.Expr, str] = {}
 
-    def run(self, input_names: Sequence[str], output_names: Sequence[str]) -> Exported:
+    def run(self, input_names: Sequence[str], output_names: Sequence[str]) -> ir.Model:
         builder, signature = self._builder, self._program.graph_signature
         self._declare_inputs(input_names)
         returned = self._returned()
@@ -98,7 +92,7 @@ class _Translation:
         model.metadata_props.update(states.as_metadata(own))
         bounds = {x: range_of(f, self._cover.ranges) for f, x in self._size_names.items()}
         ranges.record(model, bounds)
-        return Exported(model)
+        return model
 
     def _declare_inputs(self, given_names: Sequence[str]) -> None:
         domain = self._cover.domain
