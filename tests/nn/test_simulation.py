@@ -240,6 +240,27 @@ def test_a_state_is_calibrated_as_it_runs_and_starts_at_its_first_value():
     assert noise(want, network(steps.sum(0))) < 0.03
 
 
+class Choosing(Branching):
+    def forward(self, x):
+        return self.second(
+            torch.cond(x.sum() > 0, lambda y: y.sin(), lambda y: y.cos(), (self.first(x),))
+        )
+
+    def other(self, x):
+        return self.first(x)
+
+
+@pytest.mark.slow
+def test_other_ways_to_run_pytorch_never_skip_the_quantizers():
+    network, x = Choosing(), torch.randn(64, 8)
+    with torch.inference_mode():
+        simulated = nn.simulate(network, x)
+    assert 1e-3 < noise(simulated(x), network(x)) < 0.03
+    assert torch.equal(torch.compile(simulated, backend="eager")(x), simulated(x))
+    with pytest.raises(AttributeError, match="would run in float"):
+        simulated.other(x)
+
+
 class Undecided(Branching):
     def forward(self, x):
         return self.first(x) if x.sum() > 0 else x

@@ -87,6 +87,9 @@ class _Interceptor(TorchFunctionMode):
         self._counts = Counter[tuple[str, str, int]]()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            # `torch.cond` compiles its branches, in which `quantize` rounds nothing.
+            return func(*args, **(kwargs or {}))
         module, line = (self._within.module, 0) if self._within else _place(sys._getframe(1))
         name = getattr(func, "__name__", type(func).__name__)
         key = module, func.__self__.__name__ if name == "__get__" else name, line

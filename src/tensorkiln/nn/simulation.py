@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import itertools
 import re
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from inspect import BoundArguments
 from typing import Any, NamedTuple
 
 import torch
@@ -72,7 +72,9 @@ class Simulation(Module):
 
         @functools.wraps(self.module.forward)
         def forward(*args: Any, **kwargs: Any) -> Any:
-            return intercept(self.module, args, kwargs, self._opened, self._rounded)
+            # Under `torch.compile` no call would be intercepted.
+            eagerly = torch.compiler.disable(intercept)
+            return eagerly(self.module, args, kwargs, self._opened, self._rounded)
 
         return forward
 
@@ -83,14 +85,19 @@ class Simulation(Module):
         return call()
 
     def __getattr__(self, name: str) -> Any:
+        """The module's children and settings can be read here too."""
         try:
             return super().__getattr__(name)
         except AttributeError:
             if name.startswith("_"):
                 raise
-            return getattr(super().__getattr__("module"), name)
+            attribute = getattr(super().__getattr__("module"), name)
+        if inspect.ismethod(attribute):
+            raise AttributeError(f"{name}() would run in float: only forward() is simulated")
+        return attribute
 
 
+@torch.inference_mode(False)
 def simulate(
     module: Module,
     batches: Iterable[Any],
@@ -174,7 +181,7 @@ def _calibrate(
     module: Module,
     opened: Opened,
     observers: Mapping[Operand, RangeObserver],
-    batches: Iterator[BoundArguments],
+    batches: Iterator[inspect.BoundArguments],
 ) -> None:
     """A module's states go from batch to batch, from their first values."""
     by_site = defaultdict(list)

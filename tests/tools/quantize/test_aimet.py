@@ -93,6 +93,19 @@ def test_blocks_are_written_in_the_order_that_aimet_writes(layer, tmp_path):
     assert ours == theirs | {"scale": pytest.approx(theirs["scale"])}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("version", ["1.0.0", "2.0.0"])
+@pytest.mark.parametrize("case", ["MatMul by block", "Conv by channel"])
+def test_aimet_loads_what_is_written(case, version, tmp_path):
+    quantsim = pytest.importorskip("aimet_onnx.quantsim")
+    (tmp_path / "e.json").write_text(json.dumps(RECORDED[case]["files"]["2.0.0"]))
+    written = {"write_encodings": tmp_path / "ours.json", "encodings_version": version}
+    tk.quantize(aimet_files.model_and_input(case)[0], encodings=tmp_path / "e.json", **written)
+    sim, inputs = aimet_files.simulation(case)
+    quantsim.load_encodings_to_sim(sim, str(tmp_path / "ours.json"), strict=False)
+    np.testing.assert_allclose(sim.session.run(None, inputs)[0], RECORDED[case]["y"], atol=1e-5)
+
+
 def test_an_axis_that_nothing_shows_is_not_guessed(tmp_path):
     model = model_of([node("Mul", "x w")], {"x": floats(2, 2)}, {"w": floats(2, 2)})
     (tmp_path / "e.json").write_text(json.dumps({"version": "1.0.0", **FILES["1.0.0"]}))

@@ -18,14 +18,14 @@ from tensorkiln.tools.quantize.samples import Samples
 
 # The second moments of this many bytes are gathered in one pass over the samples.
 _MOST_BYTES = 1 << 29
-# Neighbouring positions say much the same, so a large call gives only some of its own.
+# Neighbouring positions are correlated, so a large call is subsampled to this many.
 _MOST_POSITIONS = 1024
 # Positions are held back until there are enough for a fast matrix product.
 _POSITIONS_AT_ONCE = 256
 
 
 class Moments:
-    """The mean of what a layer sums over, and if wanted its covariance, for each group."""
+    """The mean of a layer's input patches, and optionally their covariance, for each group."""
 
     def __init__(self, layer: Layer, second: bool) -> None:
         self._layer, self._second = layer, second

@@ -1,4 +1,4 @@
-"""Small questions about a graph's values, and small changes to them."""
+"""Helpers for reading and changing a graph's values."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The error that has built up at each quantizer of a QDQ model, whoever made it."""
+"""The accumulated error at each quantizer of any QDQ model, against its float model."""
 
 from __future__ import annotations
 

@@ -111,7 +111,7 @@ class Layer:
         return np.resize(scale, self.channels) if scale.ndim else scale
 
     def patches(self, x: Array) -> Array:
-        """A view of what each result is a sum over: [inputs, *taps, *positions]."""
+        """The im2col view of the input: [inputs, *taps, *positions]."""
         if not self.kind.startswith("Conv"):
             return x if self.node.attributes.get_int("transA") else np.moveaxis(x, -1, 0)
         names = ("strides", "dilations", "pads", "auto_pad")

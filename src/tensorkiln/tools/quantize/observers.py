@@ -13,7 +13,7 @@ from tensorkiln.tools.quantize.encoding import SMALLEST_SCALE, Encoding
 METHODS = ("minmax", "percentile", "entropy", "mse")
 
 _BINS = 1 << 13
-# The parts of each end of the range that a search tries to keep.
+# The fractions of the observed range that the search tries.
 _FRACTIONS = np.geomspace(1, 1 / 32, 81)
 
 
@@ -109,7 +109,7 @@ def _squared_error(encoding: Encoding, centres: Array, counts: Array) -> float:
 
 
 def _divergence(encoding: Encoding, centres: Array, counts: Array) -> float:
-    """Kullback-Leibler, from the clipped histogram to what the codes can tell of it."""
+    """The Kullback-Leibler divergence between the clipped histogram and its quantized form."""
     low, high = encoding.limits
     inside = np.flatnonzero((centres >= low) & (centres <= high) & (counts > 0))
     if not inside.size:
@@ -125,6 +125,6 @@ def _divergence(encoding: Encoding, centres: Array, counts: Array) -> float:
 
 
 def _without_spikes(counts: Array) -> Array:
-    """A flat background repeats a few values, whose bins would draw the range in around them."""
+    """Cap isolated peaks, such as a flat background's, which would make the range too narrow."""
     around = np.pad(counts, 1, mode="edge")
     return np.asarray(np.minimum(counts, 2 * np.minimum(around[:-2], around[2:]) + 1))

@@ -1,4 +1,4 @@
-"""The whole way from a float graph to a quantized one."""
+"""The quantizer's steps, from a float graph to a QDQ graph."""
 
 from __future__ import annotations
 

@@ -47,7 +47,7 @@ class Group:
 
 
 class Placement:
-    """Layers with weights always run in integers, and lighter nodes where they join two of them.
+    """Layers with weights always run in integers. Other nodes do only between two such layers.
 
     So the first and last steps of a model, attention, and a residual stream that only norms read
     all stay in float, where they cost little time and keep their accuracy. Integer inputs or
@@ -72,7 +72,7 @@ class Placement:
         )
         self.producers = {value: group for group in self.groups for value in group.outputs}
         if not has_products:
-            # Only a product turns integers into floats by itself.
+            # Only a product can write floats directly, so quantize other kernels' outputs.
             self.outputs = [x for x in outputs if integer_outputs or x in self.producers]
 
         # A root is a tensor with a range of its own. Others have that of the root they come from.
@@ -106,7 +106,7 @@ class Placement:
         layer = Layer.of(node)
         if layer is not None and layer.source is None:
             return Group((node,), (), (), (), layer)
-        if layer is None and not _is_light(node):
+        if layer is None and not _has_integer_form(node):
             return None
         operands = [x for x in node.inputs[: None if _joins(node) and not layer else 1] if x]
         inputs = tuple(dict.fromkeys(x for x in operands if not is_constant(x)))
@@ -129,7 +129,7 @@ def results_of(node: ir.Node) -> tuple[ir.Value, ...]:
 
 def moves_codes(node: ir.Node) -> bool:
     """Whether the node passes its input's encoding on."""
-    return (has_trait(node, Trait.MOVES) or kind_of(node) == "Resize") and _is_light(node)
+    return (has_trait(node, Trait.MOVES) or kind_of(node) == "Resize") and _has_integer_form(node)
 
 
 def _joins(node: ir.Node) -> bool:
@@ -141,8 +141,8 @@ def _is_elementwise(node: ir.Node) -> bool:
     return has_trait(node, Trait.BROADCASTS) and has_trait(node, Trait.ARITHMETIC)
 
 
-def _is_light(node: ir.Node) -> bool:
-    """Whether the node can run in integers, though it has no weights."""
+def _has_integer_form(node: ir.Node) -> bool:
+    """For a node without weights."""
     kind, mode = kind_of(node), node.attributes.get("mode")
     settings = [x for x in node.inputs[1:] if x is not None]
     if kind == "Clip":
@@ -169,11 +169,11 @@ def _fuses(first: ir.Node, after: ir.Node) -> bool:
         # A constant factor becomes a part of the requantization.
         return len(others) == 1 and is_constant(others[0]) and array_of(others[0]).size == 1
     takes_clamp = has_trait(first, Trait.PRODUCT | Trait.ARITHMETIC)
-    return takes_clamp and has_trait(after, Trait.CLAMP) and _is_light(after)
+    return takes_clamp and has_trait(after, Trait.CLAMP) and _has_integer_form(after)
 
 
 def _connected(groups: list[Group], sources: list[ir.Value], sinks: list[ir.Value]) -> list[Group]:
-    """Leave out light groups until each has integers to read, and a reader that wants integers."""
+    """Drop groups without weights until each one left has integer inputs and an integer reader."""
     read_by_layers = [value for group in groups if group.layer for value in group.inputs]
     while True:
         available, fed = {*sources, *read_by_layers}, []

@@ -1,4 +1,4 @@
-"""From what calibration saw, and a precision for each layer, to a plan."""
+"""Turning calibration statistics, and a precision for each layer, into encodings."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ Precisions: TypeAlias = Mapping[Group, Precision]
 @dataclass(frozen=True)
 class _Rounded:
     encoding: Encoding
-    # None where the encoding's own rounding of the weights, or the bias as it is, serves.
+    # None means weights rounded to the nearest, or an unchanged bias.
     weights: Array | None
     bias: Array | None
 
@@ -50,14 +50,14 @@ class Planner:
         self._rounded: dict[tuple[Layer, DType], _Rounded] = {}
 
     def observers(self, precisions: Precisions) -> dict[ir.Value, RangeObserver]:
-        """What must see each tensor's values before there can be a plan."""
+        """An observer for each tensor that needs a range. Update them before calling `plan`."""
         settings = self._settings
         for root in self._types(precisions):
             # The largest scores decide a model's answer, so they are never clipped.
             method = "minmax" if self._is_result(root) else self.method
             self._observers[root] = RangeObserver(method, settings.percentile)
             if kind_of(root.producer()) == "Softmax":
-                # Other inputs may be more certain than any sample was.
+                # Cover probabilities up to 1, even if no sample came close.
                 self._observers[root].update(np.ones(1, np.float32))
         return self._observers
 
@@ -81,7 +81,7 @@ class Planner:
         return sum(observer.seen for observer in self._observers.values())
 
     def choose_ranges_by(self, method: str) -> None:
-        """The histograms that one method gathered serve all the others."""
+        """Switch the method without calibrating again: all methods share the histograms."""
         self.method = method
         self._ranges.clear()
         for root, observer in self._observers.items():
@@ -131,7 +131,7 @@ class Planner:
         types = {}
         for root in dict.fromkeys(placement.roots.values()):
             asked = [precisions.get(group, FLOAT).activations for group in placement.readers[root]]
-            # The interface keeps its types, whatever is raised behind it.
+            # Inputs and outputs keep their type, even if their readers are raised.
             if wanted := [each for each in ([usual] if root in ports else asked) if each]:
                 types[root] = max(wanted, key=lambda dtype: dtype.bits)
         return types

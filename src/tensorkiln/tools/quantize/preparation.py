@@ -1,4 +1,4 @@
-"""The float model in the form that quantizes best. It still computes the same function."""
+"""Rewriting the float model into the form that quantizes best, without changing its results."""
 
 from __future__ import annotations
 
@@ -134,7 +134,7 @@ def _regularize(model: ir.Model, add_biases: bool) -> None:
 
 
 def _untie(transpose: ir.Node, builder: GraphBuilder) -> None:
-    """Rewriting copies no large table, but a classifier tied to one needs scales of its own."""
+    """Copy an embedding table for a classifier tied to it, which needs scales of its own."""
     table, result = transpose.inputs[0], transpose.outputs[0]
     if table and is_constant(table) and has_trait(only_reader(result), Trait.PRODUCT):
         transposed = array_of(table).transpose(transpose.attributes.get_ints("perm")).copy()
@@ -197,7 +197,7 @@ class Selection:
     def __init__(self, original: ir.Graph, patterns: Sequence[str]) -> None:
         self._patterns = [patterns] if isinstance(patterns, str) else list(patterns)
         self._used: set[str] = set()
-        # A node that is folded into the next lives on as the first of these that is left.
+        # If a node is folded into its successors, the first of these values left identifies it.
         self._trails = [_trail(node) for node in original if self._matches(node)]
 
     def nodes_in(self, prepared: ir.Graph) -> set[ir.Node]:

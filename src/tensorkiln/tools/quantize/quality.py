@@ -1,4 +1,4 @@
-"""How far a quantized model's results are from the float model's, and from the truth."""
+"""Scoring a quantized model against the float model, and against labels."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ class Quality:
 
     @property
     def drop(self) -> float | None:
-        """The points of accuracy that are lost, or without labels the most that could be."""
+        """The accuracy lost, in points. Without labels, the share of answers that changed."""
         if self.accuracy_before is not None and self.accuracy_after is not None:
             return self.accuracy_before - self.accuracy_after
         agreements = [x.top1_agreement for x in self.outputs if x.top1_agreement is not None]
@@ -83,7 +83,7 @@ class Quality:
 
 
 class Judge:
-    """Keeps the float model's results, to hold any number of quantized models against them."""
+    """Stores the float model's results, and compares quantized models with them."""
 
     def __init__(self, run: Run, samples: Spool, labels: Array | None = None) -> None:
         self._samples, self._wanted = samples, Spool()
@@ -154,7 +154,7 @@ def _is_numeric(value: Any) -> bool:
 
 
 def _answers(output: Array) -> Array | None:
-    """The best class of each sample. Whole numbers are answers as they are."""
+    """Each sample's top-1 class. An integer output is taken for classes already."""
     if output.dtype.kind != "f":
         return output.ravel()
     classes = _classes(output)
@@ -162,7 +162,7 @@ def _answers(output: Array) -> Array | None:
 
 
 def _classes(output: Array) -> int:
-    """The classes of scores [batch, classes] with any more axes of size 1, and otherwise 0."""
+    """The number of classes if the shape is [batch, classes], ignoring unit axes. Else 0."""
     sizes = [size for size in output.shape[output.ndim > 1 :] if size != 1]
     return sizes[0] if len(sizes) == 1 and output.dtype.kind == "f" else 0
 

@@ -1,4 +1,4 @@
-"""Choosing a layer's grid, and a point of it for each weight."""
+"""Choosing the scales of a layer's weights, and rounding the weights."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from tensorkiln.tools.quantize.graphs import array_of
 from tensorkiln.tools.quantize.layers import Layer
 from tensorkiln.tools.quantize.settings import Settings
 
-# The parts of the weights' range that a grid of few bits may keep.
+# The fractions of the weights' range that are tried for grids under 8 bits.
 _FRACTIONS = np.linspace(1, 0.5, 11)
 _COLUMNS_AT_ONCE = 64
 _DAMPING = 0.01
@@ -107,7 +107,7 @@ def round_by_data(
             recent = feedback[:, k : k + 1, start:k] @ errors[:, start:k]
             steps = np.rint((targets[:, k - start] + recent[:, 0]) / scale[:, k])
             if others is not None:
-                # A partner that is not rounded yet is 0, and will keep to the bound in its turn.
+                # An unrounded partner counts as 0, and is bounded when its turn comes.
                 taken = codes[groups, places[groups, others[order[:, k : k + 1]]]][:, 0]
                 steps = np.clip(steps, -_LARGEST_PAIR - taken, _LARGEST_PAIR - taken)
             codes[:, k] = np.clip(steps, lowest[:, k], highest[:, k])
@@ -118,7 +118,7 @@ def round_by_data(
 def _feedback(moment: Array, scarcity: float) -> Array:
     """U', of which row k says how much of each earlier error goes into weight k.
 
-    The fewer positions were seen for each input, the less the correlations are believed.
+    With few samples for each input, the covariance is shrunk towards its diagonal.
     """
     energy, diagonal = moment.diagonal(0, 1, 2), np.arange(moment.shape[1])
     moment[:, diagonal, diagonal] = _damped(energy) + scarcity * energy.clip(0)
@@ -127,7 +127,7 @@ def _feedback(moment: Array, scarcity: float) -> Array:
 
 
 def _damped(energy: Array) -> Array:
-    """An input that was silent in the samples may not always be."""
+    """Give inputs that were always 0 in the samples some weight too."""
     energy = energy.clip(0)
     mean = energy.mean(1, keepdims=True)
     return np.asarray(energy + np.where(mean > 0, _DAMPING * mean, 1))

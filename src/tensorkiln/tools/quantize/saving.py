@@ -55,7 +55,7 @@ class Companions:
             if self.float_model is None:
                 note("the encodings describe the folded model, which --write-float saves")
             if _is_bypassed(result):
-                note("the encodings cannot say that float nodes read past a quantizer, as here")
+                note("some nodes read a tensor unrounded, which the encodings cannot express")
         if self.float_model is not None:
             rewrite.save(result.float_model, self.float_model)
 

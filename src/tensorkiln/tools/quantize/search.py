@@ -21,7 +21,7 @@ from tensorkiln.tools.quantize.settings import Precision, Settings
 _RANKING_SAMPLES = 32
 # Beyond this, compiling a trial takes less time than evaluating it.
 _MOST_EVALUATED = 256
-# So that a drop of exactly the floor passes, whatever the rounding of percentages.
+# Lets a drop that equals the limit pass despite floating-point rounding.
 _SLACK = 1e-9
 # Methods of calibration are compared on as many samples as touch about this many values. A model
 # too large for the least number keeps the first method, as does one that gains under the margin.
@@ -53,7 +53,7 @@ class Trials:
 
 
 def choose_calibration(planner: Planner, precisions: Precisions, samples: Samples) -> None:
-    """The least error in each tensor is not always the least in the outputs, so try a few."""
+    """Pick the method by the outputs' SQNR, which the least error per tensor does not ensure."""
     cost = planner.values_seen // len(samples) + rewrite.stored_bytes(planner.model) // 4
     count = min(_AFFORDABLE_VALUES // max(cost, 1), len(samples), _MOST_SAMPLES)
     if count < _LEAST_SAMPLES:
@@ -105,7 +105,7 @@ def raise_to_floor(
         return meets(trials.simulated({**precisions, **raised}), settings)
 
     raised = fewest(ranking, steps, is_enough) if steps else {}
-    # The simulation may be a step away from the integer kernels, so they have the last word.
+    # The simulation may be a step away from the integer kernels, so check the compiled model.
     while not meets(quality := trials.compiled({**precisions, **raised}), settings):
         left = [group for group in ranking if steps and raised.get(group) != steps[-1]]
         if not left:
@@ -119,7 +119,7 @@ def fewest(
 ) -> dict[Group, Precision]:
     """Raise the most harmful groups all the way, and then lower each as far as it can go.
 
-    Noises roughly add, so no other set of that size gains more than the head of the ranking.
+    Noise powers roughly add, so the first n of the ranking are the best n to raise.
     """
 
     def head(count: int) -> dict[Group, Precision]:
@@ -129,7 +129,7 @@ def fewest(
     raised = head(count)
     if count > len(ranking):
         return raised
-    # The last is known to be needed.
+    # The bisection has shown that the last one is needed.
     for group in reversed(ranking[: max(count - 1, 0)]):
         if is_enough(others := {each: step for each, step in raised.items() if each is not group}):
             raised = others
