@@ -24,14 +24,16 @@ class Add(_MayWorkInPlace):
     """x + alpha * y, for tensors or plain numbers. With `inplace` it is Python's +=."""
 
     def forward(self, x: Any, y: Any, *, alpha: float = 1) -> Any:
-        return (operator.iadd if self.inplace else operator.add)(x, y if alpha == 1 else y * alpha)
+        add: Any = operator.iadd if self.inplace else operator.add
+        return add(x, y if alpha == 1 else y * alpha)
 
 
 class Multiply(_MayWorkInPlace):
     """x * y, for tensors or plain numbers. With `inplace` it is Python's *=."""
 
     def forward(self, x: Any, y: Any) -> Any:
-        return (operator.imul if self.inplace else operator.mul)(x, y)
+        multiply: Any = operator.imul if self.inplace else operator.mul
+        return multiply(x, y)
 
 
 class AugmentedAssignment(Module):

@@ -127,6 +127,10 @@ def _floats(leaves: list[Any]) -> Iterator[tuple[int, Tensor]]:
             yield position, leaf
 
 
+def _share_memory(a: Tensor, b: Tensor) -> bool:
+    return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
+
+
 def _recorded(module: Module, example: BoundArguments, opened: Opened) -> dict[Site, Call]:
     """The calls that give or change a tensor, in their order."""
     calls: dict[Site, Call] = {}
@@ -147,7 +151,7 @@ def _recorded(module: Module, example: BoundArguments, opened: Opened) -> dict[S
         for position, x in operands.items():
             if id(x) in sources:
                 sources[id(x)][1].readers.append(Operand(call, position))
-            if site is not RETURN and any(torch._C._is_alias_of(x, each) for each in results):
+            if site is not RETURN and any(_share_memory(x, each) for each in results):
                 views.append((Operand(call, position), x._version))
         sources.update({id(x): (x, call) for x in results})
         calls[site] = call

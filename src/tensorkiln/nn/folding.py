@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import nn
@@ -51,11 +51,9 @@ def fold_batch_norms(module: nn.Module, export: Correspondence) -> bool:
 def _depthwise_identity(x: torch.Tensor, norm: Any) -> nn.Module:
     """What a batch norm with no layer before it is folded into."""
     kind, channels = _CONVOLUTIONS[x.dim() - 3], norm.num_features
-    layer = nn.utils.skip_init(
-        kind, channels, channels, 1, groups=channels, bias=False, device=x.device
-    )
+    layer = kind(channels, channels, 1, groups=channels, bias=False, device=x.device)
     nn.init.ones_(layer.weight)
-    return cast(nn.Module, layer)
+    return layer
 
 
 @torch.no_grad()

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType, FunctionType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import torch
 from torch import Tensor, fx
@@ -99,7 +99,7 @@ class _Interceptor(TorchFunctionMode):
             return self._handler(site, Invocation(func, *pytree.tree_flatten((args, kwargs or {}))))
         with _Interceptor(self._opened, self._handler, site):
             if (parts := self._opened[site]) is None:
-                return redispatch_function(func, types, args, kwargs or {})
+                return redispatch_function(func, types, args, kwargs or {})  # type: ignore[no-untyped-call]
             return parts.forward(*_tensors(pytree.tree_leaves((args, kwargs or {}))))
 
 
@@ -130,10 +130,10 @@ def opening(site: Site, call: Invocation) -> Opened:
         return {}
     # Where C++ composes the operator of others, tracing finds them without a table.
     is_composite = any(getattr(operator, each)._can_decompose() for each in operator.overloads())
-    table = {} if is_composite else get_decompositions([operator])
+    table: Any = {} if is_composite else get_decompositions([operator])
     trace = make_fx(torch.func.functionalize(functools.partial(_on, call)), table, "symbolic")
     try:
-        with symbolic_config.patch(use_duck_shape=False, backed_size_oblivious=True):
+        with cast(Any, symbolic_config).patch(use_duck_shape=False, backed_size_oblivious=True):
             parts = trace(*(each.detach() for each in _tensors(call.operands)))
     except Exception:  # Each operator fails in a way of its own.
         return {}

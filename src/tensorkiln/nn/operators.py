@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, Generic, ParamSpec, TypeVar, cast
+from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 from torch.overrides import handle_torch_function, has_torch_function
@@ -26,7 +26,7 @@ class Operator(Generic[Arguments, Result]):
         # A `TorchFunctionMode` sees one call, whether or not this is an export.
         tensors = tuple(each for each in args if isinstance(each, torch.Tensor))
         if has_torch_function(tensors):
-            return cast(Result, handle_torch_function(self, tensors, *args, **kwargs))
+            return handle_torch_function(self, tensors, *args, **kwargs)
         call: Callable[..., Result] = (
             self._whole if torch.compiler.is_exporting() else self._function
         )

@@ -37,7 +37,7 @@ def prepare(module: Module, example: Any = None) -> Module:
     if tracing.is_primitive(module):
         return module
     try:
-        traced, failures = tracing.trace(module, batch and batch.arguments)
+        traced, failures = tracing.trace(module, batch.arguments if batch else None)
     except tracing.UntraceableError as error:
         raise ModelError(
             f"{error}. Give an example, or move that step into a child module, which stays whole."
@@ -77,7 +77,7 @@ def _require_same_results(traced: Module, module: Module, example: BoundArgument
     """Python can tell a traced value from a tensor in ways that tracing does not notice."""
     results = []
     for each in map(inference_copy, (traced, module)):
-        tensors = []
+        tensors: list[Tensor] = []
         # A second call shows whether the first left a state behind.
         for _ in range(2):
             args, kwargs = copied_arguments(example)

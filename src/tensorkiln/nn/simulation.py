@@ -67,13 +67,13 @@ class Simulation(Module):
             self._roundings.setdefault(call.site, []).append(rounding)
 
     @property
-    def forward(self) -> Any:
+    def forward(self) -> Any:  # type: ignore[override]
         """With the module's own signature, from which an export takes the inputs' names."""
 
         @functools.wraps(self.module.forward)
         def forward(*args: Any, **kwargs: Any) -> Any:
             # Under `torch.compile` no call would be intercepted.
-            eagerly = torch.compiler.disable(intercept)
+            eagerly = torch.compiler.disable(intercept)  # type: ignore[no-untyped-call]
             return eagerly(self.module, args, kwargs, self._opened, self._rounded)
 
         return forward

@@ -188,3 +188,21 @@ def test_an_output_that_a_layer_reads_too():
     model = model_of(nodes, {"x": IMAGES}, constants, outputs="r y")
     want, got = (onnx_runtime(each, {"x": IMAGES}) for each in (model, tk.quantize(model, IMAGES)))
     assert list(got) == ["r", "y"] and all(sqnr(want[name], got[name]) > 30 for name in want)
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [node("Tanh", "h", "inner"), node("Sub", "h inner", "out")],
+        [node("Clip", "h _ half", "inner"), node("Sub", "h inner", "out")],
+        [node("AveragePool", "h", "inner", kernel_shape=[2, 2]), node("Mul", "inner half", "out")],
+    ],
+    ids=lambda steps: steps[0].op_type,
+)
+def test_two_steps_that_are_one_kernel_have_no_quantizer_between_them(steps):
+    nodes = [node("Conv", "x w", "h"), *steps, node("Conv", "out w")]
+    model = batched(nodes, IMAGES, {"w": weights(3, 3, 1, 1), "half": np.float32(0.5)})
+    quantized = tk.quantize(model, IMAGES)
+    assert Qdq(quantized).readers(steps[0].op_type) == [steps[1].op_type]
+    assert Qdq(quantized).readers(steps[1].op_type) == ["QuantizeLinear"]
+    assert fidelity(model, quantized, IMAGES) > 25
