@@ -55,11 +55,11 @@ def test_a_file_is_run_by_pytorch(tensorkiln, request):
 
 
 def test_a_module_that_tracing_misreads_fails():
-    class Counter(torch.nn.Module):
+    class TwoFaced(torch.nn.Module):
         def forward(self, x):
             return x + torch.compiler.is_exporting()
 
-    assert tk.verify(Counter(), args=(torch.ones(3),)).summary == "FAIL against pytorch"
+    assert tk.verify(TwoFaced(), args=(torch.ones(3),)).summary == "FAIL against pytorch"
 
 
 def test_an_input_that_is_changed_in_place_is_compared():
