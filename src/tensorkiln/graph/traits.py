@@ -27,6 +27,10 @@ class Trait(Flag):
     BROADCASTS = auto()
     # Within each channel of its first input, f(s * x) = s * f(x) for any s > 0.
     HOMOGENEOUS = auto()
+    # At some inputs, a change in the last bit changes its result altogether: at a step or a pole.
+    ABRUPT = auto()
+    # Exact inputs give exact results, as they do where it moves, broadcasts or clamps.
+    EXACT = auto()
     RANDOM = auto()
     # It runs a subgraph many times.
     LOOP = auto()

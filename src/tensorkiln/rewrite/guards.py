@@ -17,15 +17,7 @@ from tensorkiln.rewrite.matcher import Match
 from tensorkiln.rewrite.rule import Mismatch, require
 from tensorkiln.rewrite.terms import Literal
 
-# At some inputs, a change in the last bit changes their results altogether.
-_STEPS = frozenset(
-    {"Floor", "Ceil", "Round", "Sign", "Mod", "NonZero", "ThresholdedRelu", "Shrink"}
-    | {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
-    | {"ArgMax", "ArgMin", "Hardmax", "TopK", "Unique"}
-    | {"Log", "Sqrt", "Reciprocal", "Acos", "Asin", "Acosh", "Atanh"}
-)
-# Like arithmetic, these give exact results for exact inputs.
-_EXACT = frozenset({"Abs", "Neg", "Relu", "Clip", "Cast", "Concat", "ReduceMax", "ReduceMin"})
+_PASSES_ROUNDING_ON = Trait.EXACT | Trait.MOVES | Trait.BROADCASTS | Trait.CLAMP | Trait.HOMOGENEOUS
 _MOST_FOLLOWED = 64
 
 
@@ -67,7 +59,7 @@ def check_rounding_unseen(match: Match, facts: Inference) -> None:
         for node, position in value.uses():
             if _shows_rounding(node, position, facts):
                 raise Mismatch(f"{describe(node)} would show a change in rounding")
-            if node.op_type in _EXACT or has_trait(node, Trait.MOVES | Trait.BROADCASTS):
+            if has_trait(node, _PASSES_ROUNDING_ON):
                 reached += [each for each in node.outputs if each not in reached]
 
 
@@ -80,7 +72,7 @@ def _shows_rounding(node: ir.Node, position: int, facts: Inference) -> bool:
         case "Pow", (_, ir.Value() as exponent):
             power = uniform(facts[exponent].tensor)
             return position == 0 and (power is None or power < 0 or power % 1 != 0)
-    return node.op_type in _STEPS
+    return has_trait(node, Trait.ABRUPT)
 
 
 def insertion_point(

@@ -28,14 +28,12 @@ _TAIL = (
 )
 
 
-def activation(
-    name: str, traits: Trait = Trait.NONE, jumps: bool = False
-) -> Callable[[Function], Function]:
+def activation(name: str, traits: Trait = Trait.NONE) -> Callable[[Function], Function]:
     def register(formula: Function) -> Function:
         @functools.wraps(formula)
         def apply(x: Tensor, **attributes: Any) -> Tensor:
             y = elementwise(functools.partial(formula, **attributes), x)
-            return y if jumps else smooth(y)
+            return y if Trait.ABRUPT in traits else smooth(y)
 
         FORMULAS[name] = formula
         operator(name, traits=traits)(apply)
@@ -142,12 +140,12 @@ def celu(x: Expr, *, alpha: float = 1.0) -> Expr:
     return te.where(x < 0, curve(x / alpha) * alpha, x)
 
 
-@activation("ThresholdedRelu", jumps=True)
+@activation("ThresholdedRelu", Trait.ABRUPT)
 def thresholded_relu(x: Expr, *, alpha: float = 1.0) -> Expr:
     return te.where(x > alpha, x, 0)
 
 
-@activation("Shrink", jumps=True)
+@activation("Shrink", Trait.ABRUPT)
 def shrink(x: Expr, *, bias: float = 0.0, lambd: float = 0.5) -> Expr:
     real = x if x.dtype.is_float else te.cast(x, "float64")
     shrunk = te.where(real < -lambd, real + bias, te.where(real > lambd, real - bias, 0))

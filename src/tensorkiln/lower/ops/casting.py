@@ -15,6 +15,7 @@ from tensorkiln.dtypes import (
     type_info,
 )
 from tensorkiln.errors import Bound
+from tensorkiln.graph.traits import Trait
 from tensorkiln.lower.ops.axes import require_choice
 from tensorkiln.lower.ops.broadcasting import elementwise
 from tensorkiln.lower.ops.registry import operator
@@ -59,7 +60,7 @@ def _power_of_two(x: Expr, saturate: bool, round_mode: str) -> Expr:
     return te.bitcast(te.cast(exponent, UINT8), FLOAT8E8M0)
 
 
-@operator("Cast", widens=False)
+@operator("Cast", widens=False, traits=Trait.EXACT)
 def cast(x: Tensor, *, to: int, saturate: bool = True, round_mode: str = "up") -> Tensor:
     dtype = dtypes.from_onnx(to)
     if x.dtype is dtype and not (dtype.is_float and dtype.bits == 8):

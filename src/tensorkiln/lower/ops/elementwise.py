@@ -40,33 +40,50 @@ def _sign(x: Expr) -> Expr:
 _UNARY: dict[str, Callable[[Expr], Expr]] = {
     "Not": python.invert,
     "BitwiseNot": python.invert,
-    "Reciprocal": lambda x: 1 / x,
-    "Sign": _sign,
-    "Round": te.rint,
     "IsNaN": te.isnan,
     **{
         name: function(name.lower())
+        for name in ("Expm1", "Sin", "Cos", "Atan", "Sinh", "Cosh", "Asinh")
+    },
+}
+
+_ABRUPT: dict[str, Callable[[Expr], Expr]] = {
+    "Reciprocal": lambda x: 1 / x,
+    "Sign": _sign,
+    "Round": te.rint,
+    **{
+        name: function(name.lower())
         for name in (
-            *("Sqrt", "Expm1", "Log", "Log1p", "Floor", "Ceil"),
-            *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan"),
-            *("Sinh", "Cosh", "Asinh", "Acosh", "Atanh"),
+            "Floor",
+            "Ceil",
+            "Sqrt",
+            "Log",
+            "Log1p",
+            "Tan",
+            "Asin",
+            "Acos",
+            "Acosh",
+            "Atanh",
         )
     },
 }
 
 _BINARY: dict[str, Callable[[Expr, Expr], Expr]] = {
     "Div": python.truediv,
-    "Equal": te.equal,
-    "Less": python.lt,
-    "LessOrEqual": python.le,
-    "Greater": python.gt,
-    "GreaterOrEqual": python.ge,
     "And": python.and_,
     "Or": python.or_,
     "Xor": python.xor,
     "BitwiseAnd": python.and_,
     "BitwiseOr": python.or_,
     "BitwiseXor": python.xor,
+}
+
+_COMPARISONS: dict[str, Callable[[Expr, Expr], Expr]] = {
+    "Equal": te.equal,
+    "Less": python.lt,
+    "LessOrEqual": python.le,
+    "Greater": python.gt,
+    "GreaterOrEqual": python.ge,
 }
 
 _VARIADIC: dict[str, Callable[[Expr, Expr], Expr]] = {
@@ -89,8 +106,8 @@ def _define(name: str, element: Callable[..., Expr], traits: Trait = Trait.NONE)
     operator(name, traits=traits)(lambda *tensors: elementwise(element, *tensors))
 
 
-_define("Abs", abs, Trait.TABLE)
-_define("Neg", python.neg, Trait.TABLE)
+_define("Abs", abs, Trait.TABLE | Trait.EXACT)
+_define("Neg", python.neg, Trait.TABLE | Trait.EXACT)
 _define("Erf", through_float64(te.erf), Trait.TABLE)
 _define("Exp", function("exp"), Trait.TABLE)
 _define("Tanh", function("tanh"), Trait.TABLE)
@@ -99,6 +116,10 @@ _define("Sub", python.sub, Trait.BROADCASTS | Trait.ARITHMETIC)
 _define("Mul", python.mul, Trait.BROADCASTS | Trait.ARITHMETIC)
 for _name, _unary in _UNARY.items():
     _define(_name, _unary)
+for _name, _unary in _ABRUPT.items():
+    _define(_name, _unary, Trait.ABRUPT)
+for _name, _binary in _COMPARISONS.items():
+    _define(_name, _binary, Trait.BROADCASTS | Trait.ABRUPT)
 for _name, _binary in _BINARY.items():
     _define(_name, _binary, Trait.BROADCASTS)
 for _name, _combine in _VARIADIC.items():
@@ -151,7 +172,7 @@ def _floored_remainder(a: Expr, b: Expr) -> Expr:
     return te.where(te.equal(rest, 0), zero, te.where((rest < 0) ^ (b < 0), rest + b, rest))
 
 
-@operator("Mod", traits=Trait.BROADCASTS)
+@operator("Mod", traits=Trait.BROADCASTS | Trait.ABRUPT)
 def mod(a: Tensor, b: Tensor, *, fmod: bool = False) -> Tensor:
     truncated = fmod or a.dtype.kind == "uint"
     return elementwise(te.remainder if truncated else _floored_remainder, a, b)

@@ -30,7 +30,7 @@ def transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
     return te.compute(shape, lambda *i: x[[i[order.index(axis)] for axis in range(x.rank)]])
 
 
-@operator("Concat")
+@operator("Concat", traits=Trait.EXACT)
 def concat(*parts: Tensor, axis: int) -> Tensor:
     first = parts[0]
     axis = resolve(axis, first.rank)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tensorkiln import te
+from tensorkiln.graph.traits import Trait
 from tensorkiln.loops import Procedure
 from tensorkiln.lower.ops.axes import require_rank, resolve
 from tensorkiln.lower.ops.indexing import taken
@@ -31,7 +32,7 @@ def true_places(x: Tensor) -> Tensor:
     return te.compute((found, x.rank), lambda *i: places[i])
 
 
-@operator("NonZero")
+@operator("NonZero", traits=Trait.ABRUPT)
 def non_zero(x: Tensor) -> Tensor:
     places = true_places(x)
     return te.compute(places.shape[::-1], lambda axis, k: places[k, axis])

@@ -90,7 +90,7 @@ def log_softmax(x: Tensor, *, axis: int | None = None, opset: int = 13) -> Tenso
     return Softmax(elementwise(python.sub, shifted, total), x, axes, log=True)
 
 
-@operator("Hardmax")
+@operator("Hardmax", traits=Trait.ABRUPT)
 def hardmax(x: Tensor, *, axis: int | None = None, opset: int = 13) -> Tensor:
     axes = softmax_axes(x, axis, opset)
     sizes = [x.shape[axis] for axis in axes]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from tensorkiln import te
+from tensorkiln.graph.traits import Trait
 from tensorkiln.loops import Procedure
 from tensorkiln.lower.ops.axes import number, put, resolve
 from tensorkiln.lower.ops.indexing import taken
@@ -81,7 +82,7 @@ def by_value(key: Callable[[Expr], Expr], largest: bool) -> Callable[[Expr, Expr
     return precedes
 
 
-@operator("TopK")
+@operator("TopK", traits=Trait.ABRUPT)
 def top_k(
     x: Tensor, k: Tensor, *, axis: int = -1, largest: bool = True, sorted: bool = True
 ) -> tuple[Tensor, Tensor]:
@@ -114,7 +115,7 @@ def top_k(
 
 
 def _define_extreme(name: str, extreme: Callable[..., Expr]) -> None:
-    @operator(name)
+    @operator(name, traits=Trait.ABRUPT)
     def place_of_extreme(
         x: Tensor, *, axis: int = 0, keepdims: bool = True, select_last_index: bool = False
     ) -> Tensor:
@@ -151,7 +152,7 @@ def _compare_slices(code: Procedure, x: Tensor, axis: int, a: Expr, b: Expr) -> 
     return sign
 
 
-@operator("Unique")
+@operator("Unique", traits=Trait.ABRUPT)
 def unique(x: Tensor, *, axis: int | None = None, sorted: bool = True) -> tuple[Tensor, ...]:
     x = reshaped(x, [x.size]) if axis is None else x
     along = resolve(axis or 0, x.rank)
