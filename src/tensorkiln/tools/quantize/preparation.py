@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import fnmatch
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -94,7 +95,10 @@ def prepare(
 
 def _simplify(model: ir.Model, patterns: Iterable[rewrite.Pattern] | None) -> None:
     """Fold batch norms, scales and biases into layers, and join what exporters take apart."""
-    rewrite.rewrite(model, patterns, _opset_for(model))
+    given = rewrite.BUILT_IN if patterns is None else patterns
+    # Quantizing changes far more than a last bit, so a scale folds whatever follows it.
+    eager = [dataclasses.replace(x, rescales=False) if x in rewrite.BUILT_IN else x for x in given]
+    rewrite.rewrite(model, eager, _opset_for(model))
     NameFixPass()(model)
 
 
