@@ -48,8 +48,7 @@ class Lowering:
 
     def main_graph(self, graph: ir.Graph, inputs: Sequence[Any]) -> list[Any]:
         try:
-            with self.region.activated():
-                outputs = self.graph(graph, inputs)
+            outputs = self.graph(graph, inputs)
             # A node that was refused for a reason may have left half of its work behind.
             if not any(self._refused.values()):
                 return outputs
@@ -88,7 +87,7 @@ class Lowering:
         """If the two sides do not end in the same ranks, the first node must do without a fork."""
         refused = dict(self._refused)
         with suppress(Error, NotComputedError), self.region.on_behalf_of(describe(steps[0])):
-            results = fork(condition, lambda: self._sequence(steps, outputs))
+            results = fork(self.region, condition, lambda: self._sequence(steps, outputs))
             if self._refused == refused:
                 return results
         self._refused, self.region.decided[condition] = refused, None
@@ -144,6 +143,8 @@ class Lowering:
             name: Subgraph(self, value) if isinstance(value, ir.Graph) else value
             for name, value in nodes.attribute_values(node).items()
         }
+        if definition.takes_region:
+            attributes["region"] = self.region
         start = next(serial_numbers)
         with tracing(self.max_size, self.region.sizes) as trace:
             results = narrow.call_widened(definition, schema, inputs, attributes, context)

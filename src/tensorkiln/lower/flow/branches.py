@@ -20,11 +20,11 @@ from tensorkiln.te.known import static_shape, symbolic_values
 Arm: TypeAlias = Callable[[], Sequence[Value]]
 
 
-def branch(condition: Expr, then: Arm, otherwise: Arm) -> list[Value]:
+def branch(region: Region, condition: Expr, then: Arm, otherwise: Arm) -> list[Value]:
     """The values of one arm. An arm that these shapes make invalid fails only if it is taken."""
     if isinstance(condition, Const):
         return list((then if condition.value else otherwise)())
-    region = Region.active()
+    region.flush()
     if condition.reads_memory:
         condition = te.as_index(region.define("taken", te.where(condition, 1, 0), 0, 1)) > 0
     yes_scope, yes = _attempt(region, then)

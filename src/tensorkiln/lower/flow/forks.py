@@ -24,19 +24,20 @@ class Undecided(Exception):
         self.condition = condition
 
 
-def decide(condition: Expr) -> bool | None:
+def decide(region: Region, condition: Expr) -> bool | None:
     """Whether a condition holds on this side of a fork, or None if there can be no fork on it."""
     if isinstance(condition, Const):
         return bool(condition.value)
-    decided = Region.active().decided
+    decided = region.decided
     if condition in decided or sum(x is not None for x in decided.values()) >= _MOST_NESTED:
         return decided.get(condition)
     raise Undecided(condition)
 
 
-def fork(condition: Expr, rest: Callable[[], Sequence[Value]]) -> list[Value]:
+def fork(region: Region, condition: Expr, rest: Callable[[], Sequence[Value]]) -> list[Value]:
     """The results of `rest`, for which `decide` answers both ways."""
-    decided, start = Region.active().decided, next(serial_numbers)
+    region.flush()
+    decided, start = region.decided, next(serial_numbers)
     general: list[Value] = []
 
     def side(holds: bool) -> Sequence[Value]:
@@ -53,7 +54,7 @@ def fork(condition: Expr, rest: Callable[[], Sequence[Value]]) -> list[Value]:
             ]
         return results
 
-    return branch(~condition, lambda: side(False), lambda: side(True))
+    return branch(region, ~condition, lambda: side(False), lambda: side(True))
 
 
 def _sized_like(special: Value, general: Value, condition: Expr, start: int) -> Value:

@@ -1,15 +1,14 @@
-"""Writing tensors out as statements, each once and after all that it reads."""
+"""Turning tensors into statements, each once and after its operands."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from tensorkiln import te
-from tensorkiln.errors import Error, ModelError, UnsupportedError
+from tensorkiln.errors import Error, ModelError
 from tensorkiln.loops import Builder
 from tensorkiln.loops.builder import Result
 from tensorkiln.loops.statements import Check, Let, Nest, Statement
@@ -23,8 +22,6 @@ from tensorkiln.te.traverse import loads
 DEFAULT_MAX_SEQUENCE = 32
 
 Made = TypeVar("Made")
-
-_active: ContextVar[Region] = ContextVar("region")
 
 
 @dataclass
@@ -53,22 +50,6 @@ class Region(Builder):
         # The side that is being written of each fork, or None for a fork that has failed.
         self.decided: dict[Expr, bool | None] = {}
         self._scopes = [Scope(0, self._open[0])]
-
-    @staticmethod
-    def active() -> Region:
-        """The region of the operator that is running, with all that it has asked for so far."""
-        if (region := _active.get(None)) is None:
-            raise UnsupportedError("only an operator of a model can branch, loop or draw numbers")
-        region.flush()
-        return region
-
-    @contextmanager
-    def activated(self) -> Iterator[None]:
-        token = _active.set(self)
-        try:
-            yield
-        finally:
-            _active.reset(token)
 
     @contextmanager
     def on_behalf_of(self, label: str) -> Iterator[None]:
@@ -105,7 +86,7 @@ class Region(Builder):
 
     @contextmanager
     def nested_block(self) -> Iterator[list[Statement]]:
-        """For statements that were built earlier: their tensors are older, but belong inside."""
+        """A scope for statements that were built earlier. Their tensors are not hoisted."""
         with self._entered(scope := Scope(self.scope.start)):
             yield scope.statements
 
@@ -120,14 +101,15 @@ class Region(Builder):
             self._open.pop()
 
     def adopt(self, scope: Scope) -> None:
-        """Make the statements of a finished scope unconditional."""
+        """Move a finished scope's statements into the current one."""
         self.flush()
         self.add(*scope.statements)
         self.scope.written |= scope.written
         self.scope.sizes += scope.sizes
 
     def once(self, key: Hashable, make: Callable[[], Made]) -> Made:
-        """What `make` gives, unless an earlier operator has left it in scope under this key."""
+        """The result of `make`, shared by all operators in scope that ask with this key."""
+        self.flush()
         scope = next((each for each in self._scopes if key in each.remembered), self.scope)
         if key not in scope.remembered:
             scope.remembered[key] = make()
@@ -144,7 +126,7 @@ class Region(Builder):
                     self._compute(tensor)
 
     def write(self, destination: Tensor, source: Tensor, corner: Sequence[Dim] = ()) -> None:
-        """Copy `source` to a corner of `destination`. Planning removes most such copies."""
+        """Copy `source` into `destination` at `corner`. Planning removes most such copies."""
         axes = [Axis(f"i{number}", size) for number, size in enumerate(source.shape)]
         self._nest(destination, axes, source[[position_on(axis) for axis in axes]], corner)
 

@@ -43,12 +43,15 @@ class Step:
 Body: TypeAlias = Callable[[Expr, list[Any]], Step]
 
 
-def repeat(trips: Dim, initial: Sequence[Value], body: Body) -> tuple[list[Any], list[Tensor]]:
+def repeat(
+    region: Region, trips: Dim, initial: Sequence[Value], body: Body
+) -> tuple[list[Any], list[Tensor]]:
     """Run `body(iteration, carried)` at most `trips` times.
 
     Gives the last carried values, and the rows of all iterations stacked along a new first axis.
     """
-    loop = _Loop(Region.active(), trips, initial, body)
+    region.flush()
+    loop = _Loop(region, trips, initial, body)
     for round_number in range(_MOST_ROUNDS + len(initial)):
         trace = loop.trace()
         if not loop.widen(trace, may_converge=round_number <= len(initial) + 1):

@@ -10,7 +10,7 @@ from tensorkiln import te
 from tensorkiln.dtypes import BOOL, INT32, INT64
 from tensorkiln.graph.traits import Trait
 from tensorkiln.lower import flow
-from tensorkiln.lower.flow import Step, Value
+from tensorkiln.lower.flow import Region, Step, Value
 from tensorkiln.lower.flow.forms import RankError
 from tensorkiln.lower.ops.axes import put, require_rank, require_shape, resolve, scalar
 from tensorkiln.lower.ops.movement import item, transpose
@@ -30,16 +30,16 @@ class Body(Protocol):
 
 
 @operator("If")
-def if_(condition: Tensor, *, then_branch: Body, else_branch: Body) -> list[Value]:
+def if_(condition: Tensor, *, then_branch: Body, else_branch: Body, region: Region) -> list[Value]:
     taken = scalar(condition, "the condition")
     if isinstance(taken, Const):
         (else_branch if taken.value else then_branch).discard()
     try:
-        return flow.branch(taken, then_branch, else_branch)
+        return flow.branch(region, taken, then_branch, else_branch)
     except RankError:
         if isinstance(taken, Const):
             raise
-    if (holds := flow.decide(taken)) is None:
+    if (holds := flow.decide(region, taken)) is None:
         raise NotConstantError(condition, "with branches of two ranks, the condition")
     return then_branch() if holds else else_branch()
 
@@ -51,6 +51,7 @@ def loop(
     *initial: Value,
     body: Body,
     outputs: int,
+    region: Region,
 ) -> list[Value]:
     count: Dim = int(INT32.highest)
     if trips is not None:
@@ -69,7 +70,7 @@ def loop(
         te.require(is_flag, "its body's first output must be a condition")
         return Step(results[: len(carried)], rows, scalar(going, "the body's condition"))
 
-    finals, stacks = flow.repeat(count, initial, step)
+    finals, stacks = flow.repeat(region, count, initial, step)
     return [*finals, *stacks]
 
 
@@ -82,6 +83,7 @@ def scan(
     scan_input_directions: Sequence[int] = (),
     scan_output_axes: Sequence[int] = (),
     scan_output_directions: Sequence[int] = (),
+    region: Region,
 ) -> list[Tensor]:
     initial, given = _states_and_scanned(inputs, num_scan_inputs)
     scanned = [
@@ -95,7 +97,7 @@ def scan(
         results = _tensors(body(*carried, *(item(x, iteration) for x in scanned)))
         return Step(results[: len(carried)], results[len(carried) :])
 
-    finals, stacks = flow.repeat(scanned[0].shape[0], initial, step)
+    finals, stacks = flow.repeat(region, scanned[0].shape[0], initial, step)
     return finals + [
         _moved(_reversed(y, 0) if backward else y, 0, axis)
         for y, axis, backward in _with_axes(stacks, scan_output_axes, scan_output_directions)
@@ -109,6 +111,7 @@ def batched_scan(
     body: Body,
     num_scan_inputs: int,
     directions: Sequence[int] = (),
+    region: Region,
 ) -> list[Tensor]:
     states, scanned = _states_and_scanned(inputs, num_scan_inputs)
     for x in scanned:
@@ -132,11 +135,12 @@ def batched_scan(
             body=body,
             num_scan_inputs=num_scan_inputs,
             scan_input_directions=directions,
+            region=region,
         )
         padded = [_with_length(y, longest) for y in results[len(states) :]]
         return Step([], results[: len(states)] + padded)
 
-    return flow.repeat(batch, [], one_of_batch)[1]
+    return flow.repeat(region, batch, [], one_of_batch)[1]
 
 
 def _states_and_scanned(

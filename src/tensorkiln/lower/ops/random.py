@@ -34,9 +34,9 @@ def _hashed(key: Expr, position: Dim) -> Expr:
     return z ^ (z >> 31)
 
 
-def _uniform_stream(seed: float | None, dtype: DType) -> Callable[[Dim], Expr]:
+def _uniform_stream(region: Region, seed: float | None, dtype: DType) -> Callable[[Dim], Expr]:
     """A fresh stream of numbers in [0, 1), by position. A node's own seed selects another."""
-    region = Region.active()
+    region.flush()
     caller_seed, counter = (
         region.context.setdefault(field, Mutable([], UINT64, field))
         for field in ("seed", "counter")
@@ -60,18 +60,23 @@ def _float_type(code: int | None, like: DType = FLOAT32) -> DType:
 
 
 def _uniform(
-    shape: Sequence[Dim], dtype: DType, low: float, high: float, seed: float | None
+    region: Region, shape: Sequence[Dim], dtype: DType, low: float, high: float, seed: float | None
 ) -> Tensor:
-    draw = _uniform_stream(seed, dtype)
+    draw = _uniform_stream(region, seed, dtype)
     return te.compute(
         shape, lambda *i: te.cast(draw(te.ravel(i, shape)) * (high - low) + low, dtype), "uniform"
     )
 
 
 def _normal(
-    shape: Sequence[Dim], dtype: DType, mean: float, scale: float, seed: float | None
+    region: Region,
+    shape: Sequence[Dim],
+    dtype: DType,
+    mean: float,
+    scale: float,
+    seed: float | None,
 ) -> Tensor:
-    radii, angles = _uniform_stream(seed, dtype), _uniform_stream(seed, dtype)
+    radii, angles = _uniform_stream(region, seed, dtype), _uniform_stream(region, seed, dtype)
 
     def element(*i: Expr) -> Expr:
         # The Box-Muller transform.
@@ -90,8 +95,9 @@ def random_uniform(
     low: float = 0.0,
     high: float = 1.0,
     seed: float | None = None,
+    region: Region,
 ) -> Tensor:
-    return _uniform([te.size(size) for size in shape], _float_type(dtype), low, high, seed)
+    return _uniform(region, [te.size(size) for size in shape], _float_type(dtype), low, high, seed)
 
 
 @operator("RandomUniformLike", widens=False, traits=Trait.RANDOM)
@@ -102,8 +108,9 @@ def random_uniform_like(
     low: float = 0.0,
     high: float = 1.0,
     seed: float | None = None,
+    region: Region,
 ) -> Tensor:
-    return _uniform(x.shape, _float_type(dtype, x.dtype), low, high, seed)
+    return _uniform(region, x.shape, _float_type(dtype, x.dtype), low, high, seed)
 
 
 @operator("RandomNormal", traits=Trait.RANDOM)
@@ -114,8 +121,9 @@ def random_normal(
     mean: float = 0.0,
     scale: float = 1.0,
     seed: float | None = None,
+    region: Region,
 ) -> Tensor:
-    return _normal([te.size(size) for size in shape], _float_type(dtype), mean, scale, seed)
+    return _normal(region, [te.size(size) for size in shape], _float_type(dtype), mean, scale, seed)
 
 
 @operator("RandomNormalLike", widens=False, traits=Trait.RANDOM)
@@ -126,20 +134,28 @@ def random_normal_like(
     mean: float = 0.0,
     scale: float = 1.0,
     seed: float | None = None,
+    region: Region,
 ) -> Tensor:
-    return _normal(x.shape, _float_type(dtype, x.dtype), mean, scale, seed)
+    return _normal(region, x.shape, _float_type(dtype, x.dtype), mean, scale, seed)
 
 
 @operator("Bernoulli", traits=Trait.RANDOM)
-def bernoulli(p: Tensor, *, dtype: int | None = None, seed: float | None = None) -> Tensor:
-    draw = _uniform_stream(seed, p.dtype)
+def bernoulli(
+    p: Tensor, *, dtype: int | None = None, seed: float | None = None, region: Region
+) -> Tensor:
+    draw = _uniform_stream(region, seed, p.dtype)
     result = p.dtype if dtype is None else dtypes.from_onnx(dtype)
     return te.compute(p.shape, lambda *i: te.cast(draw(te.ravel(i, p.shape)) < p[i], result))
 
 
 @operator("Multinomial", traits=Trait.RANDOM)
 def multinomial(
-    logits: Tensor, *, sample_size: int = 1, dtype: int = INT32.onnx, seed: float | None = None
+    logits: Tensor,
+    *,
+    sample_size: int = 1,
+    dtype: int = INT32.onnx,
+    seed: float | None = None,
+    region: Region,
 ) -> Tensor:
     require_rank(logits, 2, "the input")
     batch, classes = logits.shape
@@ -158,7 +174,7 @@ def multinomial(
         with code.loop(classes) as column:
             code.assign(total, total + te.cast(weights[row, column], FLOAT64))
             code.store(sums[row, column], total)
-    shape, draw = (batch, te.size(sample_size)), _uniform_stream(seed, FLOAT64)
+    shape, draw = (batch, te.size(sample_size)), _uniform_stream(region, seed, FLOAT64)
     cuts = te.compute(shape, lambda n, s: draw(te.ravel((n, s), shape)) * sums[n, classes - 1])
     return te.compute(shape, lambda n, s: te.sum(te.cast(sums[n, k] <= cuts[n, s], result), k))
 
@@ -171,12 +187,13 @@ def dropout(
     *,
     seed: int | None = None,
     opset: int,
+    region: Region,
 ) -> tuple[Tensor, Tensor]:
     rate = te.cast(0.5 if ratio is None else scalar(ratio, "the ratio"), x.dtype)
     rate = te.where(False if training is None else scalar(training, "training_mode"), rate, 0)
     if isinstance(rate, Const) and rate.value == 0:
         return x, te.full(x.shape, 1, BOOL if opset >= 10 else x.dtype)
     te.require((rate >= 0) & (rate < 1), "the ratio must lie in [0, 1)", Status.VALUE)
-    draw = _uniform_stream(seed, x.dtype)
+    draw = _uniform_stream(region, seed, x.dtype)
     kept = te.compute(x.shape, lambda *i: draw(te.ravel(i, x.shape)) >= rate, "kept")
     return te.compute(x.shape, lambda *i: x[i] * te.cast(kept[i], x.dtype) / (1 - rate)), kept

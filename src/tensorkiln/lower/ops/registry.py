@@ -32,6 +32,11 @@ class Definition:
     def is_users(self) -> bool:
         return not (self.function.__module__ or "").startswith("tensorkiln.")
 
+    @property
+    def takes_region(self) -> bool:
+        """Whether it writes statements itself. For a user's operator, `region` is an attribute."""
+        return "region" in self._signature.parameters and not self.is_users
+
     @cached_property
     def _signature(self) -> inspect.Signature:
         return inspect.signature(self.function)

@@ -11,7 +11,7 @@ from tensorkiln.dtypes import BOOL, FLOAT32, INT64
 from tensorkiln.graph.traits import Trait
 from tensorkiln.loops import Procedure
 from tensorkiln.lower import flow
-from tensorkiln.lower.flow import Optional, Span, Step, TensorList, Value
+from tensorkiln.lower.flow import Optional, Region, Span, Step, TensorList, Value
 from tensorkiln.lower.flow.values import Items, content_of, zeros
 from tensorkiln.lower.ops.axes import put, require_rank, resolve, scalar
 from tensorkiln.lower.ops.control import Body
@@ -194,7 +194,9 @@ def _concat_ragged(sequence: TensorList, axis: int, shape: list[Dim]) -> Tensor:
 
 
 @operator("SequenceMap", traits=Trait.LOOP)
-def sequence_map(first: TensorList, *others: Value, body: Body, outputs: int) -> list[TensorList]:
+def sequence_map(
+    first: TensorList, *others: Value, body: Body, outputs: int, region: Region
+) -> list[TensorList]:
     given = [first, *others]
     for each in others:
         if isinstance(each, TensorList):
@@ -210,7 +212,7 @@ def sequence_map(first: TensorList, *others: Value, body: Body, outputs: int) ->
     if any(isinstance(x, TensorList) and x.items is None for x in given):
         body.discard()
         return empty
-    return flow.repeat(first.count, empty, step)[0]
+    return flow.repeat(region, first.count, empty, step)[0]
 
 
 @operator("Optional")

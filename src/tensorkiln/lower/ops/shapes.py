@@ -135,9 +135,9 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 
 
 @operator("Squeeze", traits=Trait.RESHAPE)
-def squeeze(x: Tensor, axes: Tensor | None = None) -> Tensor:
+def squeeze(x: Tensor, axes: Tensor | None = None, *, region: flow.Region) -> Tensor:
     if axes is None or axes.size == 0:
-        are_one = [flow.decide(te.equal(size, 1)) for size in x.shape]
+        are_one = [flow.decide(region, te.equal(size, 1)) for size in x.shape]
         dropped = [axis for axis, is_one in enumerate(are_one) if is_one]
         for size in (size for size, is_one in zip(x.shape, are_one, strict=True) if is_one is None):
             te.require(~te.equal(size, 1), "without axes, a varying size must not be 1")

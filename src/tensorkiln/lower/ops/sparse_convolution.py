@@ -42,6 +42,7 @@ def sparse_convolution(
     subm: bool = False,
     transposed: bool = False,
     outputs: int,
+    region: Region,
     **descriptions: Any,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """From (dense, W, B) or (indices, features, W, B), to dense or to (indices, features)."""
@@ -89,7 +90,7 @@ def sparse_convolution(
     # With a dense result, the bound that exporters write is the input's count and no limit.
     limits = [output_bound if outputs == 2 else 0, max_size() or 0]
     limit = min((each for each in limits if each > 0), default=None)
-    reached, table = _rulebook(indices, grid, slides, subm, limit)
+    reached, table = _rulebook(region, indices, grid, slides, subm, limit)
     y = activated(with_bias(_product(x, filters, table, groups), bias))
     if outputs == 2:
         return reached, y
@@ -110,10 +111,14 @@ def _grid(
 
 
 def _rulebook(
-    indices: Tensor, grid: tuple[int, ...], slides: Sequence[Slide], subm: bool, limit: int | None
+    region: Region,
+    indices: Tensor,
+    grid: tuple[int, ...],
+    slides: Sequence[Slide],
+    subm: bool,
+    limit: int | None,
 ) -> tuple[Tensor, Tensor]:
     """The output's indices and its neighbours. Layers with the same sites and window share them."""
-    region = Region.active()
     inputs = region.once(("sites", indices, grid), lambda: rulebooks.given_sites(indices, grid))
 
     def build() -> tuple[Tensor, Tensor]:
