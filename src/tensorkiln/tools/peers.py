@@ -62,13 +62,15 @@ def cleaned(path: Path) -> Iterator[Path]:
 
 def require(name: str) -> None:
     if name not in _MAKERS:
-        raise ModelError(f"there is no peer {name!r}. Choose from {', '.join(_MAKERS)}.")
+        raise ModelError(f"there is no peer {name!r}", f"Choose from {', '.join(_MAKERS)}.")
     _require_package(name)
 
 
 def _require_package(name: str) -> None:
     if not is_installed(name):
-        raise PeerError(f"{name} is not installed. Run `pip install {_PACKAGES.get(name, name)}`.")
+        raise PeerError(
+            f"{name} is not installed", f"Run `pip install {_PACKAGES.get(name, name)}`."
+        )
 
 
 def is_installed(name: str) -> bool:
@@ -77,7 +79,7 @@ def is_installed(name: str) -> bool:
 
 @contextmanager
 def blaming(name: str) -> Iterator[None]:
-    """Whatever goes wrong inside is the peer's refusal."""
+    """Report any foreign exception as a `PeerError` of this runtime."""
     _require_package(name)
     try:
         yield
@@ -252,7 +254,7 @@ def _converter() -> str:
     places = package.submodule_search_locations if package else None
     program = shutil.which("pnnx", path=places[0] if places else None)
     if program is None:
-        raise PeerError("ncnn needs its converter. Run `pip install --no-deps pnnx`.")
+        raise PeerError("ncnn needs its converter", "Run `pip install --no-deps pnnx`.")
     return program
 
 

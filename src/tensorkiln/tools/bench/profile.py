@@ -4,22 +4,30 @@ from __future__ import annotations
 
 import ctypes
 import dataclasses
-from collections.abc import Mapping
+import timeit
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from tensorkiln import builds
 from tensorkiln.codegen import targets
 from tensorkiln.compiler import Observer
 from tensorkiln.errors import ModelError
-from tensorkiln.runtime import Model
+from tensorkiln.runtime import Model, cache
+from tensorkiln.runtime.toolchain import find_toolchain
 from tensorkiln.runtime.workspace import Library
-from tensorkiln.tools.bench.peak import Ceilings
 from tensorkiln.tools.bench.timing import medians_of
 from tensorkiln.tools.calls import repeatable
 from tensorkiln.tools.subject import Subject, built
 
 _FEWEST_CALLS = 5
+_STEPS = 200_000
+_BYTES_READ = 1 << 25
+_PAGE = 4096
+_REPEATS = 9
 
 
 @dataclass(frozen=True)
@@ -102,3 +110,42 @@ def profile(model: Model, inputs: Mapping[str, Any], seconds: float) -> Profile:
         names = kernel.function, kernel.schedule, kernel.nodes
         kernels.append(KernelTime(position, *names, *rates, bound, fraction, bandwidth / 1e9, runs))
     return Profile(peak / 1e9, kernels)
+
+
+class Ceilings:
+    """A core's peak rate of arithmetic and its memory bandwidth, as measured."""
+
+    def __init__(self, target: targets.Target) -> None:
+        # Compilers vectorise portable code by themselves, 128 bits at a time.
+        lanes, chains = max(target.lanes, 4), target.registers - 4
+        self._library = _build([*target.cflags, f"-DLANES={lanes}", f"-DCHAINS={chains}"])
+        self._bandwidths: dict[int, float] = {}
+        arguments = ctypes.c_ssize_t(_STEPS), ctypes.c_float(0.5)
+        seconds = _fastest(lambda: self._library.multiply_and_add(*arguments))
+        self.operations_per_second = 2 * lanes * chains * _STEPS / seconds
+
+    def bytes_per_second(self, footprint: int) -> float:
+        """The rate of reading about this much memory again and again, from whatever holds it."""
+        size = 1 << (max(footprint, _PAGE).bit_length() - 1)
+        if size not in self._bandwidths:
+            # Pages that were never written would all be one page of zeros.
+            memory = np.ones(size + _PAGE, np.uint8)
+            memory.fill(0)
+            start = ctypes.c_void_p(memory.ctypes.data + -memory.ctypes.data % _PAGE)
+            passes = max(_BYTES_READ // size, 1)
+            arguments = start, ctypes.c_ssize_t(size), ctypes.c_ssize_t(passes)
+            seconds = _fastest(lambda: self._library.read_through(*arguments))
+            self._bandwidths[size] = size * passes / seconds
+        return self._bandwidths[size]
+
+
+def _fastest(call: Callable[[], object]) -> float:
+    return min(timeit.repeat(call, number=1, repeat=_REPEATS))
+
+
+def _build(flags: list[str]) -> ctypes.CDLL:
+    toolchain, source = find_toolchain(), Path(__file__).with_name("peak.c")
+    arguments = ["-O2", "-fPIC", "-shared", *flags, str(source), "-o", "peak.so"]
+    key = cache.fingerprint([repr(toolchain), *flags, source])
+    folder = cache.entry(key, lambda place: toolchain.run(arguments, place))
+    return ctypes.CDLL(str(folder / "peak.so"))

@@ -126,7 +126,7 @@ def _onnxruntime(source: Path | onnx.ModelProto) -> Runner:
 
 
 def _refusing(name: str, runner: Runner) -> Runner:
-    """Once a runtime has loaded the model, what goes wrong is down to the inputs."""
+    """A runtime that has loaded the model can fail only because of the inputs."""
 
     def run(inputs: Mapping[str, Any]) -> dict[str, Any]:
         try:

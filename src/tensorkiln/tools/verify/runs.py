@@ -55,8 +55,8 @@ def given_run(subject: Subject, oracle: Oracle, inputs: Values) -> Run:
     states = {port.name for port in subject.compiled.manifest.states}
     if oracle.carries_states and (own := [x for x in inputs if x in subject.own_states]):
         raise InputError(
-            f"{oracle.name} starts the state {own[0]!r} itself. Leave it out of the inputs, or "
-            "compare with onnxruntime."
+            f"{oracle.name} starts the state {own[0]!r} itself",
+            "Leave it out of the inputs, or compare with onnxruntime.",
         )
     later = {name: value for name, value in inputs.items() if name not in states}
     return _started(subject, oracle, inputs, lambda _: later, _CALLS if states else 1)
@@ -95,7 +95,8 @@ def seeded_runs(subject: Subject, oracle: Oracle, seed: int) -> Iterator[Run]:
         except InputError as error:
             if not accepted and sizes is choices[-1]:
                 raise InputError(
-                    f"seeded inputs do not suit this model ({error}). Give real ones with --inputs."
+                    f"seeded inputs do not suit this model ({error})",
+                    "Give real ones with --inputs.",
                 ) from error
             at = spelled(sizes)
             subject.observer.note(f"{oracle.name} does not take seeded inputs at {at}; skipped")
