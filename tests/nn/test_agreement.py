@@ -77,6 +77,7 @@ LAYERS = {
         "Linear(8, 8, False); BatchNorm1d(8); Unflatten(1, (2, 4)); RNNCell(8, 8); GRUCell(8, 8)",
         LSTMCell=lambda: first_result(nn.LSTMCell(8, 8)),
         twice=lambda: Calling(lambda x, layer: layer(layer(x).relu()), nn.Linear(8, 8)),
+        registered_twice=lambda: nn.Sequential(*[nn.Sequential(nn.Linear(8, 8), nn.GELU())] * 2),
         square=lambda: Calling(lambda x, layer: x @ layer.weight, nn.Linear(8, 8)),
         repeated=lambda: Calling(lambda x: x.tanh() * x.tanh().sigmoid()),
     ),

@@ -204,6 +204,8 @@ def _add(plan: Plan, name: str, value: ir.Value, stated: Encoding) -> None:
         raise ValueError("only constants can have 2 bits or a shifted zero point")
     # scale * (code - zero) = scale / 2 * (2 * code - 2 * zero), which a wider type holds exactly.
     weights = array_of(value)
+    if np.isnan(weights).any():
+        raise ValueError("the tensor holds NaN, which no code stands for")
     scale, zero = stated.spread(weights.shape)
     steps = np.rint(weights / scale + zero).clip(stated.dtype.lowest, stated.dtype.highest) - zero
     plan.constants[name] = np.asarray(steps * scale, np.float32)
