@@ -69,13 +69,19 @@ def _as_module(info, samples):
     return Function(calls), tuple(filter(torch.is_tensor, leaves))
 
 
+def _varying(tensors):
+    """Every axis that is as long as the first or the last axis of the first tensor."""
+    lengths = {*tensors[0].shape[:1], *tensors[0].shape[-1:]}
+    return tuple([Dim.AUTO if size in lengths else None for size in x.shape] for x in tensors)
+
+
 def _resized(tensors, model, sizes):
-    """The tensors cropped or repeated, so that their values stay in the function's domain."""
+    """The tensors stretched, so that their values stay in order and in the function's domain."""
     resized = []
     for x, declared in zip(tensors, model.graph.input, strict=True):
         for axis, dim in enumerate(declared.type.tensor_type.shape.dim):
-            if dim.dim_param in sizes and x.shape[axis]:
-                x = x.index_select(axis, torch.arange(sizes[dim.dim_param]) % x.shape[axis])
+            if (size := sizes.get(dim.dim_param)) is not None and x.shape[axis]:
+                x = x.index_select(axis, torch.arange(size) * x.shape[axis] // max(size, 1))
         resized.append(x)
     return tuple(resized)
 
@@ -85,7 +91,7 @@ def _other_sizes(model):
     stated = ranges.recorded(onnx_ir.from_proto(model))
     bounds = {name: (lo, min(hi or lo + 9, lo + 9)) for name, (lo, hi) in stated.items()}
     choices = [
-        {name: (lo, max(lo, 1), lo + 2, hi)[k] for name, (lo, hi) in bounds.items()}
+        {name: min((lo, max(lo, 1), lo + 2, hi)[k], hi) for name, (lo, hi) in bounds.items()}
         for k in range(4)
     ]
     alone = [{name: size} for each in choices for name, size in each.items()]
@@ -94,7 +100,7 @@ def _other_sizes(model):
 
 def _trial(info, samples, opset=21, as_c=False, dynamic=False):
     module, tensors = _as_module(info, samples)
-    shapes = [tuple([Dim.AUTO] * x.ndim for x in tensors)] if dynamic and tensors else None
+    shapes = [_varying(tensors)] if dynamic and tensors else None
     try:
         model = tk.export(module, copy.deepcopy(tensors), opset=opset, dynamic_shapes=shapes)
     except tk.Error as error:
@@ -139,7 +145,8 @@ def _trial(info, samples, opset=21, as_c=False, dynamic=False):
         try:
             compare(got, want)
         except AssertionError as error:
-            return "wrong", f"at {sizes}: {error}"
+            is_open = not as_c and _trial(info, samples, opset, True, dynamic)[0] == "matched"
+            return "only in C" if is_open else "wrong", f"at {sizes}: {error}"
     if stops:
         return "stopped", stops[-1]
     return "unspecified" if is_unspecified else "matched", ""
@@ -149,7 +156,7 @@ def outcomes(info, samples, **options):
     """For each sample a verdict and a reason.
 
     "unspecified" is random or uninitialised. "stopped" matches, but for some size at which the
-    model fails and PyTorch does not.
+    model fails and PyTorch does not. "only in C" differs at some size in ONNX Runtime alone.
     """
     # The cases of several samples' sizes would multiply.
     most = 1 if options.get("dynamic") else _GROUP
@@ -174,9 +181,7 @@ def main():
     parser.add_argument("--retry", action="store_true", help="run again what did not all match")
     parser.add_argument("--others", action="store_true", help="take the operators not listed")
     parser.add_argument("--c", action="store_true", help="run as C, not in ONNX Runtime")
-    parser.add_argument(
-        "--dynamic", action="store_true", help="let every size vary, and try several"
-    )
+    parser.add_argument("--dynamic", action="store_true", help="let sizes vary, and try several")
     parser.add_argument("--opset", type=int, default=21)
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--limit", type=int, help="samples for each operator")

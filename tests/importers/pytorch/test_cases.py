@@ -159,6 +159,18 @@ def test_a_size_that_the_code_fixes_is_refused_with_the_line():
         compiled_for(function, ["n", 2], 4, 1, 100)
 
 
+def test_an_automatic_size_of_one_may_be_squeezed():
+    x = torch.randn(3, 1, 1)
+    model = tk.export(Unary(torch.squeeze), x, dynamic_shapes=[[Dim.AUTO] * 3])
+    assert_same(in_onnxruntime(model, [x.numpy()]), [x.squeeze().numpy()])
+
+
+def test_the_example_decides_how_many_outputs_there_are():
+    compiled = compiled_for(lambda x: x.chunk(3), ["n"], 4, 1, 12)
+    agrees(compiled, lambda x: x.chunk(3), torch.randn(4))
+    fails(compiled, torch.randn(9))
+
+
 def test_an_automatic_size_is_not_fixed_in_silence(caplog):
     tk.export(nn.Linear(3, 2), torch.randn(4, 3), dynamic_shapes=[[Dim.AUTO] * 2])
     assert "fixes input_dim1" in caplog.text

@@ -236,7 +236,8 @@ class _Tracer:
             if hasattr(dynamic_shapes, "dynamic_shapes"):
                 dynamic_shapes = dynamic_shapes.dynamic_shapes(module, *examples)
             if dynamic_shapes:
-                self._describe(dynamic_shapes)
+                with patches.quietly():
+                    self._describe(dynamic_shapes)
         except Exception as error:
             raise _explained(error) from error
 
@@ -321,6 +322,11 @@ class _Tracer:
         domain, trace, notes = self._domain, traces[-1], []
         inputs = [node.meta.get("val") for node in user_inputs(trace.program)]
         found = {x: trace.in_variables(formula_of(p.of(inputs))) for p, x in domain.sizes.items()}
+        for condition in trace.conditions():
+            if isinstance(equation := condition.formula, sympy.Eq) and equation.rhs.is_number:
+                found = {
+                    x: each.xreplace({equation.lhs: equation.rhs}) for x, each in found.items()
+                }
         for variable, formula in found.items():
             if variable not in self._unnamed or variable in formula.free_symbols:
                 continue
@@ -366,7 +372,20 @@ class _Tracer:
         return trace
 
     def _attempt(self, point: Point, fixed_below: float, is_second_call: bool = False) -> Trace:
-        domain, trace = self._domain, Trace()
+        trace = Trace()
+        try:
+            program = self._export(trace, point, fixed_below, is_second_call)
+            trace.written = mutation.written_constants(program)
+            trace.program = program if trace.written else mutation.functionalized(program)
+        except Exception as error:
+            trace.error = _explained(error)
+        return trace
+
+    def _export(
+        self, trace: Trace, point: Point, fixed_below: float, is_second_call: bool
+    ) -> ExportedProgram:
+        """It notes its symbols and assumptions in `trace`, also if it fails."""
+        domain = self._domain
         integers = {x for p, f in domain.sizes.items() if p.axis is None for x in f.free_symbols}
         fixed = {
             x: sympy.Integer(size)
@@ -411,13 +430,7 @@ class _Tracer:
                     around_call=self._attributes.watching,
                 )
 
-        try:
-            program = rehearsed(export, self._rehearse)
-            trace.written = mutation.written_constants(program)
-            trace.program = program if trace.written else mutation.functionalized(program)
-        except Exception as error:
-            trace.error = _explained(error)
-        return trace
+        return rehearsed(export, self._rehearse)
 
     def _rehearse(self) -> None:
         args, kwargs = self._structure.unflatten(self._leaves)

@@ -161,16 +161,16 @@ class Cases:
         ranges |= {x: self._domain.ranges[x] for x in ranges if x.name in self._asked}
         inside = grid.inside(ranges)
 
+        settles = functools.cache(functools.partial(grid.settles, ranges=ranges))
+
+        @functools.cache
         def matters(condition: Condition) -> bool:
             holds = grid.where([condition.formula])[inside].all()
-            return not (holds and grid.settles(condition.formula, ranges))
+            return not (holds and settles(condition.formula))
 
         cases = [Case(x[0], [[*filter(matters, conditions[t])] for t in x]) for x in groups]
         is_complete = covered[inside].all() and all(
-            grid.settles(x.formula, ranges)
-            for case in cases
-            for each in case.alternatives
-            for x in each
+            settles(x.formula) for case in cases for each in case.alternatives for x in each
         )
         failing = (regions[trace] for trace in regions if trace.is_invalid)
         lost = ~functools.reduce(np.logical_or, failing, covered)
@@ -199,13 +199,15 @@ class Cases:
         traced = [trace for trace in regions if trace.program and regions[trace].any()]
         if not traced:
             raise ModelError("the program's guards contradict the ranges of its sizes")
+        # The example decides what the model returns.
+        traced = [trace for trace in traced if _interface(trace) == _interface(traced[0])]
         traced.sort(key=lambda trace: -int(regions[trace].sum()))
         groups: list[list[Trace]] = []
         for trace in traced:
             points = grid.points(regions[trace])
             if group := next((x for x in groups if self._serves(x[0], trace, points)), None):
                 group.append(trace)
-            elif len(groups) < _MOST_CASES and _interface(trace) == _interface(traced[0]):
+            elif len(groups) < _MOST_CASES:
                 groups.append([trace])
         return groups
 

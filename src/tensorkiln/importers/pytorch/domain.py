@@ -26,6 +26,8 @@ _LARGEST_SIZE = 2**31 - 1
 _MOST_POINTS = 1 << 18
 # Of one variable.
 _MOST_VALUES = 1 << 14
+# The work of a proof triples with each. What is not proved is checked at run time.
+_MOST_VARIABLES_PROVED = 4
 
 
 class Place(NamedTuple):
@@ -92,10 +94,11 @@ class Grid:
         variables = sorted({x for each in formulas for x in each.free_symbols}, key=str)
         constants = {abs(int(x)) for each in formulas for x in each.atoms(sympy.Integer)}
         self._values = {x: np.asarray([size]) for x, size in near.items()}
-        budget = _MOST_POINTS
+        # An open range ends here, so that the product of all sizes fits 64 bits.
+        budget, far = _MOST_POINTS, int(2 ** (56 / max(len(variables), 1)))
         for index, variable in enumerate(sorted(variables, key=self._count)):
             share = min(int(budget ** (1 / (len(variables) - index))), _MOST_VALUES)
-            self._values[variable] = self._chosen(variable, share, constants)
+            self._values[variable] = self._chosen(variable, share, constants, far)
             budget //= len(self._values[variable])
         self._axes = [x for x, values in self._values.items() if len(values) > 1]
         self.shape = tuple(len(self._values[x]) for x in self._axes)
@@ -108,11 +111,11 @@ class Grid:
         lo, hi = self._domain.ranges[variable]
         return math.inf if hi is None else hi - lo + 1
 
-    def _chosen(self, variable: sympy.Symbol, count: int, constants: set[int]) -> Array:
+    def _chosen(self, variable: sympy.Symbol, count: int, constants: set[int], far: int) -> Array:
         """The example's value, the ends, those around the formulas' constants, and the lowest."""
         (lo, hi), near = self._domain.ranges[variable], self._near[variable]
         marks = [mark for mark in sorted(constants) if mark < _MOST_POINTS]
-        top = 4 * max(lo + _MOST_VALUES, near, *marks) if hi is None else hi
+        top = max(min(far, 4 * max([_MOST_VALUES, *marks])), near + 2) if hi is None else hi
         around = [mark + step for mark in marks for step in (0, 1, -1)]
         wanted = [near, lo, lo + 1, lo + 2, top, *around, *range(lo, lo + count)]
         return np.sort([size for size in dict.fromkeys(wanted) if lo <= size <= top][:count])
@@ -170,6 +173,8 @@ class Grid:
                 last = int(values[values == lo + np.arange(len(values))].max(initial=lo - 1))
                 if hi is not None and last >= hi:
                     continue
+                if len(centred.free_symbols) > _MOST_VARIABLES_PROVED:
+                    return False
                 pieces = {x: _pieces(ranges[x]) for x in centred.free_symbols}
                 pieces[variable] = [(last, hi)]
                 for box in itertools.product(*pieces.values()):

@@ -56,7 +56,7 @@ def symbolic_sizes() -> Iterator[None]:
     """Sizes 0 and 1 are like any other, and whatever depends on a size leaves a guard."""
     with (
         _LOCK,
-        _quietly(),
+        quietly(),
         torch.no_grad(),
         cast(Any, symbolic_config).patch(backed_size_oblivious=True),
         _wrapped(FakeTensorMode, "dispatch", _dispatch),
@@ -129,7 +129,7 @@ def _replaced(operator: OpOverload, kernel: Callable[..., Any]) -> Iterator[None
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """PyTorch logs a traceback before it raises, and warns of its own internals."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)

@@ -13,6 +13,7 @@ from tensorkiln.importers.pytorch.values import (
     Size,
     Value,
     along,
+    is_fixed,
     op,
     per_axis,
     permute,
@@ -45,13 +46,14 @@ def convolution(
     if transposed and not isinstance(padding, str):
         return conv_transpose(x, weight, bias, stride, padding, output_padding, groups, dilation)
     count = weight.rank - 2
-    kernel, dilations = [int(size) for size in weight.shape[2:]], per_axis(dilation, count)
+    kernel, dilations = weight.shape[2:], per_axis(dilation, count)
     if padding == "same":
-        totals = [step * (size - 1) for size, step in zip(kernel, dilations, strict=True)]
+        totals = [step * (int(size) - 1) for size, step in zip(kernel, dilations, strict=True)]
         pads = [total // 2 for total in totals] + [total - total // 2 for total in totals]
     else:
         pads = per_axis(0 if isinstance(padding, str) else padding, count) * 2
-    window = {"kernel_shape": kernel, "strides": per_axis(stride, count), "dilations": dilations}
+    stated = kernel if is_fixed(*kernel) else None
+    window = {"kernel_shape": stated, "strides": per_axis(stride, count), "dilations": dilations}
     return batched(x, count, lambda x: op.Conv(x, weight, bias, pads=pads, group=groups, **window))
 
 

@@ -193,6 +193,10 @@ def flip(x: Value, dims: list[int]) -> Value:
     return x
 
 
+def _at_least_1(size: Size) -> Size:
+    return max(size, 1) if isinstance(size, int) else op.Max(size, 1)
+
+
 @aten("roll")
 def roll(x: Value, shifts: list[Size], dims: list[int]) -> Value:
     if not dims or not x.rank:
@@ -200,7 +204,7 @@ def roll(x: Value, shifts: list[Size], dims: list[int]) -> Value:
     for shift, axis in zip(shifts, dims, strict=True):
         size = x.size(axis)
         is_known = isinstance(shift, int) and isinstance(size, int)
-        start = -int(shift) % int(size) if is_known else op.Mod(tensor(-shift), size)
+        start = -int(shift) % int(size) if is_known else op.Mod(tensor(-shift), _at_least_1(size))
         if start != 0:
             parts = [cut(x, axis, start), cut(x, axis, 0, start)]
             x = concat(parts, axis % x.rank).known_as(x.dims)
