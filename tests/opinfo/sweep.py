@@ -145,11 +145,18 @@ def _trial(info, samples, opset=21, as_c=False, dynamic=False):
         try:
             compare(got, want)
         except AssertionError as error:
-            is_open = not as_c and _trial(info, samples, opset, True, dynamic)[0] == "matched"
-            return "only in C" if is_open else "wrong", f"at {sizes}: {error}"
+            return "wrong", f"at {sizes}: {error}"
     if stops:
         return "stopped", stops[-1]
     return "unspecified" if is_unspecified else "matched", ""
+
+
+def _outcome(info, samples, **options):
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return _trial(info, samples, **options)
+    except Exception as error:
+        return "wrong", f"{type(error).__name__}: {error}"
 
 
 def outcomes(info, samples, **options):
@@ -161,11 +168,10 @@ def outcomes(info, samples, **options):
     # The cases of several samples' sizes would multiply.
     most = 1 if options.get("dynamic") else _GROUP
     if 0 < len(samples) <= most:
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                verdict, reason = _trial(info, samples, **options)
-        except Exception as error:
-            verdict, reason = "wrong", f"{type(error).__name__}: {error}"
+        verdict, reason = _outcome(info, samples, **options)
+        is_peers = verdict == "wrong" and options.get("dynamic") and not options.get("as_c")
+        if is_peers and _outcome(info, samples, **options | {"as_c": True})[0] == "matched":
+            verdict = "only in C"
         if verdict == "matched" or len(samples) == 1:
             shown = pytree.tree_map_only(torch.Tensor, lambda x: f"T{list(x.shape)}", samples[:1])
             return [(verdict, reason and f"{reason} {shown}")] * len(samples)

@@ -57,6 +57,7 @@ ORDINARY = {
     "slice": (lambda x: x[:9] + 1 if x.shape[0] < 10 else x + 1, ["n"], 1),
     "linear": (lambda x: F.interpolate(x, scale_factor=1.25, mode="linear"), [1, 2, "n"], 1),
     "nearest": (lambda x: F.interpolate(x, scale_factor=(1.2, 2.25)), [1, 2, "n", "n"], 1),
+    "squeeze_of_a_quotient": (lambda x: x[:, ::8].squeeze(1).softmax(-1).flatten(), [3, "n"], 1),
     "window": (padded_to_a_window, [2, "n"], 1),
     "squeeze": (lambda x: x.squeeze().softmax(0).reshape(-1, 3), ["n", 1, 3], 1),
     "convolution": (lambda x: F.conv1d(x, WEIGHT, stride=2), [1, 2, "n"], 5),
@@ -257,6 +258,15 @@ def test_checks_on_data_are_kept(function):
     fails(compiled, bad)
     with pytest.raises(Exception, match="out of data bounds"):
         in_onnxruntime(model, [bad.numpy()])
+
+
+def test_a_size_that_data_decides_is_not_squeezed_in_silence():
+    def function(x):
+        return x.nonzero().squeeze()
+
+    compiled = tk.compile(Unary(function), args=torch.ones(3))
+    agrees(compiled, function, torch.tensor([1.0, 0, 1]))
+    fails(compiled, torch.tensor([0.0, 0, 1]))
 
 
 def test_the_patches_are_for_the_pytorch_that_is_tested(monkeypatch):

@@ -320,18 +320,8 @@ class _Tracer:
     def _adopt_equalities(self, traces: list[Trace], point: Point) -> list[str]:
         """A size without a name may turn out to follow from others, or with `Dim.AUTO` be fixed."""
         domain, trace, notes = self._domain, traces[-1], []
-        inputs = [node.meta.get("val") for node in user_inputs(trace.program)]
-        found = {x: trace.in_variables(formula_of(p.of(inputs))) for p, x in domain.sizes.items()}
-        for condition in trace.conditions():
-            if isinstance(equation := condition.formula, sympy.Eq) and equation.rhs.is_number:
-                found = {
-                    x: each.xreplace({equation.lhs: equation.rhs}) for x, each in found.items()
-                }
-        for variable, formula in found.items():
-            if variable not in self._unnamed or variable in formula.free_symbols:
-                continue
-            if formula.is_number and variable not in self._automatic:
-                continue
+        while equality := next(self._equalities(trace), None):
+            variable, formula = equality
             if formula.is_number:
                 notes.append(f"the module fixes {variable}: {trace.condition_on(variable)}")
             domain.sizes = {p: x.xreplace({variable: formula}) for p, x in domain.sizes.items()}
@@ -343,6 +333,18 @@ class _Tracer:
                 self._leaves[place.leaf] = _resized(self._leaves, {place: int(formula)}, place.leaf)
                 del domain.sizes[place]
         return notes
+
+    def _equalities(self, trace: Trace) -> Iterator[tuple[sympy.Symbol, sympy.Expr]]:
+        inputs = [node.meta.get("val") for node in user_inputs(trace.program)]
+        sizes = self._domain.sizes.items()
+        pairs = [(x, trace.in_variables(formula_of(place.of(inputs)))) for place, x in sizes]
+        for condition in trace.conditions():
+            if isinstance(equation := condition.formula, sympy.Eq):
+                pairs += [x for x in (equation.args, equation.args[::-1]) if x[1].is_number]
+        for variable, formula in pairs:
+            candidates = self._automatic if formula.is_number else self._unnamed
+            if variable in candidates and variable not in formula.free_symbols:
+                yield variable, formula
 
     def _trace(self, point: Point, fixed_below: int = 2) -> Trace:
         """Sizes of 0 and 1 are plain numbers by default, so that all goes as in eager mode."""

@@ -190,7 +190,10 @@ def _dispatch(
             return _KERNELS[operator](*args, **kwargs or {})
     # PyTorch would take a varying size not to be 1, and record nothing.
     for size in squeezed_sizes(operator, args):
-        symbolic_shapes.guard_bool(size == 1)
+        if symbolic_shapes.has_free_unbacked_symbols(size):
+            symbolic_shapes.expect_true(size != 1)
+        else:
+            symbolic_shapes.guard_bool(size == 1)
     return dispatch(mode, operator, types, args, kwargs or {})
 
 

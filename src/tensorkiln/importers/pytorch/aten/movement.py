@@ -69,11 +69,13 @@ def unsqueezed(x: Value, dim: int) -> Value:
 
 
 @aten("squeeze", "squeeze_copy")
-def squeezed(x: Value, result: Result, dim: int | list[int] | None = None) -> Value:
+def squeezed(x: Value, result: Result, example: Any, dim: int | list[int] | None = None) -> Value:
     if x.rank == len(result.dims):
         return x
     axes = range(x.rank) if dim is None else [dim] if isinstance(dim, int) else dim
-    return squeeze(x, *(axis for axis in axes if x.dims[axis] == 1))
+    # A varying size is 1 wherever the trace holds, or nowhere.
+    sizes = [size if isinstance(size, int) else size.node.hint for size in example.shape]
+    return squeeze(x, *(axis for axis in axes if sizes[axis] == 1))
 
 
 @aten("permute", "permute_copy")
