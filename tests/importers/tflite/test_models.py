@@ -214,6 +214,26 @@ def test_other_sizes_than_those_in_the_file(operators):
         assert_same(got, dict(zip(got, invoke(interpreter_of(content), [image]), strict=True)))
 
 
+def test_unpacking_leaves_no_rows_out():
+    unpack = Op("UNPACK", [T(floats(2, 3))], [blank(3), blank(3)], "Unpack", {"num": 2})
+    with pytest.raises(tk.ModelError, match="sum of the parts"):
+        tk.compile(file_of([unpack]), shapes={"t0": (3, 3)})
+
+
+def test_unpacked_sizes_stay_known():
+    x = T(floats(2, 3), varying=(0,))
+    shape, rows, columns, swapped = (blank(*n, dtype=np.int32) for n in ([2], [], [], [2]))
+    operators = [
+        Op("SHAPE", [x], [shape]),
+        Op("UNPACK", [shape], [rows, columns], "Unpack", {"num": 2}),
+        Op("PACK", [columns, rows], [swapped], "Pack", {"valuesCount": 2}),
+        Op("RESHAPE", [x, swapped], [blank(3, 2, varying=(1,))]),
+    ]
+    model = tk.compile(file_of(operators), dims={"batch": (1, 5)})
+    assert [dim.name for dim in model.manifest.dims] == ["batch"]
+    np.testing.assert_array_equal(model(floats(4, 3)), floats(4, 3).reshape(3, 4))
+
+
 def test_open_leading_sizes_may_differ():
     a, b = (T(floats(1, 3), name=name, varying=(0,)) for name in "ab")
     content = file_of([Op("CONCATENATION", [a, b], [blank(2, 3, varying=(0,))], "Concatenation")])

@@ -55,7 +55,9 @@ def pack(g: Graph, *parts: Tensor, axis: int = 0) -> Value:
 
 @moves("UNPACK")
 def unpack(g: Graph, x: Tensor, *, axis: int = 0) -> list[Value]:
-    return [g.op("Gather", x, np.int64(n), axis=axis) for n in range(len(g.operator.outputs))]
+    count = len(g.operator.outputs)
+    parts = g.ops("Split", count, x, ints(*[1] * count), axis=axis)
+    return [g.op("Squeeze", part, ints(axis)) for part in parts]
 
 
 @moves("SPLIT", channels=Channels.EITHER)
