@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import tensorkiln as tk
-from exports import assert_same, eager, in_c
+from exports import assert_same, check, eager, in_c
 
 
 class Cache:
@@ -158,5 +158,12 @@ def test_a_module_s_own_way_into_eval_mode_is_taken_on_a_copy():
 
     module, x = Merging(3, 2), torch.randn(1, 3)
     compiled = tk.compile(module, args=x)
+    assert tk.verify(module, args=x, against="pytorch")
     assert module.training
     assert_same(in_c(compiled, [x.numpy()]), eager(module.eval(), (x,)))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("norm", [nn.utils.weight_norm, nn.utils.spectral_norm])
+def test_a_weight_that_a_hook_computes_is_no_state(norm):
+    assert len(check(norm(nn.Linear(3, 3)), torch.randn(2, 3)).graph.input) == 1

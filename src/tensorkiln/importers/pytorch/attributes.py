@@ -18,6 +18,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
 from tensorkiln.errors import UnsupportedError
@@ -160,18 +161,20 @@ class Attributes:
         """Whether the trace shows new states. `written` names the inputs changed in place."""
         stored = {**program.state_dict, **program.constants}
         nodes = program.graph.find_nodes(op="placeholder")
-        read = {
-            spec.target: stored[spec.target]
+        read = [
+            (spec, stored[spec.target])
             for node, spec in zip(nodes, program.graph_signature.input_specs, strict=True)
             if node.users and spec.target and isinstance(stored.get(spec.target), torch.Tensor)
-        }
+        ]
+        # An attribute may share a parameter's memory without being read, as under spectral_norm.
         found = [
             path
             for path, first in sorted(self._first.items())
             if isinstance(first, torch.Tensor) and path not in self._states
-            for target, tensor in read.items()
-            if path in self.changed or (target in written and path not in self._buffers)
-            if tensor.is_set_to(first)
+            for spec, tensor in read
+            if spec.kind
+            == (InputKind.BUFFER if path in self._buffers else InputKind.CONSTANT_TENSOR)
+            if (path in self.changed or spec.target in written) and tensor.is_set_to(first)
         ]
         self._states += dict.fromkeys(found)
         if found and isinstance(self._module, torch.fx.GraphModule):

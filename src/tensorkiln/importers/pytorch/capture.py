@@ -62,7 +62,7 @@ def cases_of(
             raise ModelError("a PyTorch module needs example inputs. Give args=(x, ...).")
         positional = () if args is None else args if isinstance(args, tuple | list) else (args,)
         examples = tuple(positional), dict(kwargs or {})
-        with _in_eval_mode(source) as module:
+        with _in_eval_mode(after_own_eval(source)) as module:
             yield _Tracer(module, examples, dynamic_shapes, asked).cases()
         return
     program = program_of(source)
@@ -164,21 +164,24 @@ def _squeezes(program: ExportedProgram) -> Iterator[Condition]:
                 yield Condition(sympy.Ne(size.node.expr, 1), line)
 
 
+def after_own_eval(module: torch.nn.Module) -> torch.nn.Module:
+    """A module's own `train` may change anything, even the weights, so a copy takes that call."""
+    if not any(each.training and _has_own_modes(each) for each in module.modules()):
+        return module
+    try:
+        evaluating = copy.deepcopy(module)
+        evaluating.eval()
+    except Exception as error:
+        raise ModelError(
+            f"the module is in training mode, and a copy cannot leave it: {_summary(error)}",
+            "Call its eval() first.",
+        ) from error
+    return evaluating
+
+
 @contextlib.contextmanager
 def _in_eval_mode(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
     training = [each for each in module.modules() if each.training]
-    if any(_has_own_modes(each) for each in training):
-        # Its `train` may change anything, even the weights, so a copy takes the call.
-        try:
-            evaluating = copy.deepcopy(module)
-            evaluating.eval()
-        except Exception as error:
-            raise ModelError(
-                f"the module is in training mode, and a copy cannot leave it: {_summary(error)}\n"
-                "Call its eval() first."
-            ) from error
-        yield evaluating
-        return
     for each in training:
         each.training = False
     try:

@@ -35,7 +35,7 @@ class Eager:
         sources = {state.source for state in states.values()}
         self._outputs = [x.name or "" for x in graph.outputs if x.name not in sources]
         if isinstance(source, torch.nn.Module):
-            self._module = source
+            self._module = capture.after_own_eval(source)
             positional = () if args is None else args if isinstance(args, tuple | list) else (args,)
             self._leaves, self._tree = pytree.tree_flatten((tuple(positional), dict(kwargs or {})))
         else:
