@@ -11,6 +11,7 @@ import numpy as np
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.te import Dim, Expr, Shape, Tensor, index, product
 from tensorkiln.te.expr import Load
+from tensorkiln.te.traverse import loads
 
 # Buffers start on cache lines, and this much may be read past scratch memory and weights.
 ALIGNMENT = 64
@@ -40,16 +41,28 @@ class Scratch(Buffer):
 
 
 class Weights(Buffer):
-    """Read-only data. It is made only when it is written out: whole, or in pieces."""
+    """Read-only data, as a recipe: `pack` makes it of `source`, a formula of constants.
+
+    It is made only when it is written out: whole, or in pieces.
+    """
 
     def __init__(
-        self, capacity: int, dtype: DType, name: str, make: Callable[[], Array | Iterator[Array]]
+        self,
+        capacity: int,
+        dtype: DType,
+        source: Expr,
+        pack: Callable[[Expr], Array | Iterator[Array]],
     ) -> None:
-        super().__init__(capacity, dtype, name)
-        self._make = make
+        largest = max((load.tensor for load in loads(source)), key=lambda tensor: tensor.capacity)
+        super().__init__(capacity, dtype, largest.name)
+        self.source, self.pack = source, pack
+
+    def of(self, source: Expr) -> Weights:
+        """The same recipe on other constants."""
+        return Weights(self.capacity, self.dtype, source, self.pack)
 
     def pieces(self) -> Iterator[Array]:
-        made = self._make()
+        made = self.pack(self.source)
         return made if isinstance(made, Iterator) else iter([made])
 
     def make(self) -> Array:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from tensorkiln.dtypes import INDEX
 from tensorkiln.loops.statements import (
@@ -15,6 +15,7 @@ from tensorkiln.loops.statements import (
     Statement,
     Store,
     element_of,
+    expressions,
     map_expressions,
     statements,
     variables_defined,
@@ -125,3 +126,19 @@ def _hoist_from(loop: For, changing: set[Var]) -> list[Statement]:
 
     changed = map_expressions([loop], lambda expr: rewrite(expr, hoisted))
     return [*(Let(name, part) for part, name in names.items()), *changed]
+
+
+def without_dead_code(block: Block, wanted: Collection[Var] = ()) -> Block:
+    """Drop the variables that nothing reads, which C compilers warn about."""
+    read = set(wanted).union(*[expr.free for expr in expressions(block)])
+    loops = (each for each in statements(block) if isinstance(each, For))
+    read.update(*[index.as_index(loop.axis.extent).free for loop in loops])
+
+    def is_dead(statement: Statement) -> bool:
+        return isinstance(statement, Let | Assign) and statement.variable not in read
+
+    def prune(inner: Block) -> Block:
+        return tuple(each.with_blocks(prune) for each in inner if not is_dead(each))
+
+    dirty = any(map(is_dead, statements(block)))
+    return without_dead_code(prune(block), wanted) if dirty else block

@@ -33,16 +33,16 @@ class Names:
 
 
 def show(block: ir.Block) -> str:
-    return "".join(f"{line}\n" for line in _lines(block, Names()))
+    return "".join(f"{line}\n" for line in _lines(block, Names(), {}))
 
 
-def _lines(block: ir.Block, name: Names) -> Iterator[str]:
+def _lines(block: ir.Block, name: Names, shown: dict[ir.Kernel, int]) -> Iterator[str]:
     def text(value: Dim) -> str:
         return show_expr(as_index(value) if isinstance(value, int) else value, name)
 
     def suite(header: str, body: ir.Block, names: Names = name) -> Iterator[str]:
         yield f"{header}:"
-        yield from (f"    {line}" for line in _lines(body, names))
+        yield from (f"    {line}" for line in _lines(body, names, shown))
 
     for statement in block:
         match statement:
@@ -67,6 +67,13 @@ def _lines(block: ir.Block, name: Names) -> Iterator[str]:
                     yield from suite("else", otherwise)
             case ir.Kernel(body, schedule, nodes):
                 yield from suite(f"kernel {schedule} {list(nodes)}", body, Names())
+            case ir.Call(kernel, buffers, nodes):
+                is_new, number = kernel not in shown, shown.setdefault(kernel, len(shown))
+                header = f"kernel {number}, {kernel.schedule} {list(nodes)}"
+                if is_new:
+                    yield from suite(header, kernel.body, Names())
+                else:
+                    yield f"{header} on {[buffer.name for buffer in buffers.values()]}"
             case ir.Nest(axes, target, value, nodes):
                 local = Names()
                 ranges = ", ".join(f"{local(axis)} < {text(axis.extent)}" for axis in axes)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
@@ -147,6 +147,21 @@ class Nest(Statement):
         return find(Reduce, self.value)
 
 
+@dataclass(frozen=True)
+class Schedule:
+    """How a kernel's loops were written."""
+
+    kind: str
+    detail: str = ""
+    # Each problem that a tuning record can name, with the plan that it got.
+    choices: tuple[tuple[str, str], ...] = ()
+    # Whether it runs phases in turn that each need all the registers.
+    has_phases: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.detail}".rstrip()
+
+
 @dataclass(frozen=True, eq=False)
 class Kernel(Statement):
     """Statements that become one C function. `operations` counts its arithmetic at the bounds.
@@ -155,14 +170,58 @@ class Kernel(Statement):
     """
 
     body: Block
-    schedule: str
+    schedule: Schedule
     nodes: tuple[str, ...] = ()
     operations: int = 0
     part: Axis | None = None
     # Whether it may take denormal numbers for zero, which some processors are very slow with.
     flushes_denormals: bool = False
-    strips: int = 1
     block_fields = ("body",)
+
+    @cached_property
+    def buffers(self) -> list[Tensor]:
+        return tensors_used(self.body)
+
+    @cached_property
+    def read(self) -> list[Tensor]:
+        return tensors_read(self.body)
+
+    @cached_property
+    def written(self) -> list[Tensor]:
+        return tensors_written(self.body)
+
+    @cached_property
+    def sizes(self) -> list[Var]:
+        return free_variables([self])
+
+    @cached_property
+    def checks(self) -> list[Check]:
+        return checks(self.body)
+
+
+@dataclass(frozen=True, eq=False)
+class Call(Statement):
+    """A scheduled kernel, run with each of its buffers replaced as `buffers` says.
+
+    If it computes a strip of a layer, it runs `strips` times.
+    """
+
+    kernel: Kernel
+    buffers: Mapping[Tensor, Tensor]
+    nodes: tuple[str, ...]
+    strips: int = 1
+
+    @property
+    def expressions(self) -> list[Expr]:
+        return [*(Load(x, [as_index(0)]) for x in self.buffers.values()), *self.kernel.sizes]
+
+    @property
+    def read(self) -> list[Tensor]:
+        return [self.buffers[each] for each in self.kernel.read]
+
+    @property
+    def written(self) -> list[Tensor]:
+        return [self.buffers[each] for each in self.kernel.written]
 
 
 def statements(block: Iterable[Statement]) -> Iterator[Statement]:
@@ -171,6 +230,12 @@ def statements(block: Iterable[Statement]) -> Iterator[Statement]:
         yield statement
         for inner in statement.blocks:
             yield from statements(inner)
+
+
+def checks(block: Iterable[Statement]) -> list[Check]:
+    """Every check, those of the kernels that are called included."""
+    found = (each.kernel.checks if isinstance(each, Call) else [each] for each in statements(block))
+    return [each for group in found for each in group if isinstance(each, Check)]
 
 
 def expressions(block: Iterable[Statement]) -> list[Expr]:

@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
 from tensorkiln import te
+from tensorkiln.dtypes import BOOL
 from tensorkiln.loops import steps, vectorize
+from tensorkiln.loops.buffers import Scratch
 from tensorkiln.loops.builder import Builder
 from tensorkiln.loops.sharing import share
 from tensorkiln.loops.statements import Assign, Block, Let, Nest, Statement, map_expressions
 from tensorkiln.loops.vectorize import VECTOR_TYPES, Span
 from tensorkiln.te import Axis, Dim, Expr
-from tensorkiln.te.expr import Reduce, Var, is_op
+from tensorkiln.te.expr import Load, Reduce, Var, is_op
 from tensorkiln.te.functions import multiply_add
 from tensorkiln.te.reductions import neutral
 from tensorkiln.te.scalar import binary
-from tensorkiln.te.traverse import find, replace, rewrite, substitute, unguarded
+from tensorkiln.te.traverse import find, replace, rewrite, substitute, unguarded, walk
 
 # The most terms in one running total, and the length of the runs that a longer sum is cut into.
 # A tile of products has no registers to spare for a second total, so its runs are longer.
 _RUNS, _PRODUCT_RUNS = (128, 64), (1024, 256)
+# The operations of a formula that is written out for each lane.
+_LARGEST_IN_A_LANE = 16
 
 
 def strips(
@@ -108,6 +113,7 @@ def register_tile(
         for part, result in zip(parts, results, strict=True):
             code.store(part.target, result)
         return
+    parts = [_with_lane_loops(code, part, vectors) for part in parts]
     cells = list(itertools.product(parts, vectors))
     values = [vectorize.vectorize(part.value, span) for part, span in cells]
     results = expand_reductions(code, values, unroll, beside)
@@ -117,6 +123,32 @@ def register_tile(
             result = code.let("result", result) if result.dtype in VECTOR_TYPES else result
         writes += vectorize.store(part.target, result, span)
     code.add(*share(writes))
+
+
+def _with_lane_loops(code: Builder, nest: Nest, vectors: Sequence[Span]) -> Nest:
+    """Compute each large formula that has no vector form in a loop, not once for each lane."""
+    axis, start, lanes = vectors[0].axis, vectors[0].start, vectors[0].lanes
+    if lanes == 1 or nest.value.tree_size < _LARGEST_IN_A_LANE:
+        return nest
+    if any(span.start != start + number * lanes for number, span in enumerate(vectors)):
+        return nest
+    lane = Axis("lane", sum(span.count for span in vectors))
+
+    def looped(node: Expr) -> Expr | None:
+        if axis not in node.free or isinstance(node, Reduce):
+            return node
+        if not vectorize.goes_lane_by_lane(node, vectors[0]):
+            return None
+        size = sum(axis in each.free for each in walk(node))
+        is_large = size >= _LARGEST_IN_A_LANE and node.dtype in (*VECTOR_TYPES, BOOL)
+        if not is_large or find(Reduce, node) or node not in unguarded(nest.value):
+            return node
+        scratch = Scratch(len(vectors) * lanes, node.dtype, "lanes")
+        with code.over(lane) as position:
+            code.store(scratch[position], substitute(node, {axis: start + position}))
+        return Load(scratch, [axis - start])
+
+    return dataclasses.replace(nest, value=rewrite(nest.value, looped))
 
 
 def named(code: Builder, values: Sequence[Expr]) -> list[Expr]:
@@ -165,14 +197,11 @@ def _accumulate(
         return [Assign(total, _step(each.op, term, total)) for each, total, term in cells]
 
     bodies = [reduction.body for reduction in group]
-    looped, unrolled = list(group[0].axes), list[Axis]()
     if find(Reduce, *bodies):
-        with code.nested(looped):
+        with code.nested(group[0].axes):
             code.add(*share(updates(expand_reductions(code, bodies, unroll, beside))))
         return totals
-    while looped and isinstance(looped[-1].extent, int) and looped[-1].extent <= unroll:
-        unroll //= max(looped[-1].extent, 1)
-        unrolled.insert(0, looped.pop())
+    looped, unrolled = unrolling(group[0].axes, unroll)
     with code.nested(looped):
         written_out = []
         for position in itertools.product(*[range(te.upper(axis.extent)) for axis in unrolled]):
@@ -180,6 +209,15 @@ def _accumulate(
             written_out += updates([substitute(body, point) for body in bodies])
         code.add(*beside, *share(written_out))
     return totals
+
+
+def unrolling(axes: Sequence[Axis], most: int) -> tuple[list[Axis], list[Axis]]:
+    """The axes that stay loops, and the innermost ones whose at most `most` points are unrolled."""
+    looped, unrolled = list(axes), list[Axis]()
+    while looped and isinstance(looped[-1].extent, int) and looped[-1].extent <= most:
+        most //= max(looped[-1].extent, 1)
+        unrolled.insert(0, looped.pop())
+    return looped, unrolled
 
 
 def _run_length(reduction: Reduce) -> int | None:

@@ -117,9 +117,7 @@ def vectorize(root: Expr, span: Span) -> Expr:
             return _dot_across(node, span)
         if is_vector_sum(node):
             return node.rebuild([visit(arg) for arg in node.args])
-        if not isinstance(node, Apply) or INDEX in (node.dtype, node.args[0].dtype):
-            return scalarized(node)
-        if _guards_loads(node, span.axis):
+        if not isinstance(node, Apply) or goes_lane_by_lane(node, span):
             return scalarized(node)
         args = [visit(arg) for arg in node.args]
         if _has_vector_form(node, args):
@@ -128,15 +126,27 @@ def vectorize(root: Expr, span: Span) -> Expr:
 
     def gathered(load: Load) -> Expr:
         """A code that is looked up in a table is still computed as a vector."""
-        codes = [x for x in walk(load) if x.dtype is INDEX and is_op(x, "cast")]
-        if len(codes) != 1 or not is_op(codes[0].args[0], "saturate"):
+        if (code := _looked_up_code(load)) is None:
             return scalarized(load)
-        vector = visit(promoted(te.cast(codes[0].args[0], INT32)))
+        vector = visit(promoted(te.cast(code.args[0], INT32)))
         filled = (index.minimum(number, span.count - 1) for number in numbers)
         found = [te.as_index(Apply("lane", (vector, number), INT32)) for number in filled]
-        return pack([span.at(replace(load, {codes[0]: x}), n) for n, x in enumerate(found)])
+        return pack([span.at(replace(load, {code: x}), n) for n, x in enumerate(found)])
 
     return visit(promoted(narrow.spelled_out(root)))
+
+
+def goes_lane_by_lane(node: Expr, span: Span) -> bool:
+    """Whether each lane computes the whole of it, arguments and all."""
+    if isinstance(node, Load):
+        return span.contiguous(node) is None and _looked_up_code(node) is None
+    is_on_indices = not node.args or INDEX in (node.dtype, node.args[0].dtype)
+    return is_on_indices or (isinstance(node, Apply) and _guards_loads(node, span.axis))
+
+
+def _looked_up_code(load: Load) -> Expr | None:
+    codes = [x for x in walk(load) if x.dtype is INDEX and is_op(x, "cast")]
+    return codes[0] if len(codes) == 1 and is_op(codes[0].args[0], "saturate") else None
 
 
 def _dot_across(dot: Expr, span: Span) -> Expr:

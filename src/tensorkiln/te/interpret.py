@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from tensorkiln.dtypes import Array
 from tensorkiln.te import index, semantics
-from tensorkiln.te.expr import Apply, Axis, Const, Expr, Load, Sum, Var
+from tensorkiln.te.expr import Apply, Axis, Const, Expr, Load, Reduce, Sum, Var
 from tensorkiln.te.tensor import Constant
 from tensorkiln.te.traverse import substitute
 
@@ -51,6 +51,8 @@ def interpret(root: Expr, values: Mapping[Axis, Array] | Mapping[Var, Array]) ->
                 return sum(math.prod(map(visit, atoms), start=k) for atoms, k in node.terms)
             case Apply():
                 return semantics.perform(node.op, [visit(arg) for arg in node.args], node.dtype)
+            case Reduce(op="add"):
+                return _total(node, values) + visit(node.initial)
             case Load(tensor=Constant() as constant):
                 view = _strided_view(constant.array, node.args, done)
                 if view is not None:
@@ -63,6 +65,19 @@ def interpret(root: Expr, values: Mapping[Axis, Array] | Mapping[Var, Array]) ->
         raise TypeError(f"{node} has no value at compile time")
 
     return visit(root)
+
+
+def _total(reduction: Reduce, values: Mapping[Axis, Array] | Mapping[Var, Array]) -> Array:
+    """The sum's own axes become the last dimensions of the grid."""
+    shape = [index.upper(axis.extent) for axis in reduction.axes]
+    own = tuple(range(-len(shape), 0))
+    grid: dict[Var, Array] = {x: np.expand_dims(each, own) for x, each in values.items()}
+    rank = max((each.ndim for each in grid.values()), default=len(shape))
+    for axis, positions in zip(reduction.axes, np.indices(shape, sparse=True), strict=True):
+        grid[axis] = np.array(positions, ndmin=rank)
+    terms = interpret(reduction.body, grid)
+    terms = np.broadcast_to(terms, np.broadcast_shapes(terms.shape, shape))
+    return np.asarray(terms.sum(own, reduction.dtype.numpy))
 
 
 def _strided_view(array: Array, indices: Sequence[Expr], grid: dict[Expr, Array]) -> Array | None:

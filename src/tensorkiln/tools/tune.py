@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorkiln.codegen.schedules import Choices
-from tensorkiln.compiler import Observer, Options, compile_graph
+from tensorkiln.compiler import Observer, Options, Plan, compile_graph
 from tensorkiln.errors import ModelError
 from tensorkiln.importers import ModelSource, load_model
 from tensorkiln.runtime import Model
@@ -63,16 +63,16 @@ def _measure(
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
         folder, graph = Path(temporary), load_model(source)
         profiled = dataclasses.replace(options, profile=True)
-        manifest = compile_graph(graph, profiled, folder, Observer())
+        planned: list[Plan] = []
+        manifest = compile_graph(graph, profiled, folder, Observer(planned=planned.append))
         given = inputs or sample_inputs(manifest, load_model(source).graph)
         seconds = _kernel_costs(Model(folder, manifest), given)
-    plans, kernels = {}, defaultdict[str, set[int]](set)
-    for problem, plan, nodes in options.machine.choices.log:
-        plans[problem] = plan
-        kernels[problem].update(
-            number for number, each in enumerate(manifest.kernels) if set(nodes) <= set(each.nodes)
-        )
-    return {each: (sum(seconds[n] for n in kernels[each]), plans[each]) for each in plans}
+    plans, totals = {}, defaultdict[str, float](float)
+    for call, time in zip(planned[0].calls, seconds, strict=True):
+        for problem, plan in dict(call.statement.kernel.schedule.choices).items():
+            plans[problem] = plan
+            totals[problem] += time
+    return {problem: (totals[problem], plan) for problem, plan in plans.items()}
 
 
 def _kernel_costs(model: Model, inputs: Mapping[str, Any]) -> Sequence[float]:

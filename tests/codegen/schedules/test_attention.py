@@ -3,6 +3,7 @@ import pytest
 
 import tensorkiln as tk
 from harness import assert_same, check, floats, model_of, node, onnx_runtime, schedules_of
+from tensorkiln import te
 
 NODES = [
     node("Transpose", "k", "t", perm=[0, 1, 3, 2]),
@@ -61,3 +62,69 @@ def test_varying_lengths():
     assert schedules_of(compiled) == ["attention"]
     for sizes in [(1, 1), (1, 200), (16, 5), (65, 97), (80, 192)]:
         assert_same(compiled.run(inputs_for(*sizes)), onnx_runtime(model, inputs_for(*sizes)))
+
+
+def test_values_and_a_mask_that_are_computed_in_between():
+    nodes = [
+        *NODES[:2],
+        node("Tanh", "mask", "soft"),
+        node("ReduceMean", "soft axes", "row"),
+        node("Add", "s row", "m"),
+        NODES[3],
+        node("MatMul", "v w", "values"),
+        node("MatMul", "p values"),
+    ]
+    compiled = check(nodes, inputs_for(40, 50), {"w": floats(10, 20), "axes": np.array([2])})
+    assert schedules_of(compiled)[-1] == "attention"
+
+
+@pytest.mark.parametrize("spelling", ["quotient", "afterwards", "recomputed", "unnormalized"])
+def test_any_spelling_of_the_softmax(spelling):
+    data = {"q": floats(300, 8), "k": floats(200, 8, seed=1), "v": floats(200, 5, seed=2)}
+    q, k, v = (te.placeholder(x.shape, name=name) for name, x in data.items())
+    d, j = te.reduce_axis(8), te.reduce_axis(200)
+    scores = te.compute((300, 200), lambda i, n: te.sum(q[i, d] * k[n, d], d) * 0.5)
+    peak = te.compute((300,), lambda i: te.max(scores[i, j], j))
+    powers = te.compute((300, 200), lambda i, n: te.exp(scores[i, n] - peak[i]))
+    total = te.compute((300,), lambda i: te.sum(powers[i, j], j))
+    formulas = {
+        "quotient": lambda i, f: te.sum(powers[i, j] / total[i] * v[j, f], j),
+        "afterwards": lambda i, f: te.sum(v[j, f] * powers[i, j], j) / total[i],
+        "recomputed": lambda i, f: te.sum(te.exp(scores[i, j] - peak[i]) * v[j, f], j) / total[i],
+        "unnormalized": lambda i, f: te.sum(powers[i, j] * v[j, f], j) + peak[i],
+    }
+    compiled = tk.build([q, k, v], {"y": te.compute((300, 5), formulas[spelling])})
+    assert schedules_of(compiled) == ["attention"]
+
+    s = data["q"].astype(float) @ data["k"].T * 0.5
+    e = np.exp(s - s.max(1, keepdims=True))
+    mixed = e @ data["v"]
+    want = mixed + s.max(1)[:, None] if spelling == "unnormalized" else mixed / e.sum(1)[:, None]
+    assert_same(compiled.run(data), {"y": want.astype(np.float32)})
+
+
+def test_a_softmax_down_the_queries_is_no_attention():
+    nodes = [*NODES[:3], node("Softmax", "m", "p", axis=2), NODES[4]]
+    assert "attention" not in schedules_of(check(nodes, inputs_for(20, 20)))
+
+
+def test_a_large_index_formula_is_not_copied_into_every_lane():
+    n, d = te.Size("n", 1, 300), te.reduce_axis(16)
+    x, table = te.placeholder((n, 16), name="x"), te.constant(floats(32))
+
+    def score(i, j):
+        distance = te.cast(abs(i - j) + 1, "float32")
+        far = te.cast(te.log(distance / 8) / 2.77 * 8 + 8, "int32")
+        bucket = te.where(distance < 8, te.cast(distance, "int32"), te.clamp(far, 0, 15))
+        return (
+            te.sum(x[i, d] * x[j, d], d)
+            + table[te.as_index(bucket) % 16 + (j - i + 300) // 301 * 16]
+        )
+
+    compiled = tk.build([x], {"y": te.compute((n, n), score)})
+    assert sum(file.stat().st_size for file in compiled.folder.glob("*.c")) < 250_000
+    data, i = floats(37, 16), np.arange(37)
+    distance = np.float32(abs(i[:, None] - i) + 1)
+    far = np.clip((np.log(distance / 8) / 2.77 * 8 + 8).astype(int), 0, 15)
+    bucket = np.where(distance < 8, distance.astype(int), far) + 16 * (i > i[:, None])
+    assert_same({"y": compiled(data)}, {"y": data @ data.T + floats(32)[bucket]})

@@ -3,7 +3,7 @@ import pytest
 
 import tensorkiln as tk
 from harness import assert_same, check, floats, model_of, node, onnx_runtime, schedules_of
-from tensorkiln import builds
+from tensorkiln import builds, te
 from tensorkiln.codegen import targets
 from tensorkiln.codegen.schedules import Machine
 from tensorkiln.compiler import Observer, Options
@@ -87,3 +87,72 @@ def test_the_cache_blocks_follow_the_size_of_a_call(shape, threads):
         x = example(m=m, n=n)
         rows = x.swapaxes(1, 2) if "n" in shape else x
         assert_same({"y": compiled(x)}, {"y": rows.astype(np.float64).dot(weights).astype(x.dtype)})
+
+
+@pytest.mark.parametrize("constant", [True, False])
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(61, 9001, 50), (300, 8192, 70)])
+def test_a_long_sum_is_split_and_gives_the_same_bits_on_any_threads(rows, depth, columns, constant):
+    x, weights = {"x": floats(rows, depth)}, {"w": floats(depth, columns)}
+    inputs, constants = (x, weights) if constant else (x | weights, {})
+    nodes, constants = (
+        [node("Gemm", "x w b", "g"), node("Relu", "g")],
+        constants | {"b": floats(columns)},
+    )
+    one = check(nodes, inputs, constants)
+    assert "totals (scratch)" in [buffer.name for buffer in one.manifest.peak]
+    three = tk.compile(model_of(nodes, inputs, constants), threads=3)
+    np.testing.assert_array_equal(three.run(inputs)["y"], one.run(inputs)["y"])
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("dtype", ["float32", "int8", "uint8"])
+def test_a_scale_for_each_block_of_a_sum(dtype, target):
+    random = np.random.default_rng(0)
+    data = random.integers(0, 100, (7, 5, 30)).astype(dtype)
+    codes = random.integers(-60, 60, (5, 30, 37)).astype(
+        "float32" if dtype == "float32" else "int8"
+    )
+    x, w, scales = te.placeholder(data.shape, dtype), te.constant(codes), floats(5, 37)
+    block, k, wide = (
+        te.reduce_axis(5),
+        te.reduce_axis(30),
+        "float32" if dtype == "float32" else "int32",
+    )
+
+    def element(i, n):
+        part = te.sum(te.cast(x[i, block, k], wide) * te.cast(w[block, k, n], wide), k)
+        return te.sum(te.cast(part, "float32") * te.constant(scales)[block, n], block)
+
+    compiled = tk.build([x], {"y": te.compute((7, 37), element)}, target=target)
+    assert schedules_of(compiled) == ["contraction" if dtype == "float32" else "integer"]
+    want = np.einsum("ibk,bkn,bn->in", data.astype(float), codes, scales)
+    assert_same({"y": compiled(data)}, {"y": want.astype(np.float32)})
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_weight_is_stored_once_for_any_number_of_rows(target):
+    nodes = [node("MatMul", f"{name} w", f"y{name}") for name in "abc"]
+    inputs = {"a": floats(1, 96), "b": floats(64, 96), "c": floats(5, 96)}
+    compiled = check(nodes, inputs, {"w": floats(96, 400)}, "ya yb yc", target=target)
+    assert compiled.weight_bytes < 1.01 * 96 * 400 * 4
+
+
+@pytest.mark.parametrize("twin", [False, True])
+def test_a_tied_embedding_is_stored_once(twin):
+    table = floats(1001, 48)
+    turn = [] if twin else [node("Transpose", "e", "t")]
+    nodes = [node("Gather", "e ids", "x"), *turn, node("MatMul", "x t", "p"), node("Div", "p k")]
+    constants = {"e": table, "k": np.float32(3)} | ({"t": table.T.copy()} if twin else {})
+    compiled = check(nodes, {"ids": np.array([0, 1000, -1, 17, 512])}, constants)
+    assert compiled.weight_bytes < 1.02 * table.nbytes
+
+
+def test_a_tied_embedding_of_integers_is_stored_once():
+    table = np.random.default_rng(0).integers(-60, 60, (500, 64), np.int8)
+    nodes = [
+        node("Gather", "e ids", "x"),
+        node("Transpose", "e", "t"),
+        node("MatMulInteger", "x t"),
+    ]
+    compiled = check(nodes, {"ids": np.array([0, 499, 17])}, {"e": table}, oracle=tk.evaluate)
+    assert compiled.weight_bytes < 1.15 * table.nbytes

@@ -56,3 +56,54 @@ def test_varying_images():
     for height, width in [(1, 1), (3, 40), (4, 4), (17, 5), (40, 39)]:
         inputs = {"x": floats(1, 32, height, width)}
         assert_same(compiled.run(inputs), onnx_runtime(model, inputs))
+
+
+CONVOLUTIONS = [
+    ((1, 32, 22, 21), (40, 32, 3, 3), {"pads": [1] * 4}),
+    ((1, 35, 23, 21), (32, 35, 3, 3), {"pads": [2] * 4, "dilations": [2, 2]}),
+    ((1, 64, 20, 20), (64, 32, 5, 5), {"pads": [2] * 4, "group": 2}),
+    ((2, 48, 203), (48, 48, 11), {"pads": [10, 0]}),
+]
+
+
+def spoiled(image):
+    """Inputs in which some windows are far smaller than their neighbours."""
+    random = np.random.default_rng(0)
+    for outlier in (np.nan, np.inf, 1e5, -1e30, 2e38):
+        x = floats(*image)
+        x.ravel()[random.integers(x.size, size=3)] = outlier
+        yield x
+    for scale in (0, 1e-7):
+        x = floats(*image)
+        x[..., 5:17] *= scale
+        yield x
+    yield floats(*image) * (random.random((1, 1, *image[2:])) < 0.05)
+    yield floats(*image) * np.float32(10.0) ** (np.arange(image[-1]) % 21 - 10).astype(np.float32)
+
+
+@pytest.mark.parametrize(("image", "kernel", "attributes"), CONVOLUTIONS)
+def test_an_error_is_small_beside_its_own_terms(image, kernel, attributes):
+    def model_with(weights, dtype):
+        constants = {"w": weights.astype(dtype), "b": bias.astype(dtype)}
+        nodes = [node("Conv", "x w b", **attributes)]
+        return model_of(nodes, {"x": floats(*image).astype(dtype)}, constants)
+
+    weights, bias = floats(*kernel) / 20, np.zeros(kernel[0])
+    compiled = tk.compile(model_with(weights, np.float32))
+    assert "winograd" in schedules_of(compiled)
+    for x in spoiled(image):
+        with np.errstate(invalid="ignore"):
+            want = tk.evaluate(model_with(weights, float), {"x": x.astype(float)})["y"]
+            terms = tk.evaluate(model_with(abs(weights), float), {"x": abs(x).astype(float)})["y"]
+        got, finite = compiled(x), np.isfinite(want)
+        np.testing.assert_array_equal(got[~finite], want[~finite])
+        assert (abs(got[finite] - want[finite]) <= 3e-5 * terms[finite]).all()
+
+
+def test_a_filter_that_skips_a_tap_is_computed_directly():
+    weights = floats(32, 32, 3, 3)
+    weights[5, :, 1, 1] = 0
+    compiled = check(
+        [node("Conv", "x w", pads=[1] * 4)], {"x": floats(1, 32, 16, 16)}, {"w": weights}
+    )
+    assert "winograd" not in schedules_of(compiled)

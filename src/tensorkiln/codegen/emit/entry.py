@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 
 from tensorkiln.codegen.emit import convention
 from tensorkiln.codegen.emit.c_types import c_type
-from tensorkiln.codegen.emit.functions import INDENT, BodyPrinter, without_dead_code
+from tensorkiln.codegen.emit.functions import INDENT, BodyPrinter
 from tensorkiln.codegen.emit.interface import Interface
 from tensorkiln.codegen.emit.kernels import KernelTable, comment_lines
 from tensorkiln.codegen.emit.manifest import KernelInfo, PortInfo
@@ -18,6 +19,7 @@ from tensorkiln.codegen.plan import Arena
 from tensorkiln.codegen.targets import Target
 from tensorkiln.loops import statements as ir
 from tensorkiln.loops.buffers import Buffer, Weights
+from tensorkiln.loops.sharing import without_dead_code
 from tensorkiln.loops.traffic import bytes_touched
 from tensorkiln.te import Tensor
 
@@ -57,6 +59,7 @@ class EntryPrinter:
         self._printer = BodyPrinter(preamble, self._pointer, self._prefix, self._call)
         self._arguments = dict(_arguments(interface))
         self._used: set[str] = set()
+        self._bytes_touched = functools.cache(bytes_touched)
 
     def body(self) -> list[str]:
         """The lines of the function. Printing them fills `kernels`, `calls` and the weights."""
@@ -150,19 +153,18 @@ class EntryPrinter:
         self._used.add("memory")
         return f"({kind} *)(memory + {self._arena.offsets[buffer]})"
 
-    def _call(self, kernel: ir.Kernel) -> list[str]:
-        call = self.kernels.call(kernel)
-        arguments = [*map(self._argument, call.buffers), *map(self._printer.text, call.sizes)]
+    def _call(self, statement: ir.Call) -> list[str]:
+        call, kernel = self.kernels.call(statement), statement.kernel
+        arguments = [*map(self._argument, call.buffers), *map(self._printer.text, kernel.sizes)]
         arguments = ["context"] * (kernel.part is not None) + arguments
         invocation = f"{call.function.name}({', '.join(arguments)})"
         lines = [f"{invocation};"]
         if call.function.can_fail:
             lines = ["{", f"{INDENT}const int status = {invocation};"]
             lines += [f"{INDENT}if (status != 0) return status;", "}"]
-        moved = bytes_touched(kernel)
-        nodes = list(kernel.nodes)
-        work = kernel.operations * kernel.strips
-        info = KernelInfo(call.function.name, kernel.schedule, nodes, work, moved, kernel.strips)
+        nodes, strips = list(statement.nodes), statement.strips
+        work, moved = kernel.operations * strips, self._bytes_touched(kernel)
+        info = KernelInfo(call.function.name, str(kernel.schedule), nodes, work, moved, strips)
         self.calls.append(info)
         return ["", *comment_lines(", ".join(nodes)), *lines, *self._mark(len(self.calls) - 1)]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 
 from tensorkiln import te
 from tensorkiln.codegen.emit.expressions import ExpressionPrinter, Helpers
@@ -24,22 +24,6 @@ class CNames(Names):
         return self.of(variable, prefix + identifier(variable.name))
 
 
-def without_dead_code(block: ir.Block, wanted: Collection[Var] = ()) -> ir.Block:
-    """Drop the variables that nothing reads, which C compilers warn about."""
-    read = set(wanted).union(*[expr.free for expr in ir.expressions(block)])
-    loops = (each for each in ir.statements(block) if isinstance(each, ir.For))
-    read.update(*[te.as_index(loop.axis.extent).free for loop in loops])
-
-    def is_dead(statement: ir.Statement) -> bool:
-        return isinstance(statement, ir.Let | ir.Assign) and statement.variable not in read
-
-    def prune(inner: ir.Block) -> ir.Block:
-        return tuple(each.with_blocks(prune) for each in inner if not is_dead(each))
-
-    dirty = any(map(is_dead, ir.statements(block)))
-    return without_dead_code(prune(block), wanted) if dirty else block
-
-
 class BodyPrinter:
     """`pointer` gives the C for a buffer, and `call` the lines that run a kernel."""
 
@@ -48,7 +32,7 @@ class BodyPrinter:
         helpers: Helpers,
         pointer: Callable[[Tensor], str],
         error_prefix: str = "",
-        call: Callable[[ir.Kernel], list[str]] | None = None,
+        call: Callable[[ir.Call], list[str]] | None = None,
     ) -> None:
         self.names = CNames()
         self.text = ExpressionPrinter(helpers, self.names, pointer)
@@ -96,7 +80,7 @@ class BodyPrinter:
             case ir.If(condition, then, otherwise):
                 yield from self._braces(f"if ({text(condition)})", then)
                 yield from self._braces("else", otherwise) if otherwise else ()
-            case ir.Kernel() if self._call:
+            case ir.Call() if self._call:
                 yield from self._call(statement)
             case _:
                 raise TypeError(f"{type(statement).__name__} should have been scheduled")

@@ -15,8 +15,8 @@ from tensorkiln.codegen.emit.c_types import c_type
 from tensorkiln.codegen.emit.convention import Parameter, Role
 from tensorkiln.codegen.emit.manifest import ContainerInfo, DimInfo, ErrorInfo, PortInfo
 from tensorkiln.codegen.emit.text import identifiers
+from tensorkiln.loops import statements as ir
 from tensorkiln.loops.program import Port, Program
-from tensorkiln.loops.statements import Check, statements
 from tensorkiln.te import Size, Status
 
 _MEANINGS = {
@@ -95,7 +95,7 @@ class Interface:
 
     @property
     def errors(self) -> list[ErrorInfo]:
-        checks = [each for each in statements(self.program.body) if isinstance(each, Check)]
+        checks = ir.checks(self.program.body)
         messages = dict.fromkeys((check.status, check.message) for check in checks)
         bounds = sorted({(check.status, check.bound.value) for check in checks if check.bound})
         return [

@@ -14,7 +14,6 @@ from tensorkiln.codegen.plan.memory import footprint
 from tensorkiln.loops import statements as ir
 from tensorkiln.loops.buffers import Scratch, Weights
 from tensorkiln.te import Tensor
-from tensorkiln.te.expr import Var
 
 _WIDTH = 96
 
@@ -28,32 +27,34 @@ class Function:
     # In a threaded kernel, what each part passes to the function that does the work.
     forwarded: list[str]
     model: str
-    uses: list[ir.Kernel] = field(default_factory=list)
+    kernel: ir.Kernel
+    uses: list[ir.Call] = field(default_factory=list)
 
     @property
     def declaration(self) -> str:
         context = [f"{self.model}_context *context"] * bool(self.forwarded)
         listed = f",\n{INDENT}".join(context + self.parameters or ["void"])
-        kind = "KERNEL PHASED" if self.uses[0].schedule.startswith("winograd") else "KERNEL"
+        kind = "KERNEL PHASED" if self.kernel.schedule.has_phases else "KERNEL"
         return f"{kind} {'int' if self.can_fail else 'void'} {self.name}(\n{INDENT}{listed})"
 
     @property
     def definition(self) -> str:
-        first, others = self.uses[0], len(self.uses) - 1
-        about = f"{first.schedule}: {', '.join(first.nodes)}"
+        kernel, others = self.kernel, len(self.uses) - 1
+        about = f"{kernel.schedule}: {', '.join(self.uses[0].nodes)}"
         about += f"; and {others} more like it" * bool(others)
-        if first.part is None:
+        if kernel.part is None:
             return "\n".join([*comment_lines(about), self.declaration, "{", *self.body, "}", ""])
-        threaded = render("threaded.c", self.model, kernel=self, parts=first.part.extent)
+        threaded = render("threaded.c", self.model, kernel=self, parts=kernel.part.extent)
         return "\n".join([*comment_lines(about), threaded])
 
 
 @dataclass(frozen=True)
 class Call:
-    kernel: ir.Kernel
+    """A call as it is printed: its function, and the buffers that it passes, in order."""
+
+    statement: ir.Call
     function: Function
     buffers: list[Tensor]
-    sizes: list[Var]
 
 
 def comment_lines(text: str) -> list[str]:
@@ -67,14 +68,23 @@ class KernelTable:
     def __init__(self, name: str, preamble: Preamble) -> None:
         self._name, self._preamble = name, preamble
         self._functions: dict[tuple[str, ...], Function] = {}
+        self._printed: dict[ir.Kernel, tuple[Function, list[Tensor]]] = {}
         self.calls: list[Call] = []
 
     @property
     def functions(self) -> list[Function]:
         return list(self._functions.values())
 
-    def call(self, kernel: ir.Kernel) -> Call:
-        written = ir.tensors_written(kernel.body)
+    def call(self, statement: ir.Call) -> Call:
+        if (kernel := statement.kernel) not in self._printed:
+            self._printed[kernel] = self._print(kernel)
+        function, buffers = self._printed[kernel]
+        function.uses.append(statement)
+        self.calls.append(Call(statement, function, [statement.buffers[x] for x in buffers]))
+        return self.calls[-1]
+
+    def _print(self, kernel: ir.Kernel) -> tuple[Function, list[Tensor]]:
+        written, sizes = kernel.written, kernel.sizes
         pointers: dict[Tensor, str] = {}
 
         def pointer(buffer: Tensor) -> str:
@@ -91,15 +101,14 @@ class KernelTable:
             body.insert(0, f"{INDENT}const unsigned float_mode = flush_denormals();")
             body.append(f"{INDENT}restore_float_mode(float_mode);")
         buffers = sorted(pointers, key=lambda buffer: buffer not in written)
-        sizes = [size for size in ir.free_variables(kernel.body) if size is not kernel.part]
         parameters = [
             f"{'const ' * (each not in written)}{c_type(each.dtype)} *restrict {pointers[each]}"
             for each in buffers
         ]
         parameters += [f"{c_type(size.dtype)} {printer.text(size)}" for size in sizes]
-        can_fail = any(isinstance(each, ir.Check) for each in ir.statements(kernel.body))
+        can_fail = bool(kernel.checks)
         body += [f"{INDENT}return 0;"] * can_fail
-        name = f"{self._name}_{kernel.schedule.split()[0]}_{len(self._functions)}"
+        name = f"{self._name}_{kernel.schedule.kind}_{len(self._functions)}"
         forwarded = []
         if kernel.part is not None:
             for each in buffers:
@@ -110,8 +119,5 @@ class KernelTable:
                 )
                 forwarded.append(pointers[each] + own)
             forwarded += map(printer.text, sizes)
-        fresh = Function(name, parameters, body, can_fail, forwarded, self._name)
-        function = self._functions.setdefault((*parameters, *body, *forwarded), fresh)
-        function.uses.append(kernel)
-        self.calls.append(Call(kernel, function, buffers, sizes))
-        return self.calls[-1]
+        fresh = Function(name, parameters, body, can_fail, forwarded, self._name, kernel)
+        return self._functions.setdefault((*parameters, *body, *forwarded), fresh), buffers

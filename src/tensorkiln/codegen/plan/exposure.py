@@ -59,7 +59,7 @@ def _magnifies(node: Apply, number: int) -> bool:
         case "div" if number == 1:
             return not _is_logistic_denominator(operand)
         case "div" | "mul" if isinstance(other, Const):
-            size = abs(other.value)
+            size = abs(float(other.value))
             return size > _HUGE if node.op == "mul" else size < 1 / _HUGE
     return node.op in _STEPS or node.op in _POLES
 

@@ -7,10 +7,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from tensorkiln.codegen.plan.chains import gather_chains
 from tensorkiln.codegen.plan.kernels import form_kernels
 from tensorkiln.codegen.plan.layout import lay_out
 from tensorkiln.codegen.plan.memory import Arena, allocate, footprint
 from tensorkiln.codegen.plan.ram import IN_PLACE, IN_STRIPS, save_ram
+from tensorkiln.codegen.plan.sizes import name_sizes
+from tensorkiln.codegen.plan.tying import tie_weights
 from tensorkiln.codegen.schedules import Machine
 from tensorkiln.errors import ModelError
 from tensorkiln.loops.buffers import ALIGNMENT, Scratch, Weights
@@ -40,7 +43,8 @@ class Attempt:
 
     @cached_property
     def scheduled(self) -> Program:
-        return form_kernels(self.laid_out, self.machine)
+        program = name_sizes(tie_weights(self.laid_out, self.machine))
+        return form_kernels(program, self.machine)
 
     @cached_property
     def arena(self) -> Arena:
@@ -80,9 +84,9 @@ def pursue(fused: Program, machine: Machine, goal: Goal) -> Attempt:
 def _attempts(fused: Program, machine: Machine, goal: Goal) -> Iterator[Attempt]:
     """From the fastest to the smallest."""
     if not machine.target.is_microcontroller:
-        yield Attempt(lay_out(fused, machine), machine)
+        yield Attempt(gather_chains(lay_out(fused, machine), machine), machine)
     machine = dataclasses.replace(machine, frugal=True)
-    laid_out = lay_out(fused, machine)
+    laid_out = gather_chains(lay_out(fused, machine), machine)
     in_place = Attempt(save_ram(laid_out, IN_PLACE), machine)
     yield in_place
     if goal.optimize_for == "speed" and not in_place.lacks_ram(goal):

@@ -19,7 +19,6 @@ from tensorkiln.loops.statements import (
     Statement,
     map_expressions,
     statements,
-    tensors_used,
 )
 from tensorkiln.te import Expr, Tensor
 from tensorkiln.te.expr import Load
@@ -56,6 +55,7 @@ def _count_uses(block: Sequence[Statement]) -> Counter[Tensor]:
 class _Kernels:
     def __init__(self, body: Block, machine: Machine) -> None:
         self._machine = machine
+        self._known = schedules.Kernels()
         self._uses = _count_uses(body)
         self._aliases: dict[Tensor, Tensor] = {}
 
@@ -70,17 +70,19 @@ class _Kernels:
                 nests = _nests_from(block, position)
                 group = schedules.leading_group(nests, self._private, self._machine)
                 seen.update(_count_uses(group.nests if group else [statement]))
-                group = group or schedules.alone(self._in_place(statement, seen), self._machine)
-                statement = schedules.schedule(group, self._machine)
+                group = group or schedules.alone(self._in_place(statement, seen))
+                call = schedules.schedule(group, self._machine, self._known)
+                buffers = {formal: self.alias(actual) for formal, actual in call.buffers.items()}
+                statement = dataclasses.replace(call, buffers=buffers)
                 position += len(group.nests) - 1
             elif isinstance(statement, Kernel):
-                statement = schedules.plain(statement)
+                body = map_expressions(statement.body, self._renamed)
+                statement = schedules.plain(dataclasses.replace(statement, body=body))
             else:
                 if isinstance(statement, For) and self._machine.frugal:
                     seen.update(_count_uses([statement]))
-                statement = statement.with_expressions(packed).with_blocks(self.visit)
-            if any(tensor in self._aliases for tensor in tensors_used([statement])):
-                (statement,) = map_expressions([statement], self._renamed)
+                statement = statement.with_expressions(lambda expr: self._renamed(packed(expr)))
+                statement = statement.with_blocks(self.visit)
             result.append(statement)
             position += 1
         return tuple(result)

@@ -14,7 +14,7 @@ from functools import cached_property
 
 from tensorkiln.loops.buffers import ALIGNMENT, Buffer, Persistent, Scratch
 from tensorkiln.loops.program import Program
-from tensorkiln.loops.statements import Block, For, Forever, Kernel, tensors_used
+from tensorkiln.loops.statements import Block, Call, For, Forever, tensors_used
 from tensorkiln.te import Tensor
 from tensorkiln.te.traverse import loads
 
@@ -166,7 +166,7 @@ def _lifetimes(body: Block) -> tuple[dict[Buffer, tuple[int, int]], list[int]]:
 
     def visit(block: Block) -> None:
         for statement in block:
-            if isinstance(statement, Kernel):
+            if isinstance(statement, Call):
                 kernel_steps.append(touch(tensors_used([statement])))
                 continue
             touch([load.tensor for load in loads(*statement.expressions)])

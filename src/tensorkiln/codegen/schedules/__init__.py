@@ -4,5 +4,15 @@ from tensorkiln.codegen.schedules.choices import Choices
 from tensorkiln.codegen.schedules.groups import LONGEST_GROUP, alone, leading_group
 from tensorkiln.codegen.schedules.kernel import plain, schedule
 from tensorkiln.codegen.schedules.machine import Machine
+from tensorkiln.codegen.schedules.reuse import Kernels
 
-__all__ = ["LONGEST_GROUP", "Choices", "Machine", "alone", "leading_group", "plain", "schedule"]
+__all__ = [
+    "LONGEST_GROUP",
+    "Choices",
+    "Kernels",
+    "Machine",
+    "alone",
+    "leading_group",
+    "plain",
+    "schedule",
+]

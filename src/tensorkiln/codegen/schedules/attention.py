@@ -8,10 +8,9 @@ it has accumulated is scaled down whenever the maximum grows.
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tensorkiln import te
 from tensorkiln.codegen.schedules import vectors
@@ -23,14 +22,15 @@ from tensorkiln.codegen.schedules.products import as_contraction
 from tensorkiln.dtypes import FLOAT32
 from tensorkiln.loops import Builder, steps, tiles
 from tensorkiln.loops.buffers import Scratch
-from tensorkiln.loops.statements import Nest
+from tensorkiln.loops.statements import Nest, Schedule
 from tensorkiln.loops.vectorize import vectorize
 from tensorkiln.te import Axis, Dim, Expr, Tensor
-from tensorkiln.te.expr import Load, Reduce
+from tensorkiln.te.expr import Const, Load, Reduce, Var, is_op
+from tensorkiln.te.functions import multiply_add
 from tensorkiln.te.reductions import reduce
-from tensorkiln.te.scalar import binary
+from tensorkiln.te.scalar import binary, unary
 from tensorkiln.te.tensor import points
-from tensorkiln.te.traverse import loads, replace, replace_loads, substitute
+from tensorkiln.te.traverse import find, loads, replace, substitute
 
 _KEYS_IN_A_CHUNK = 96
 _FEWEST_PANELS_STAGED, _MOST_PANELS = 10, 12
@@ -38,47 +38,126 @@ _VECTORS = 2
 _KEYS_AT_ONCE = 4
 
 
+# What the kernel keeps for each query: the largest score, the sum of the exponentials, and the sum
+# of the values, each times its exponential.
+_PEAK, _TOTAL, _MIXED = (Var(name, FLOAT32) for name in ("peak", "total", "mixed"))
+
+
 @dataclass(frozen=True)
 class Attention:
-    """All for one `head` and one `query`. Each stage has at most one axis left."""
+    """Formulas for one `head` and one `query`."""
 
     head: Axis
     query: Axis
-    scores: Nest
-    # Elementwise stages between the first product and the softmax, such as a mask.
-    adjustments: tuple[Nest, ...]
-    largest: Nest
-    scale: Nest
+    key: Axis
+    # For one key: a formula around the first product, and the row of values.
+    score: Expr
+    value: Expr
+    # What the running maximum starts from.
+    floor: Expr
+    # Over the features, in terms of `_MIXED` times `scale`, `_TOTAL` and `_PEAK`.
     result: Nest
+    scale: Expr
 
     @property
-    def length(self) -> int:
-        return len(self.adjustments) + 6
+    def product(self) -> Reduce:
+        return find(Reduce, self.score)[0]
+
+
+def chain_length(nests: Sequence[Nest]) -> int | None:
+    """How many nests there are from a first product up to the next."""
+    products = (count for count, nest in enumerate(nests, 1) if as_contraction(nest))
+    return next(products, None) if as_contraction(nests[0]) and next(products) else None
 
 
 def recognize(nests: Sequence[Nest], machine: Machine) -> Attention | None:
+    """Write each stage into its readers, and see whether the last is then softmax(scores) @ values.
+
+    So it does not matter how the softmax is spelled or cut into stages.
+    """
     first = as_contraction(vectors.in_memory_order(nests[0]))
-    if machine.exact or machine.lanes == 1 or first is None or first.is_integer:
+    if machine.exact or machine.lanes == 1 or first is None or first.is_integer or first.blocks:
         return None
-    if len(first.nest.axes) < 2:
+    if len(first.nest.axes) < 2 or len(nests) < 3:
         return None
     *heads, queries, keys = first.nest.axes
-    count = next((n for n, nest in enumerate(nests[1:]) if nest.reductions), len(nests))
-    if len(nests) < count + 6 or te.upper(queries.extent) < machine.lanes // 2:
+    if te.upper(queries.extent) < machine.lanes // 2:
         return None
     head, query = Axis("head", te.product(x.extent for x in heads)), Axis("q", queries.extent)
-    weights = nests[count + 4].target.tensor
-    leads = [nest.target for nest in nests[: count + 5]]
-    leads += [load for load in loads(nests[count + 5].value) if load.tensor is weights]
-    if len(leads) != count + 6:
-        return None
-    stages = [_one_row(nest, lead, head, query) for nest, lead in zip(nests, leads, strict=False)]
-    found = [stage for stage in stages if stage is not None]
-    if len(found) != len(stages):
-        return None
-    scores, *adjustments, largest, powers, scale, weighted, result = found
-    attention = Attention(head, query, scores, tuple(adjustments), largest, scale, result)
-    return attention if _is_softmax(attention, powers, weighted, keys.extent) else None
+    flow = _DataFlow(head, query, Axis("key", keys.extent), {x.target.tensor for x in nests})
+    if all(flow.add(nest) for nest in nests[:-1]):
+        return flow.finish(nests[-1])
+    return None
+
+
+@dataclass
+class _DataFlow:
+    head: Axis
+    query: Axis
+    key: Axis
+    inner: set[Tensor]
+    # The formula of each element that the stages so far have made, for one query and one key.
+    known: dict[Expr, Expr] = field(default_factory=dict)
+    largest: Reduce | None = None
+
+    def add(self, nest: Nest) -> bool:
+        stage = _one_row(nest, nest.target, self.head, self.query)
+        if stage is None or any(axis.extent != self.key.extent for axis in stage.axes):
+            return False
+        stage = steps.at(stage, dict.fromkeys(stage.axes, self.key))
+        if self.known and not all(map(self._add_reduction, stage.reductions)):
+            return False
+        self.known[stage.target] = replace(stage.value, self.known)
+        return True
+
+    def _add_reduction(self, reduction: Reduce) -> bool:
+        if self.key in reduction.free or (term := self._term(reduction)) is None:
+            return False
+        if reduction.op in ("max", "larger") and isinstance(reduction.initial, Const):
+            largest = Reduce("larger", term, reduction.initial, [self.key])
+            self.largest, self.known[reduction] = self.largest or largest, _PEAK
+            return self.largest is largest
+        self.known[reduction] = _TOTAL + replace(reduction.initial, self.known)
+        return reduction.op == "add" and term is self._power
+
+    def _term(self, reduction: Reduce) -> Expr | None:
+        if [axis.extent for axis in reduction.axes] != [self.key.extent]:
+            return None
+        return replace(substitute(reduction.body, {reduction.axes[0]: self.key}), self.known)
+
+    @property
+    def _power(self) -> Expr | None:
+        return None if self.largest is None else te.exp(self.largest.body - _PEAK)
+
+    def finish(self, nest: Nest) -> Attention | None:
+        read = [load for load in loads(nest.reductions[0].body) if load.tensor in self.inner]
+        lead = max(read, key=lambda load: len(load.free), default=None)
+        stage = None if lead is None else _one_row(nest, lead, self.head, self.query)
+        if stage is None or self.largest is None or len(stage.reductions) != 1 or not stage.axes:
+            return None
+        (total,), power = stage.reductions, self._power
+        if power is None or (term := self._term(total)) is None or not is_op(term, "mul"):
+            return None
+        value, weight = sorted(term.args, key=lambda factor: _PEAK in factor.free)
+        scale = replace(weight, {power: te.const(1, FLOAT32)})
+        is_scaled = is_op(weight, "mul") or (is_op(weight, "div") and weight.args[0] is power)
+        if not (weight is power or (is_scaled and weight.args.count(power) == 1)):
+            return None
+        epilogue = replace(replace(stage.value, {total: _MIXED + total.initial}), self.known)
+        result, (feature,) = dataclasses.replace(stage, value=epilogue), stage.axes
+        score, floor = self.largest.args
+        found = Attention(self.head, self.query, self.key, score, value, floor, result, scale)
+        if len(find(Reduce, score, value, scale, epilogue)) != 1 or not find(Reduce, score):
+            return None
+        factors = found.product.body.args
+        is_attention = (
+            sorted((self.query in x.free, self.key in x.free) for x in factors) == [(0, 1), (1, 0)]
+            and self.inner.isdisjoint(x.tensor for x in loads(score, value, scale, epilogue))
+            and value.free.isdisjoint([self.query, _PEAK, _TOTAL])
+            and feature in value.free
+            and scale.free.isdisjoint([self.key, feature])
+        )
+        return found if is_attention else None
 
 
 def _one_row(nest: Nest, lead: Load, head: Axis, query: Axis) -> Nest | None:
@@ -93,56 +172,13 @@ def _one_row(nest: Nest, lead: Load, head: Axis, query: Axis) -> Nest | None:
     return None
 
 
-def _is_softmax(found: Attention, powers: Nest, weighted: Nest, keys: Dim) -> bool:
-    key = Axis("key", keys)
-    chain = [found.scores, *found.adjustments, powers, weighted]
-    if any([axis.extent for axis in stage.axes] != [keys] for stage in chain):
-        return False
-    *inputs, power, weight = (steps.at(stage, {stage.axes[0]: key}) for stage in chain)
-    largest, scale, score = found.largest, found.scale, inputs[-1].target
-
-    def term(stage: Nest, op: str) -> Expr | None:
-        totals = [(each.op, [axis.extent for axis in each.axes]) for each in stage.reductions]
-        if totals != [(op, [keys])]:
-            return None
-        return substitute(stage.reductions[0].body, {stage.reductions[0].axes[0]: key})
-
-    inner = {stage.target.tensor for stage in (*chain, largest, scale)}
-
-    def reads_only(expr: Expr, *allowed: Expr) -> bool:
-        return all(load in allowed for load in loads(expr) if load.tensor in inner)
-
-    mixed = term(found.result, "add")
-    if mixed is None or as_contraction(found.result) is None or weight.target not in mixed.args:
-        return False
-    value = mixed.args[mixed.args[0] is weight.target]
-    factors = inputs[0].reductions[0].body.args
-    return (
-        sorted((found.query in x.free, key in x.free) for x in factors) == [(0, 1), (1, 0)]
-        and all(reads_only(b.value, a.target) for a, b in itertools.pairwise(inputs))
-        and isinstance(largest.value, Reduce)
-        and term(largest, "larger") is score
-        and power.value is te.exp(score - largest.target)
-        and term(scale, "add") is power.target
-        and reads_only(replace(scale.value, {scale.reductions[0]: largest.target}), largest.target)
-        and weight.value is power.target * scale.target
-        and found.query not in value.free
-        and reads_only(value)
-        and reads_only(_epilogue(found.result, largest.target), largest.target, scale.target)
-        and len(found.result.axes) == 1
-        and found.result.axes[0] in value.free
-    )
-
-
-def _epilogue(stage: Nest, total: Expr) -> Expr:
-    """The stage's value, given the sum of its terms."""
-    (reduction,) = stage.reductions
-    return replace(stage.value, {reduction: total + reduction.initial})
-
-
-def emit(code: Builder, attention: Attention, machine: Machine) -> str:
+def emit(code: Builder, attention: Attention, machine: Machine) -> Schedule:
     _Writer(code, attention, machine).write()
-    return "attention"
+    return Schedule("attention")
+
+
+def _exp(x: Expr) -> Expr:
+    return unary("exp_of_nonpositive", x)
 
 
 class _Writer:
@@ -153,7 +189,7 @@ class _Writer:
         self.spans = tiles.spans(self.lane, 0, self.width, machine.lanes)
         self.height = min((machine.target.registers - 4) // _VECTORS, 8)
         self.panels = min(-(-te.upper(attention.query.extent) // self.width), _MOST_PANELS)
-        self.depth = attention.scores.reductions[0].axes
+        self.depth = attention.product.axes
         (self.feature,) = attention.result.axes
         features = points([self.feature])
         self.queries = self._scratch("queries", self.panels, points(self.depth), self.width)
@@ -172,7 +208,7 @@ class _Writer:
 
     def write(self) -> None:
         code, attention = self.code, self.attention
-        queries, keys = attention.query.extent, attention.scores.axes[0].extent
+        queries, keys = attention.query.extent, attention.key.extent
         block = self.panels * self.width
         with (
             code.over(attention.head, parallel=True),
@@ -204,8 +240,8 @@ class _Writer:
         nest = Nest((), target, packed(value))
         tiles.register_tile(self.code, nest, rows or [{}], self.spans)
 
-    def _factor(self, stage: Nest, having: Axis) -> Expr:
-        return next(factor for factor in stage.reductions[0].body.args if having in factor.free)
+    def _factor(self, having: Axis) -> Expr:
+        return next(x for x in self.attention.product.body.args if having in x.free)
 
     @property
     def _depth_position(self) -> Expr:
@@ -216,52 +252,40 @@ class _Writer:
 
     def _staged_keys(self, key: Axis) -> dict[Expr, Expr]:
         """Where the keys are read instead, if enough panels pass over them to pay for a copy."""
-        scores = self.attention.scores
         if self.panels < _FEWEST_PANELS_STAGED:
             return {}
-        return {self._factor(scores, scores.axes[0]): self.keys(key, self._depth_position)}
+        return {self._factor(self.attention.key): self.keys(key, self._depth_position)}
 
     def _begin(self, panel: Expr, query: Expr) -> None:
         attention, lane = self.attention, self.lane
-        source = self._factor(attention.scores, attention.query)
+        source = self._factor(attention.query)
         with self.code.nested([lane, *self.depth]):
             self.code.store(
                 self._query_place(panel), packed(substitute(source, {attention.query: query}))
             )
-        self._across(self.largest(panel, lane), te.const(-math.inf, FLOAT32))
+        self._across(self.largest(panel, lane), attention.floor)
         self._across(self.total(panel, lane), te.const(0, FLOAT32))
         with self.code.over(self.feature) as feature:
             self._across(self.mixed(panel, feature, lane), te.const(0, FLOAT32))
 
     def _stage(self, key: Axis, first: Expr) -> None:
         """The rows of a head lie far apart, where they would compete for a few cache sets."""
-        result = self.attention.result
-        source = self._factor(result, self.feature)
-        value = packed(substitute(source, {result.reductions[0].axes[0]: first + key}))
+        here = {self.attention.key: first + key}
+        value = packed(substitute(self.attention.value, here))
         copy = Nest((key, self.feature), self.values(key, self.feature), value)
         vectors.emit(self.code, copy, self.machine)
         for source, place in self._staged_keys(key).items():
             assert isinstance(place, Load)
-            value = packed(substitute(source, {self.attention.scores.axes[0]: first + key}))
+            value = packed(substitute(source, here))
             vectors.emit(self.code, Nest((key, *self.depth), place, value), self.machine)
 
     def _score(self, key: Axis, first: Expr, query: Expr, panel: Expr) -> None:
         attention, place = self.attention, self.scores(key, self.lane)
-        factor = self._factor(attention.scores, attention.query)
-        staged = {factor: self._query_place(panel), **self._staged_keys(key)}
-        previous: Tensor | None = None
-
-        def in_chunk(load: Load) -> Expr | None:
-            return place if load.tensor is previous else None
-
-        for stage in (attention.scores, *attention.adjustments):
-            value = replace(stage.value, staged if stage.reductions else {})
-            here = {stage.axes[0]: first + key, attention.query: query}
-            value = substitute(replace_loads(value, in_chunk), here)
-            height = self.height if stage.reductions else 1
-            for start, count in tiles.balanced_strips(self.code, key.extent, height, "key"):
-                self._across(place, value, *({key: start + number} for number in range(count)))
-            previous = stage.target.tensor
+        staged = {self._factor(attention.query): self._query_place(panel), **self._staged_keys(key)}
+        here = {attention.key: first + key, attention.query: query}
+        value = substitute(replace(attention.score, staged), here)
+        for start, count in tiles.balanced_strips(self.code, key.extent, self.height, "key"):
+            self._across(place, value, *({key: start + number} for number in range(count)))
 
     def _exponentiate(self, key: Axis, panel: Expr) -> None:
         code, lane = self.code, self.lane
@@ -278,8 +302,8 @@ class _Writer:
         for span, peak in zip(self.spans, peaks, strict=True):
             # While all keys so far are masked out, -inf - -inf must not make a NaN.
             shifts.append(code.let("shift", te.where(te.equal(peak, -math.inf), 0, peak)))
-            decay = code.let("decay", te.exp(vectorize(largest, span) - shifts[-1]))
-            sums.append(code.variable("total", vectorize(total, span) * decay))
+            decay = code.let("decay", _exp(vectorize(largest, span) - shifts[-1]))
+            sums.append(code.variable("total", 0, FLOAT32, span.lanes))
             code.store(vectorize(largest, span), peak)
             code.store(vectorize(self.decay(lane), span), decay)
         # An exponential is one long chain of dependent steps, so several must be under way.
@@ -289,27 +313,34 @@ class _Writer:
                 for number in range(count)
                 for span, shift, running in zip(self.spans, shifts, sums, strict=True)
             ]
-            powers = tiles.named(code, [te.exp(place - shift) for place, shift, _ in cells])
+            powers = tiles.named(code, [_exp(place - shift) for place, shift, _ in cells])
             for (place, _, running), power in zip(cells, powers, strict=True):
                 code.store(place, power)
                 code.assign(running, running + power)
         for span, running in zip(self.spans, sums, strict=True):
-            code.store(vectorize(total, span), running)
+            code.store(vectorize(total, span), vectorize(self._resumed(total, running), span))
+
+    def _resumed(self, earlier: Expr, chunk: Expr) -> Expr:
+        """Each chunk is summed from zero, so that rounding errors do not grow with the keys."""
+        return multiply_add(earlier, self.decay(self.lane), chunk)
 
     def _mix(self, key: Axis, panel: Expr) -> None:
         feature, lane = self.feature, self.lane
         place = self.mixed(panel, feature, lane)
         term = self.values(key, feature) * self.scores(key, lane)
-        value = Reduce("add", term, place * self.decay(lane), [key])
+        value = self._resumed(place, Reduce("add", term, te.const(0, FLOAT32), [key]))
         for start, count in tiles.balanced_strips(self.code, feature.extent, self.height, "d"):
             self._across(place, value, *({feature: start + number} for number in range(count)))
 
     def _finish(self, query: Expr, panel: Expr, lane: Expr) -> None:
         attention = self.attention
-        known: dict[Expr, Expr] = {attention.largest.target: self.largest(panel, lane)}
-        scale = replace(_epilogue(attention.scale, self.total(panel, lane)), known)
+        known: dict[Expr, Expr] = {
+            _PEAK: self.largest(panel, lane),
+            _TOTAL: self.total(panel, lane),
+        }
+        # If every key was masked out, the softmax took -inf from -inf.
+        scale = replace(attention.scale + (_PEAK - _PEAK), known)
         scale = self.code.let("scale", packed(substitute(scale, {attention.query: query})))
-        known[attention.scale.target] = scale
-        value = _epilogue(attention.result, self.mixed(panel, self.feature, lane) * scale)
-        result = dataclasses.replace(attention.result, value=replace(value, known))
+        known[_MIXED] = self.mixed(panel, self.feature, lane) * scale
+        result = attention.result.with_expressions(lambda expr: replace(expr, known))
         vectors.emit(self.code, steps.at(result, {attention.query: query}), self.machine)

@@ -19,14 +19,10 @@ class Choices:
 
     recorded: Mapping[str, str] = field(default_factory=dict)
     rank: int = 0
-    # Each problem that came up, its plan, and the nodes that it was for.
-    log: list[tuple[str, str, Sequence[str]]] = field(default_factory=list, repr=False)
 
-    def pick(self, problem: str, plans: Sequence[str], nodes: Sequence[str]) -> str:
+    def pick(self, problem: str, plans: Sequence[str]) -> str:
         plan = self.recorded.get(problem, "")
-        plan = plan if plan in plans else plans[min(self.rank, len(plans) - 1)]
-        self.log.append((problem, plan, nodes))
-        return plan
+        return plan if plan in plans else plans[min(self.rank, len(plans) - 1)]
 
     def record(self, target: str) -> str:
         plans = dict(sorted(self.recorded.items()))

@@ -55,8 +55,7 @@ def code_bits(expr: Expr) -> int | None:
 def table(expr: Expr, axes: Sequence[Axis], position: Sequence[Dim] | None = None) -> Load:
     """The read, at `position`, of the expression's values laid out along `axes`."""
     shape = [te.upper(axis.extent) for axis in axes]
-    name = max((load.tensor for load in loads(expr)), key=lambda tensor: tensor.capacity).name
-    weights = Weights(math.prod(shape), expr.dtype, name, lambda: tabulate_in_pieces(expr, axes))
+    weights = Weights(math.prod(shape), expr.dtype, expr, lambda x: tabulate_in_pieces(x, axes))
     return Load(weights, [te.ravel(axes if position is None else position, shape)])
 
 
@@ -85,7 +84,7 @@ def packed(
         if storable and is_worth_a_table(node, order):
             return layout(node) if layout else table(node, [x for x in order if x in node.free])
         if isinstance(node, Load) and isinstance(source := node.tensor, Constant):
-            weights = Weights(source.capacity, source.dtype, source.name, lambda: source.array)
+            weights = Weights(source.capacity, source.dtype, Load(source, ()), _as_it_is)
             position = te.ravel([rewrite(i, visit) for i in node.args], source.shape)
             return Load(whole.setdefault(source, weights), [position])
         if is_op(node, "cast") and node.dtype is INT32 and is_op(widened := node.args[0], "cast"):
@@ -99,6 +98,11 @@ def packed(
     return rewrite(root, visit)
 
 
+def _as_it_is(source: Expr) -> Array:
+    assert isinstance(source, Load) and isinstance(source.tensor, Constant)
+    return source.tensor.array
+
+
 def _sharing_bytes(codes: Weights, position: Expr, distance: int) -> Expr:
     """Read a code of less than a byte as an int32. Those in one byte are `distance` apart."""
     bits, stored = codes.dtype.bits, codes.dtype.wide
@@ -106,14 +110,16 @@ def _sharing_bytes(codes: Weights, position: Expr, distance: int) -> Expr:
     group = fields * distance
     size = -(-codes.capacity // group) * group
 
-    def make() -> Array:
+    def pack(source: Expr) -> Array:
         values = np.zeros(size, np.uint8)
-        values[: codes.capacity] = codes.make().astype(stored.numpy).ravel().view(np.uint8)
+        values[: codes.capacity] = (
+            codes.of(source).make().astype(stored.numpy).ravel().view(np.uint8)
+        )
         starts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
         shifted = (values.reshape(-1, fields, distance) & mask) << starts
         return np.asarray(np.bitwise_or.reduce(shifted, axis=1)).view(stored.numpy)
 
-    weights = Weights(size // fields, stored, codes.name, make)
+    weights = Weights(size // fields, stored, codes.source, pack)
     byte = te.cast(Load(weights, [position // group * distance + position % distance]), INT32)
     start = position // distance % fields * bits
     if codes.dtype.lowest:

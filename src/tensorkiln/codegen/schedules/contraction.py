@@ -1,261 +1,242 @@
-"""The loops of a sum of products in floating point.
+"""The product engine: the loops of a sum of products, in floats or in integers.
 
-A tile of rows by vectors stays in registers for the whole sum. One factor is broadcast from
-wherever it lies. The other is read from panels that are a tile wide: packed at compile time if it
-is constant, and else into scratch memory.
+A tile of rows by vectors stays in registers while the sum runs. One factor is broadcast from its
+rows, and the other is read from panels. Three things describe a kernel:
+
+- The multiply-add instruction, which the operands' storage types and the target decide.
+- How each operand is staged. Rows are read in place, or copied to scratch memory a tile at a time.
+  Panels are packed at compile time, read in place, or copied to scratch memory.
+- What stays in cache: the panels while the rows go by, the rows while the panels go by, or a block
+  of each while totals in scratch memory take the sum a part at a time.
 """
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator, Mapping
 
 from tensorkiln import te
-from tensorkiln.codegen.schedules import tiling
-from tensorkiln.codegen.schedules.access import activations, step
-from tensorkiln.codegen.schedules.constants import code_bits, pack_constants, packed, table
+from tensorkiln.codegen.schedules import instructions, staging, tiling, totals, vectors
+from tensorkiln.codegen.schedules.access import activations
 from tensorkiln.codegen.schedules.machine import Machine
+from tensorkiln.codegen.schedules.operands import Operands, merged_rows, packed_panel
+from tensorkiln.codegen.schedules.panels import codes_in_a_byte, strip_for
 from tensorkiln.codegen.schedules.parallel import in_order, share_of
-from tensorkiln.codegen.schedules.prefetch import epilogue_data, next_panel
+from tensorkiln.codegen.schedules.prefetch import LINE, epilogue_data
 from tensorkiln.codegen.schedules.products import Contraction
+from tensorkiln.codegen.schedules.register_tiles import RegisterTiles
+from tensorkiln.codegen.schedules.tiling import Tile
 from tensorkiln.dtypes import FLOAT32
 from tensorkiln.loops import Builder, steps, tiles
-from tensorkiln.loops.buffers import Scratch, Weights
-from tensorkiln.loops.statements import Nest, Statement, map_expressions
-from tensorkiln.loops.vectorize import Span, vectorize
+from tensorkiln.loops.buffers import Scratch
+from tensorkiln.loops.statements import Nest, Schedule, Statement
+from tensorkiln.loops.vectorize import Span
 from tensorkiln.te import Axis, Dim, Expr, index
-from tensorkiln.te.expr import Apply, Load
+from tensorkiln.te.expr import Load
 from tensorkiln.te.tensor import points
-from tensorkiln.te.traverse import loads, substitute
+from tensorkiln.te.traverse import substitute
 
 # A panel that comes from memory must serve this many tiles to be worth the trip or the copy.
 _FEWEST_PASSES, _FEWEST_PASSES_STAGED = 8, 48
-_FEWEST_STREAMS = 3
-# With more rows, quantized weights are decoded once into scratch memory, not by each tile.
-_MOST_ROWS_DECODING = 4
-# Terms this many elements apart use little of each cache line, and may all want one cache set.
-_FAR_APART, _FEWEST_TERMS_GATHERING, _FEWEST_PANELS_GATHERING = 256, 32, 4
+# A split sum has parts of this many terms, or longer ones if there would be too many.
+_TERMS_IN_A_PART, _MOST_PARTS = 512, 128
+
+Places = list[dict[Axis, Dim]]
 
 
-def candidates(product: Contraction, machine: Machine) -> dict[tiling.Tile, float]:
+def candidates(product: Contraction, machine: Machine) -> dict[Tile, float]:
     """Each possible register tile, with the cycles that it is expected to take."""
-    lines, columns = _merged_extents(product), te.product(x.extent for x in product.columns)
-    depth, target = points(product.sum.axes), machine.target
-    weights = depth * te.upper(columns) * FLOAT32.size
-
-    def cycles(tile: tiling.Tile) -> float:
-        compute = tiling.cycles(tile, lines, columns, depth, target)
-        return points(product.batch) * tiling.with_traffic(compute, weights, 1, target)
-
-    options = list(tiling.candidates(lines, columns, target))
-    # Codes that share a byte go to neighbouring vectors of a tile.
-    sharing = max(8 // (code_bits(product.panel) or 8), 1)
-    fitting = [tile for tile in options if tile.vectors % sharing == 0]
-    return {tile: cycles(tile) for tile in fitting or options}
-
-
-def emit(code: Builder, products: Mapping[Contraction, tiling.Tile], machine: Machine) -> str:
-    """Several products must share their rows. They then count as one with all their columns."""
-    first, *others = (_prepare(code, *item, machine) for item in products.items())
-    with code.nested(next(iter(products)).batch, parallel=True):
-        if (first.is_resident or first.gathers_rows) and not others:
-            first.write_by_rows()
-        else:
-            with code.over(Axis("block", first.blocks), parallel=True) as block:
-                for each in (first, *others):
-                    each.write_by_panels(block, first.blocks)
-    return f"contraction {first.tile.rows}x{first.width}"
-
-
-def product_tile(
-    code: Builder,
-    product: Contraction,
-    places: Sequence[Mapping[Axis, Dim]],
-    spans: Sequence[Span],
-    machine: Machine,
-    beside: Sequence[Statement] = (),
-) -> None:
-    """One register tile. Where the target multiplies by a lane, one load serves several steps."""
-    lanes, last, source = machine.lanes, product.sum.axes[-1], product.broadcast
-    if not (
-        machine.target.multiplies_by_lane
-        and isinstance(source, Load)
-        and index.stride(source.args[0], last) == 1
-        and index.exact_quotient(last.extent, lanes) not in (None, 0)
-    ):
-        tiles.register_tile(code, product.nest, places, spans, beside=beside)
-        return
-    nest, _, inner = steps.split(product.nest, last, lanes)
-    split = Contraction(nest)
-    vector = vectorize(split.broadcast, Span(inner, 0, lanes, lanes))
-    by_lane = split.with_factors(Apply("lane", (vector, inner), FLOAT32), split.panel)
-    hints = map_expressions(beside, lambda x: substitute(x, {last: split.sum.axes[-2] * lanes}))
-    tiles.register_tile(code, by_lane.nest, places, spans, lanes, hints)
-
-
-def _prepare(
-    code: Builder, contraction: Contraction, tile: tiling.Tile, machine: Machine
-) -> _Loops:
-    nest, column = steps.fuse(contraction.nest, contraction.columns, "n")
-    product = Contraction(nest)
-    depth = points(product.sum.axes)
-    width = tile.vectors * machine.lanes
-    staged = None
-    is_coded = product.has_constant_panel and code_bits(product.panel) is not None
-    if product.has_constant_panel:
-        # One core draws more from memory through several streams than through one.
-        large = depth * points([column]) * FLOAT32.size > machine.target.level2_bytes
-        streams = large and points(product.rows) <= tile.rows and tile.vectors >= _FEWEST_STREAMS
-        across = machine.lanes if streams and not is_coded else width
-        panels = _packed_panels(product, column, across, machine.lanes)
-        product = product.with_factors(product.broadcast, panels)
-    if is_coded:
-        is_staged = points(product.rows) > _MOST_ROWS_DECODING
-    else:
-        is_staged = not contraction.has_constant_panel and _needs_staging(product, column, tile)
-    if is_staged:
-        staged = product
-        scratch = Scratch(depth * width, FLOAT32, "panel")
-        position = te.ravel(product.sum.axes, [axis.extent for axis in product.sum.axes])
-        read = Load(scratch, [position * width + column % width])
-        product = product.with_factors(product.broadcast, read)
-    batch = contraction.batch
-    nest = steps.coalesce(pack_constants(product.nest, column), keep=[*batch, column])
-    rows = [axis for axis in nest.axes if axis is not column and axis not in batch]
-    nest, line, row = tile.fuse_rows(nest, rows)
-    return _Loops(code, Contraction(nest), line, row, column, tile, staged, machine)
-
-
-def _merged_extents(product: Contraction) -> list[Dim]:
-    """The extents of the rows, once those that lie in one line in memory count as one."""
+    instruction, target = instructions.select(product, machine.target), machine.target
     keep = [*product.batch, *product.columns]
-    merged = steps.coalesce(pack_constants(product.nest), keep=[*keep, *product.sum.axes])
-    return [axis.extent for axis in merged.axes if axis not in keep]
+    merged = merged_rows(product.nest, [*keep, *product.terms])
+    lines = tuple(points([axis]) for axis in merged.axes if axis not in keep)
+    columns, depth = points(product.columns), points(product.terms)
+    costs = tiling.costs(tiling.Problem(lines, columns, depth, instruction, target))
+    weights, sharing = depth * columns * instruction.weight.size, codes_in_a_byte(product.panel)
+    fitting = [tile for tile in costs if tile.vectors % sharing == 0]
+    return {
+        tile: points(product.batch) * tiling.with_traffic(costs[tile], weights, 1, target)
+        for tile in fitting or costs
+    }
 
 
-def _packed_panels(product: Contraction, column: Axis, width: int, lanes: int) -> Expr:
-    count = te.upper(column.extent)
-    panel, lane = Axis("panel", -(-count // width)), Axis("lane", width)
-    position = panel * width + lane
-
-    def layout(part: Expr) -> Load:
-        batch = [axis for axis in product.batch if axis in part.free]
-        inner = [axis for axis in product.sum.axes if axis in part.free]
-        if column not in part.free:
-            return table(part, [*batch, *inner])
-        value = substitute(part, {column: te.minimum(position, count - 1)})
-        read_at = [*batch, column // width, *inner, column % width]
-        return table(value, [*batch, panel, *inner, lane], read_at)
-
-    return packed(product.panel, [*product.batch, column, *product.sum.axes], layout, lanes)
-
-
-def _needs_staging(product: Contraction, column: Axis, tile: tiling.Tile) -> bool:
-    """A copy pays unless the factor lies in line and is in cache already or is read only once."""
-    panel = product.panel
-    if not isinstance(panel, Load) or not activations(panel):
-        return True
-    few_passes = points(product.rows) <= 2 * tile.rows
-    near = few_passes or isinstance(panel.tensor, Scratch | Weights)
-    return not near or index.stride(panel.args[0], column) != 1
+def emit(code: Builder, products: Mapping[Contraction, Tile], machine: Machine) -> Schedule:
+    """Several products must share their rows. They then count as one with all their columns."""
+    (product, tile), *others = products.items()
+    with code.nested(product.batch, parallel=True):
+        if others:
+            loops = [_Loops(code, *item, machine) for item in products.items()]
+            with code.over(Axis("block", loops[0].row_blocks), parallel=True) as block:
+                for each in loops:
+                    each.write_by_panels(block, loops[0].row_blocks)
+        elif _outgrows_cache(product, tile, machine):
+            _write_in_parts(code, product, tile, machine)
+        else:
+            _Loops(code, product, tile, machine).write()
+    width = tile.vectors * instructions.select(product, machine.target).lanes
+    choices = tuple((str(each), str(plan)) for each, plan in products.items())
+    kind = "integer" if product.is_integer else "contraction"
+    return Schedule(kind, f"{tile.rows}x{width}", choices)
 
 
-@dataclass
+def _row_elements(product: Contraction) -> int:
+    """The windows of a convolution overlap, so its rows take less room than they would apart."""
+    sources = [load.tensor.capacity for load in activations(product.broadcast)]
+    return min([points([*product.rows, *product.terms]), *sources])
+
+
+def can_share_rows(product: Contraction, tile: Tile, machine: Machine) -> bool:
+    """Products that share their rows read them whole and in place."""
+    is_scattered = staging.is_scattered(product.broadcast, product.terms)
+    return not is_scattered and not _outgrows_cache(product, tile, machine)
+
+
+def _outgrows_cache(product: Contraction, tile: Tile, machine: Machine) -> bool:
+    """Whether the sum is so long that one panel and a few tiles of rows do not fit together."""
+    rows, terms = points(product.rows), points(product.terms)
+    if product.is_integer or product.blocks or machine.frugal or rows <= 2 * tile.rows:
+        return False
+    block = min(_row_elements(product), _FEWEST_PASSES * tile.rows * terms)
+    needed = (block + terms * tile.vectors * machine.lanes) * FLOAT32.size
+    return needed > machine.target.level2_bytes and terms > 2 * _TERMS_IN_A_PART
+
+
+def _write_in_parts(code: Builder, given: Contraction, tile: Tile, machine: Machine) -> None:
+    """For a block of rows and columns, add one part of the sum after another to the totals."""
+    nest, column = steps.fuse(given.nest, given.columns, "n")
+    product, keep = Contraction(nest), [*given.batch, column]
+    if product.has_constant_panel:
+        product = product.with_factors(product.broadcast, packed_panel(product, machine))
+    nest = merged_rows(product.nest, keep, column)
+    nest, row = steps.fuse(nest, [axis for axis in nest.axes if axis not in keep], "m")
+    axes = nest.reductions[0].axes
+    parts = steps.Runs.of(axes, max(_TERMS_IN_A_PART, points(axes) // _MOST_PARTS))
+    # One more line keeps the rows of a tile from sharing a cache set.
+    pitch = points(parts.inner) + LINE
+    height, across = _block_sizes(points([row]), points([column]), pitch, tile, machine)
+    with (
+        code.over(Axis("rows", te.ceildiv(row.extent, height)), parallel=True) as down,
+        code.over(Axis("columns", te.ceildiv(column.extent, across)), parallel=True) as along,
+        in_order(code),
+    ):
+        m = Axis("m", te.clamp(row.extent - down * height, 0, height))
+        n = Axis("n", te.clamp(column.extent - along * across, 0, across))
+        block = Contraction(steps.at(nest, {row: down * height + m, column: along * across + n}))
+        source, panel = (substitute(x, parts.positions) for x in block.sum.body.args)
+        term = te.ravel(parts.inner, [te.upper(axis.extent) for axis in parts.inner])
+        copy = Load(Scratch(height * pitch, FLOAT32, "rows"), [m * pitch + term])
+        with totals.accumulating(code, block, [m], n, machine) as total, code.nested(parts.outer):
+            vectors.emit(code, Nest((m, *parts.inner), copy, source), machine)
+            part = Nest((m, n), total, total + te.sum(copy * panel, parts.inner))
+            _Loops(code, Contraction(part), tile, machine).write()
+
+
+def _block_sizes(
+    rows: int, columns: int, pitch: int, tile: Tile, machine: Machine
+) -> tuple[int, int]:
+    """As many rows as stay in cache, and as many columns as keep the totals near it."""
+    cache, threads = machine.target.level2_bytes // FLOAT32.size, machine.threads
+    down = -(-rows // max(cache // 2 // pitch, tile.rows))
+    height = -(-rows // down)
+    along = -(-columns * height // (2 * cache))
+    along *= threads // math.gcd(down * along, threads)
+    whole = math.lcm(tile.vectors * machine.lanes, machine.target.strip)
+    return height, -(-columns // (along * whole)) * whole
+
+
 class _Loops:
-    code: Builder
-    product: Contraction
-    line: Axis
-    row: Axis
-    column: Axis
-    tile: tiling.Tile
-    # The contraction as it was before its panel was moved to scratch memory.
-    staged: Contraction | None
-    machine: Machine
+    def __init__(self, code: Builder, product: Contraction, tile: Tile, machine: Machine) -> None:
+        self._code, self._tile, self._machine = code, tile, machine
+        self._operands = operands = Operands(product, tile, machine)
+        instruction, stepped = operands.instruction, operands.stepped
+        self._line, self._row, self._column = operands.line, operands.row, operands.column
+        self._rows = points([self._line, self._row])
+        self._row_bytes = _row_elements(product) * instruction.operand.size
+        self._panel_bytes = points([*product.terms, self._column]) * instruction.weight.size
+        # With no loop left in the sum or over panels, gcc would hoist more constants than fit.
+        is_short = points(operands.nest.reductions[0].axes) <= instruction.unroll
+        if instruction.by_lane and is_short and points([self._column]) <= operands.width:
+            instruction = dataclasses.replace(instruction, unroll=1)
+        halves = points([stepped.half]) if stepped else 1
+        self._tiles = RegisterTiles.of(operands.nest, instruction, halves)
 
-    @property
-    def width(self) -> int:
-        return self.tile.vectors * self.machine.lanes
-
-    @property
-    def _rows(self) -> int:
-        return points([self.line, self.row])
-
-    @property
-    def _rows_of_this_call(self) -> Dim:
-        return te.product([self.line.extent, self.row.extent])
-
-    @property
-    def is_resident(self) -> bool:
-        """Whether all panels stay in cache while the rows go by."""
-        size = points([*self.product.sum.axes, self.column]) * FLOAT32.size
-        small = size <= self.machine.target.level2_bytes // 8
-        return small and self.staged is None and self._rows > self.tile.rows
-
-    @property
-    def gathers_rows(self) -> bool:
-        """Whether the terms of a row lie so far apart that they are worth copying side by side."""
-        source, axes = self.product.broadcast, self.product.sum.axes
-        if not isinstance(source, Load) or self.staged is not None or self.machine.target.is_bare:
-            return False
-        far = all(step(source, axis) >= _FAR_APART for axis in axes)
-        near = points([*axes, self.column]) * FLOAT32.size <= 8 * self.machine.target.level2_bytes
-        reused = points([self.column]) >= _FEWEST_PANELS_GATHERING * self.width
-        return far and near and reused and points(axes) >= _FEWEST_TERMS_GATHERING
-
-    @property
-    def blocks(self) -> Dim:
-        """Into how many parts the rows must go for each to stay in cache while the panels go by."""
-        sources = [load.tensor.capacity for load in activations(self.product.broadcast)]
-        footprint = min([self._rows * points(self.product.sum.axes), *sources]) * FLOAT32.size
-        wanted = -(-footprint // (self.machine.target.level2_bytes // 2))
-        passes = _FEWEST_PASSES if self.staged is None else _FEWEST_PASSES_STAGED
-        most = max(min(wanted, self._rows // (passes * self.tile.rows)), 1)
-        # Each block reads all the panels, so a call with fewer rows takes fewer blocks.
-        needed = te.ceildiv(self._rows_of_this_call * most, max(self._rows, 1))
-        return te.as_dim(index.maximum(needed, min(most, self.machine.threads)))
-
-    def write_by_rows(self) -> None:
-        for places, _ in self._row_tiles(0, 1):
-            if self.gathers_rows:
-                with in_order(self.code):
-                    self._gathered(places)._across_panels(places)
-            else:
-                self._across_panels(places)
-
-    def _across_panels(self, places: list[dict[Axis, Dim]]) -> None:
-        for spans in self._panels():
-            self._tile(places, spans)
-
-    def _gathered(self, places: list[dict[Axis, Dim]]) -> _Loops:
-        """Copy the rows of one tile to scratch memory, and give the loops that read them there."""
-        product, axes, first = self.product, self.product.sum.axes, places[0][self.row]
-        scratch = Scratch(points(axes) * len(places), FLOAT32, "rows")
-        term = te.ravel(axes, [axis.extent for axis in axes])
-        place = Load(scratch, [term * len(places) + self.row - first])
-        with self.code.nested(axes):
-            tiles.register_tile(self.code, Nest((), place, product.broadcast), places)
-        return dataclasses.replace(self, product=product.with_factors(place, product.panel))
+    def write(self) -> None:
+        code, operands = self._code, self._operands
+        is_small = self._panel_bytes <= self._machine.target.level2_bytes // 8
+        is_resident = is_small and not operands.staged_panels and self._rows > self._tile.rows
+        if not operands.staged_rows and not is_resident:
+            with code.over(Axis("block", self.row_blocks), parallel=True) as block:
+                self.write_by_panels(block, self.row_blocks)
+        elif not operands.staged_panels:
+            self._write_by_rows()
+        else:
+            with in_order(code):
+                for spans in self._panels():
+                    self._stage(spans)
+                self._write_by_rows()
 
     def write_by_panels(self, block: Expr, blocks: Dim) -> None:
-        passes = te.ceildiv(self._rows_of_this_call // blocks, self.tile.rows)
+        passes = te.ceildiv(self._rows_of_this_call // blocks, self._tile.rows)
         for spans in self._panels():
             self._stage(spans)
             for places, number in self._row_tiles(block, blocks):
-                self._tile(places, spans, self._prefetches(spans, number, passes))
+                self._write_tile(places, spans, self._prefetches(spans[0], number, passes))
 
-    def _panels(self) -> Iterator[list[Span]]:
-        return tiles.vector_strips(self.code, self.column, self.machine.lanes, self.tile.vectors)
+    def _write_by_rows(self) -> None:
+        blocks = self._column_blocks
+        with self._code.over(Axis("block", blocks), parallel=True) as block:
+            for places, _ in self._row_tiles(0, 1):
+                if self._operands.staged_rows:
+                    self._operands.staged_rows.write(self._code, places, self._machine)
+                for spans in self._panels(block, blocks):
+                    self._write_tile(places, spans, [])
 
-    def _row_tiles(self, block: Dim, blocks: Dim) -> Iterator[tuple[list[dict[Axis, Dim]], Dim]]:
+    @property
+    def _rows_of_this_call(self) -> Dim:
+        return te.product([self._line.extent, self._row.extent])
+
+    @property
+    def row_blocks(self) -> Dim:
+        """Into how many parts the rows must go for each to stay in cache while the panels go by."""
+        wanted = -(-self._row_bytes // (self._machine.target.level2_bytes // 2))
+        passes = _FEWEST_PASSES_STAGED if self._operands.staged_panels else _FEWEST_PASSES
+        most = max(min(wanted, self._rows // (passes * self._tile.rows)), 1)
+        # Each block reads all the panels, so a call with fewer rows takes fewer blocks.
+        needed = te.ceildiv(self._rows_of_this_call * most, max(self._rows, 1))
+        return te.as_dim(index.maximum(needed, min(most, self._machine.threads)))
+
+    @property
+    def _column_blocks(self) -> int:
+        """Into how many parts the columns go, for each to stay in cache while the rows go by."""
+        panels = te.lower(self._column.extent) // self._operands.width
+        passes, cache = -(-self._rows // self._tile.rows), self._machine.target.level2_bytes
+        for_cache = -(-self._panel_bytes // (cache // 2)) if passes > 1 else 1
+        threads = self._machine.threads if passes < 4 * self._machine.threads else 1
+        return max(min(-(-for_cache // threads) * threads, panels), 1)
+
+    def _panels(self, block: Dim = 0, blocks: int = 1) -> Iterator[list[Span]]:
+        code, column, width = self._code, self._column, self._operands.width
+        lanes = self._operands.instruction.lanes
+        if blocks == 1:
+            yield from tiles.vector_strips(code, column, lanes, self._tile.vectors)
+            return
+        first, count = share_of(column.extent // width, block, blocks)
+        with code.over(Axis("n", count)) as number:
+            yield tiles.spans(column, (first + number) * width, width, lanes)
+        with code.if_(te.equal(block, blocks - 1)):
+            yield from tiles.last_strips(code, column, lanes, self._tile.vectors)
+
+    def _row_tiles(self, block: Dim, blocks: Dim) -> Iterator[tuple[Places, Dim]]:
         """The rows of each tile of a block, and about which of its tiles that is."""
-        code, height, extent = self.code, self.tile.rows, self.row.extent
+        code, height, extent = self._code, self._tile.rows, self._row.extent
 
-        def places(line: Dim, start: Dim, count: int) -> list[dict[Axis, Dim]]:
-            return [{self.line: line, self.row: start + number} for number in range(count)]
+        def places(line: Dim, start: Dim, count: int) -> Places:
+            slot = self._operands.slot
+            return [{self._line: line, self._row: start + n, slot: n} for n in range(count)]
 
-        if blocks == 1 or self.line.extent != 1:
-            first, lines = share_of(self.line.extent, block, blocks)
+        if blocks == 1 or self._line.extent != 1:
+            first, lines = share_of(self._line.extent, block, blocks)
             with code.over(Axis("y", lines), parallel=True) as line:
                 for start, count in tiles.balanced_strips(code, extent, height, "m", parallel=True):
                     number = line * te.ceildiv(extent, height) + te.ceildiv(start, height)
@@ -269,32 +250,19 @@ class _Loops:
             for start, count in tiles.balanced_strips(code, left, height, "m", parallel=True):
                 yield places(0, extent - left + start, count), whole
 
-    def _tile(
-        self, places: list[dict[Axis, Dim]], spans: list[Span], beside: Sequence[Statement] = ()
-    ) -> None:
-        self.code.add(*epilogue_data(self.product.nest, places, spans, self.machine))
-        product_tile(self.code, self.product, places, spans, self.machine, beside)
-
     def _stage(self, spans: list[Span]) -> None:
-        if self.staged is None:
-            return
-        axes = self.staged.sum.axes
-        source = packed(self.staged.panel)
-        (scratch,) = loads(self.product.panel)
-        lane, lanes = Axis("lane", self.width), self.machine.lanes
-        position = te.ravel(axes, [axis.extent for axis in axes])
-        place = Load(scratch.tensor, [position * self.width + lane])
-        with self.code.nested(axes):
-            for span in spans:
-                slot = Span(lane, span.start % self.width, lanes, lanes)
-                self.code.store(vectorize(place, slot), vectorize(source, span))
+        if staged := self._operands.staged_panels:
+            staged.panels.stage(self._code, staged.place, spans)
 
-    def _prefetches(self, spans: list[Span], number: Dim, passes: Dim) -> list[Statement]:
-        panel = self.product.panel
-        if not self.machine.target.prefetches or not isinstance(panel, Load):
+    def _write_tile(self, places: Places, spans: list[Span], beside: list[Statement]) -> None:
+        self._code.add(*epilogue_data(self._tiles.nest, places, spans, self._machine))
+        self._tiles.write(self._code, places, spans, beside)
+
+    def _prefetches(self, first: Span, number: Dim, passes: Dim) -> list[Statement]:
+        weight, target = self._tiles.weight, self._machine.target
+        if weight is None or not target.core.prefetches:
             return []
-        in_one_stream = index.stride(panel.args[0], self.product.sum.axes[-1]) == self.width
-        if not isinstance(panel.tensor, Weights) or not in_one_stream:
-            return []
-        here, axes = spans[0].at(panel, 0), self.product.sum.axes
-        return next_panel(here, axes, self.width, number, passes)
+        strip = strip_for(weight, points([self._column]), self._operands.instruction, target)
+        starts = [substitute(weight.args[0], {self._column: n}) for n in (0, strip)]
+        strips = -(-self._operands.width // strip)
+        return self._tiles.prefetches(first, strips, starts[1] - starts[0], number, passes)

@@ -14,7 +14,7 @@ from tensorkiln.codegen.schedules.products import Contraction, best_contraction
 from tensorkiln.codegen.schedules.single import choose, emit_nest, is_cheap_to_repeat
 from tensorkiln.codegen.schedules.tiling import Tile
 from tensorkiln.loops import Builder
-from tensorkiln.loops.statements import Nest, tensors_read, tensors_written
+from tensorkiln.loops.statements import Nest, Schedule, tensors_read, tensors_written
 from tensorkiln.te import Tensor
 from tensorkiln.te.tensor import points
 
@@ -25,16 +25,24 @@ _FEWEST_PIXELS_IN_A_BAND = 18
 Private = Callable[[Sequence[Nest]], Collection[Tensor]]
 
 
+# Puts the loops of some nests into a builder.
+Writer = Callable[[Builder], Schedule]
+# How many of the given nests a schedule takes, and their writer.
+Found = tuple[int, Writer] | None
+Recognizer = Callable[[Sequence[Nest], Private, Machine], Found]
+
+
 @dataclass(frozen=True)
 class Group:
-    """`write` puts the loops into a builder, and returns the name of the schedule."""
+    """Nests that `recognizer` takes as a whole. Only they use the buffers in `private`."""
 
     nests: Sequence[Nest]
-    write: Callable[[Builder], str]
+    recognizer: Recognizer
+    private: Collection[Tensor] = ()
 
 
-def alone(nest: Nest, machine: Machine) -> Group:
-    return Group([nest], lambda code: emit_nest(code, nest, machine))
+def alone(nest: Nest) -> Group:
+    return Group([nest], _single)
 
 
 def leading_group(nests: Sequence[Nest], private: Private, machine: Machine) -> Group | None:
@@ -42,64 +50,72 @@ def leading_group(nests: Sequence[Nest], private: Private, machine: Machine) -> 
     nests = list(itertools.takewhile(lambda nest: nest.schedule is None, nests))
     if machine.plain or not nests:
         return None
-    kinds = (_borders, _gathered, _attention, _siblings, _rows, _bands)
-    groups = (each(nests, private, machine) for each in kinds)
-    return next(filter(None, groups), None)
+    for recognizer in (_borders, _gathered, _attention, _siblings, _rows, _bands):
+        if found := recognizer(nests, private, machine):
+            run = nests[: found[0]]
+            return Group(run, recognizer, private(run))
+    return None
 
 
-def _borders(nests: Sequence[Nest], private: Private, machine: Machine) -> Group | None:
+def _single(nests: Sequence[Nest], private: Private, machine: Machine) -> Found:
+    return 1, lambda code: emit_nest(code, nests[0], machine)
+
+
+def _borders(nests: Sequence[Nest], private: Private, machine: Machine) -> Found:
     def fills(nest: Nest) -> bool:
         return not nest.value.reads_memory and nest.target.tensor is nests[0].target.tensor
 
     run = list(itertools.takewhile(fills, nests))
 
-    def write(code: Builder) -> str:
+    def write(code: Builder) -> Schedule:
         for nest in run:
             vectors.emit(code, nest, machine)
-        return "fill"
+        return Schedule("fill")
 
-    return Group(run, write) if run else None
+    return (len(run), write) if run else None
 
 
-def _gathered(nests: Sequence[Nest], private: Private, machine: Machine) -> Group | None:
+def _gathered(nests: Sequence[Nest], private: Private, machine: Machine) -> Found:
     if (found := gathered.recognize(nests[0])) is None:
         return None
-    return Group(nests[:1], lambda code: gathered.emit(code, found, machine))
+    return 1, lambda code: gathered.emit(code, found, machine)
 
 
-def _attention(nests: Sequence[Nest], private: Private, machine: Machine) -> Group | None:
-    found = attention.recognize(nests, machine)
-    if found is None:
+def _attention(nests: Sequence[Nest], private: Private, machine: Machine) -> Found:
+    run = nests[: attention.chain_length(nests) or 0]
+    if not run or not all(nest.target.tensor in private(run) for nest in run[:-1]):
         return None
-    run = nests[: found.length]
-    if not all(nest.target.tensor in private(run) for nest in run[:-1]):
+    if (found := attention.recognize(run, machine)) is None:
         return None
-    return Group(run, lambda code: attention.emit(code, found, machine))
+    return len(run), lambda code: attention.emit(code, found, machine)
 
 
-def _siblings(nests: Sequence[Nest], private: Private, machine: Machine) -> Group | None:
+def _siblings(nests: Sequence[Nest], private: Private, machine: Machine) -> Found:
     """Products of one matrix with several constants, such as attention's Q, K and V."""
-    products: dict[Contraction, Tile] = {}
+    siblings: list[Contraction] = []
     signatures = set()
-    for nest in nests:
+    for count, nest in enumerate(nests, 1):
         product = best_contraction(vectors.in_memory_order(nest), machine)
         if product is None or product.is_integer or product.batch or not product.has_constant_panel:
             break
         sources = frozenset(load.tensor for load in activations(product.broadcast))
-        signatures.add((sources, points(product.rows), points(product.sum.axes)))
-        written = tensors_written(nests[: len(products) + 1])
-        read = tensors_read(nests[: len(products) + 1])
-        if len(signatures) > 1 or not set(written).isdisjoint(read):
+        signatures.add((sources, points(product.rows), points(product.terms)))
+        is_chained = not set(tensors_written(nests[:count])).isdisjoint(tensors_read(nests[:count]))
+        if len(signatures) > 1 or is_chained:
             break
-        if not isinstance(tile := choose(product, machine), Tile):
+        siblings.append(product)
+    products: dict[Contraction, Tile] = {}
+    for product in siblings if len(siblings) > 1 else ():
+        tile = choose(product, machine)
+        if not isinstance(tile, Tile) or not contraction.can_share_rows(product, tile, machine):
             break
         products[product] = tile
     if len(products) < 2:
         return None
-    return Group(nests[: len(products)], lambda code: contraction.emit(code, products, machine))
+    return len(products), lambda code: contraction.emit(code, products, machine)
 
 
-def _rows(nests: Sequence[Nest], private: Private, machine: Machine) -> Group | None:
+def _rows(nests: Sequence[Nest], private: Private, machine: Machine) -> Found:
     """A reduction along memory, and the stages after it that stay within its rows."""
     first = nests[0]
     if len(first.reductions) != 1 or points(first.reductions[0].axes) < 2 * machine.lanes:
@@ -116,7 +132,7 @@ def _rows(nests: Sequence[Nest], private: Private, machine: Machine) -> Group | 
     return _by_rows(nests, best, private, machine, "rows")
 
 
-def _bands(nests: Sequence[Nest], private: Private, machine: Machine) -> Group | None:
+def _bands(nests: Sequence[Nest], private: Private, machine: Machine) -> Found:
     """A layer and the next, a band of rows at a time, if what is between would leave the cache.
 
     This joins a depthwise layer to its pointwise one, and a convolution to its pool.
@@ -141,13 +157,8 @@ def _bands(nests: Sequence[Nest], private: Private, machine: Machine) -> Group |
 
 def _by_rows(
     nests: Sequence[Nest], found: rows.Rows | None, private: Private, machine: Machine, name: str
-) -> Group | None:
+) -> Found:
     if found is None:
         return None
     run = nests[: len(found.stages)]
-
-    def write(code: Builder) -> str:
-        rows.emit(code, found, private(run), machine)
-        return name
-
-    return Group(run, write)
+    return len(run), lambda code: rows.emit(code, found, private(run), machine, name)

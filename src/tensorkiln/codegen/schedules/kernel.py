@@ -2,38 +2,88 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from tensorkiln.codegen.schedules import parallel
 from tensorkiln.codegen.schedules.access import operations
 from tensorkiln.codegen.schedules.constants import packed
-from tensorkiln.codegen.schedules.groups import Group
+from tensorkiln.codegen.schedules.groups import Group, Writer
 from tensorkiln.codegen.schedules.machine import Machine
 from tensorkiln.codegen.schedules.products import as_contraction
-from tensorkiln.codegen.schedules.unrolling import unroll_tiles
+from tensorkiln.codegen.schedules.reuse import Kernels
 from tensorkiln.loops import Builder, tiles
-from tensorkiln.loops.sharing import hoist_indices
-from tensorkiln.loops.statements import Kernel, map_expressions
+from tensorkiln.loops.sharing import hoist_indices, without_dead_code
+from tensorkiln.loops.statements import (
+    Assign,
+    Block,
+    Call,
+    For,
+    Kernel,
+    Nest,
+    Statement,
+    map_expressions,
+    tensors_used,
+)
+from tensorkiln.te import upper
+from tensorkiln.te.expr import Var
 from tensorkiln.te.tensor import points
 
 _WORTH_A_MODE_SWITCH = 4096
+_FEWEST_STEPS, _FEWEST_SUMS, _MOST_UPDATES = 16, 6, 32
 
 
-def schedule(group: Group, machine: Machine) -> Kernel:
-    code = Builder()
-    name = group.write(code)
+def schedule(group: Group, machine: Machine, known: Kernels) -> Call:
+    """The call of a kernel for the group, which is a new one only if none of `known` serves."""
+
+    def new(nests: list[Nest]) -> Kernel:
+        found = group.recognizer(nests, lambda _: group.private, machine)
+        assert found is not None and found[0] == len(nests)
+        return _finished(nests, found[1], machine)
+
+    private = tuple(tensor in group.private for tensor in tensors_used(group.nests))
+    kernel, buffers = known.get(group.nests, (group.recognizer, private), new)
     nodes = dict.fromkeys(node for nest in group.nests for node in nest.nodes)
-    work = sum(map(operations, group.nests))
-    products = map(as_contraction, group.nests)
+    return Call(kernel, buffers, tuple(nodes), group.nests[0].strips)
+
+
+def _finished(nests: list[Nest], write: Writer, machine: Machine) -> Kernel:
+    code = Builder()
+    written = write(code)
+    work = sum(map(operations, nests))
+    products = map(as_contraction, nests)
     heavy = work >= _WORTH_A_MODE_SWITCH and any(x and not x.is_integer for x in products)
-    exposed = any(nest.exposure for nest in group.nests)
-    flush = heavy and machine.lanes > 1 and not machine.exact and not exposed
-    kernel = Kernel(
-        code.block, name, tuple(nodes), work, flushes_denormals=flush, strips=group.nests[0].strips
+    may_flush = machine.lanes > 1 and not machine.exact and not any(x.exposure for x in nests)
+    kernel = Kernel(code.block, written, operations=work, flushes_denormals=heavy and may_flush)
+    kernel = parallel.divide(kernel, machine.threads, sum(points(x.axes) for x in nests))
+    unroll = machine.target.core.unroll
+    return kernel.with_blocks(
+        lambda body: _unroll_tiles(hoist_indices(without_dead_code(body)), unroll)
     )
-    kernel = parallel.divide(kernel, machine.threads, sum(points(x.axes) for x in group.nests))
-    kernel = kernel.with_blocks(hoist_indices)
-    return kernel.with_blocks(unroll_tiles) if machine.target.shares_cores else kernel
 
 
-def plain(kernel: Kernel) -> Kernel:
+def _unroll_tiles(block: Block, count: int) -> Block:
+    """Steps that are written out in the C make gcc spill sums. Those that it unrolls do not."""
+
+    def marked(statement: Statement) -> Statement:
+        if isinstance(statement, For) and _is_tile(statement):
+            return dataclasses.replace(statement, unroll=count)
+        return statement.with_blocks(lambda inner: _unroll_tiles(inner, count))
+
+    return tuple(map(marked, block)) if count > 1 else block
+
+
+def _is_tile(loop: For) -> bool:
+    extent = loop.axis.extent
+    # Under UBSan, gcc warns of a hint on a loop whose condition has arithmetic.
+    if not isinstance(extent, int | Var) or upper(extent) < _FEWEST_STEPS:
+        return False
+    sums = (each.variable for each in loop.body if isinstance(each, Assign))
+    updates = sum(each.lanes > 1 and each.dtype.is_float for each in sums)
+    return _FEWEST_SUMS <= updates <= _MOST_UPDATES and not any(each.blocks for each in loop.body)
+
+
+def plain(kernel: Kernel) -> Call:
     """Loops just as they were written. Any kernel is right under this schedule."""
-    return kernel.with_blocks(lambda body: tiles.expand_block(map_expressions(body, packed)))
+    body = tiles.expand_block(map_expressions(kernel.body, packed))
+    kernel = dataclasses.replace(kernel, body=without_dead_code(body))
+    return Call(kernel, {buffer: buffer for buffer in kernel.buffers}, kernel.nodes)

@@ -10,39 +10,44 @@ from tensorkiln.dtypes import FLOAT32
 from tensorkiln.loops.buffers import ALIGNMENT
 from tensorkiln.loops.statements import Nest, Prefetch, Statement
 from tensorkiln.loops.vectorize import Span
-from tensorkiln.te import Axis, Dim, Expr, index
-from tensorkiln.te.tensor import points
+from tensorkiln.te import Axis, Dim, index
+from tensorkiln.te.expr import Load
 from tensorkiln.te.traverse import loads, substitute, unguarded
 
 LINE = ALIGNMENT // FLOAT32.size
-_LEAST_DISTANCE = 32 * LINE
 
 
 def next_panel(
-    here: Expr, axes: Sequence[Axis], width: int, number: Dim, passes: Dim
+    here: Load, axes: Sequence[Axis], strips: int, pitch: Dim, number: Dim, passes: Dim
 ) -> list[Statement]:
     """The hints for one step of pass `number` over a panel, which is being read at `here`.
 
-    Each pass fetches its share of the next panel, so that memory is busy all the time.
+    The panel is so many `strips` that lie `pitch` apart, and the next one follows it. Each pass
+    fetches its share of that, so that memory is busy all the time.
     """
-    if te.lower(passes) > 2 * width:
+    line, start = ALIGNMENT // here.dtype.size, substitute(here, dict.fromkeys(axes, 0))
+    per_step = index.stride(here.args[0], axes[-1])
+    # A single pass reads several streams straight through, which the processor fetches itself.
+    if not isinstance(per_step, int) or passes == 1 or te.lower(passes) > 2 * strips * per_step:
         return []
-    size, start = points(axes) * width, substitute(here, dict.fromkeys(axes, 0))
-    share, extents = te.ceildiv(width, index.maximum(passes, 1)), [axis.extent for axis in axes]
+    at_once = -(-strips // passes) if isinstance(passes, int) else 1
+    share = te.ceildiv(per_step, index.maximum(passes * at_once // strips, 1))
     if not isinstance(share, int):
         # The number of hints is fixed, and one to a step serves all but the fewest passes.
-        share = index.minimum(share, LINE)
-    progress = (number * te.product(extents) + te.ravel(axes, extents)) * share
-    distance = _LEAST_DISTANCE if passes == 1 else max(size, _LEAST_DISTANCE)
-    lines = range(0, te.upper(share), LINE)
-    return [Prefetch(start, progress + distance + line) for line in lines]
+        share = index.minimum(share, line)
+    extents, hints = [axis.extent for axis in axes], list[Statement]()
+    for task in (number * at_once + n for n in range(at_once)):
+        progress = (task // strips * te.product(extents) + te.ravel(axes, extents)) * share
+        ahead = (strips + task % strips) * pitch + progress
+        hints += [Prefetch(start, ahead + offset) for offset in range(0, te.upper(share), line)]
+    return hints
 
 
 def epilogue_data(
     nest: Nest, rows: Sequence[Mapping[Axis, Dim]], spans: Sequence[Span], machine: Machine
 ) -> list[Statement]:
     """Hints for what a tile will read and write once its sum is done, if that may be far off."""
-    if machine.target.is_bare:
+    if not machine.target.core.prefetches:
         return []
     summed = loads(*nest.reductions)
     touched = [nest.target, *(load for load in loads(nest.value) if load not in summed)]

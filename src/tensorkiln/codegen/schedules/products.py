@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from dataclasses import dataclass
+from functools import cached_property
 
 from tensorkiln import te
 from tensorkiln.codegen.schedules.access import activations, step
@@ -15,18 +17,29 @@ from tensorkiln.loops.statements import Nest
 from tensorkiln.te import Axis, Expr
 from tensorkiln.te.expr import Reduce, is_op
 from tensorkiln.te.tensor import points
-from tensorkiln.te.traverse import replace
+from tensorkiln.te.traverse import replace, unguarded
 
 
 @dataclass(frozen=True)
 class Contraction:
-    """A nest around one sum whose terms are `broadcast * panel`, in this order."""
+    """A nest around one sum whose terms are `broadcast * panel`, in this order.
+
+    That sum may be a term of another, which then runs over its `blocks` and may scale each.
+    """
 
     nest: Nest
 
     @property
     def sum(self) -> Reduce:
         return self.nest.reductions[0]
+
+    @property
+    def blocks(self) -> list[Axis]:
+        return [axis for outer in self.nest.reductions[1:] for axis in outer.axes]
+
+    @property
+    def terms(self) -> list[Axis]:
+        return [*self.blocks, *self.sum.axes]
 
     @property
     def broadcast(self) -> Expr:
@@ -54,9 +67,9 @@ class Contraction:
     def is_integer(self) -> bool:
         return self.sum.dtype is INT32
 
-    @property
+    @cached_property
     def has_constant_panel(self) -> bool:
-        return fits_a_table(self.panel, [*self.nest.axes, *self.sum.axes])
+        return fits_a_table(self.panel, [*self.nest.axes, *self.terms])
 
     def __str__(self) -> str:
         """The problem, as a tuning record names it."""
@@ -64,26 +77,42 @@ class Contraction:
             "batch": self.batch,
             "rows": self.rows,
             "columns": self.columns,
-            "sum": self.sum.axes,
+            "sum": self.terms,
         }
         sizes = {name: "x".join(str(points([x])) for x in axes) for name, axes in groups.items()}
         panel = "constant" if self.has_constant_panel else "varying"
-        return ", ".join([*(f"{name} {size}" for name, size in sizes.items() if size), panel])
+        parts = [*(f"{name} {size}" for name, size in sizes.items() if size), panel]
+        return "integer " * self.is_integer + ", ".join(parts)
 
     @property
     def swapped(self) -> Contraction:
         return self.with_factors(self.panel, self.broadcast)
 
     def with_factors(self, broadcast: Expr, panel: Expr) -> Contraction:
-        total = self.sum.rebuild([broadcast * panel, self.sum.initial])
-        value = replace(self.nest.value, {self.sum: total})
-        return Contraction(dataclasses.replace(self.nest, value=value))
+        return Contraction(self.with_sum(self.sum.rebuild([broadcast * panel, self.sum.initial])))
+
+    def with_sum(self, total: Expr) -> Nest:
+        return dataclasses.replace(self.nest, value=replace(self.nest.value, {self.sum: total}))
+
+    @property
+    def scaled_by_block(self) -> Contraction:
+        """sum(x * (w * s)) as sum(s * sum(x * w)), if the scale s is the same for runs of terms."""
+        axes, factors = self.sum.axes, self.panel.args if is_op(self.panel, "mul") else ()
+        for weight, scale in itertools.permutations(factors, 2):
+            count = max((n + 1 for n, axis in enumerate(axes) if axis in scale.free), default=0)
+            if not self.blocks and weight.reads_memory and 0 < count < len(axes):
+                run = te.sum(self.broadcast * weight, axes[count:])
+                total = Reduce("add", run * scale, self.sum.initial, axes[:count])
+                return Contraction(self.with_sum(total))
+        return self
 
 
 def as_contraction(nest: Nest) -> Contraction | None:
-    if len(nest.reductions) != 1:
+    if len(nest.reductions) not in (1, 2):
         return None
-    (total,) = nest.reductions
+    total, *around = nest.reductions
+    if not all(outer.op == "add" and total in unguarded(outer.body) for outer in around):
+        return None
     if total.op != "add" or not is_op(total.body, "mul"):
         return None
     fitting = (x.reads_memory and (x.dtype is FLOAT32 or _is_code(x)) for x in total.body.args)
@@ -122,5 +151,5 @@ def _relative_cost(contraction: Contraction, lanes: int) -> float:
     if len(contraction.nest.target.args) == 1:
         target = contraction.nest.target
         scattered = all(step(target, axis) != 1 for axis in contraction.columns)
-        cost += scattered * 2 * lanes / points(contraction.sum.axes)
+        cost += scattered * 2 * lanes / points(contraction.terms)
     return cost

@@ -12,7 +12,7 @@ from tensorkiln.codegen.schedules.parallel import in_order
 from tensorkiln.codegen.schedules.single import emit_nest
 from tensorkiln.loops import Builder, steps
 from tensorkiln.loops.buffers import Scratch
-from tensorkiln.loops.statements import Nest
+from tensorkiln.loops.statements import Nest, Schedule
 from tensorkiln.te import Axis, Dim, Expr, Tensor, index
 from tensorkiln.te.expr import Load
 from tensorkiln.te.tensor import points
@@ -85,7 +85,9 @@ def in_scratch(rows: Rows, private: Collection[Tensor]) -> list[Nest]:
     return [stage.with_expressions(lambda expr: replace_loads(expr, move)) for stage in rows.stages]
 
 
-def emit(code: Builder, rows: Rows, private: Collection[Tensor], machine: Machine) -> None:
+def emit(
+    code: Builder, rows: Rows, private: Collection[Tensor], machine: Machine, kind: str
+) -> Schedule:
     with code.over(rows.row, parallel=True), in_order(code):
-        for stage in in_scratch(rows, private):
-            emit_nest(code, stage, machine)
+        stages = [emit_nest(code, stage, machine) for stage in in_scratch(rows, private)]
+    return Schedule(kind, choices=tuple(choice for each in stages for choice in each.choices))

@@ -2,34 +2,31 @@
 
 from __future__ import annotations
 
-from tensorkiln.codegen.schedules import contraction, integer_products, vectors, winograd
-from tensorkiln.codegen.schedules.constants import code_bits, pack_constants, packed
+from tensorkiln.codegen.schedules import contraction, vectors, winograd
+from tensorkiln.codegen.schedules.constants import pack_constants, packed
 from tensorkiln.codegen.schedules.machine import Machine
 from tensorkiln.codegen.schedules.products import Contraction, best_contraction
 from tensorkiln.codegen.schedules.tiling import Tile
 from tensorkiln.dtypes import FLOAT32
 from tensorkiln.loops import Builder, tiles
-from tensorkiln.loops.statements import Nest, map_expressions
+from tensorkiln.loops.statements import Nest, Schedule, map_expressions
 from tensorkiln.te.tensor import points
 
 # Winograd costs memory and some accuracy, so it must promise more than a tie.
 _WINOGRAD_MARGIN = 0.9
 
 
-def emit_nest(code: Builder, nest: Nest, machine: Machine) -> str:
-    """Write the loops, and return the name of the schedule."""
+def emit_nest(code: Builder, nest: Nest, machine: Machine) -> Schedule:
     if machine.plain:
         code.add(*tiles.expand_block(map_expressions([nest], packed)))
-        return "plain"
+        return Schedule("plain")
     if nest.schedule is not None:
         nest.schedule(code, pack_constants(nest), machine)
-        return "custom"
+        return Schedule("custom")
     nest = vectors.in_memory_order(nest)
     product = best_contraction(nest, machine)
     if product is None:
-        return vectors.emit(code, nest, machine)
-    if product.is_integer:
-        return integer_products.emit(code, product, machine)
+        return Schedule(vectors.emit(code, nest, machine))
     plan = choose(product, machine)
     if isinstance(plan, winograd.Plan):
         return winograd.emit(code, plan, machine)
@@ -39,15 +36,13 @@ def emit_nest(code: Builder, nest: Nest, machine: Machine) -> str:
 def choose(product: Contraction, machine: Machine) -> Tile | winograd.Plan:
     costs: dict[Tile | winograd.Plan, float] = {}
     costs.update(contraction.candidates(product, machine).items())
-    # Transformed weights would no longer be as small as their codes.
-    if not code_bits(product.panel):
-        for plan in winograd.candidates(product, machine):
-            costs[plan] = winograd.cycles(plan, machine) * points(product.batch) / _WINOGRAD_MARGIN
+    for plan in winograd.candidates(product, machine):
+        costs[plan] = winograd.cycles(plan, machine) * points(product.batch) / _WINOGRAD_MARGIN
     ranked = sorted(costs, key=costs.__getitem__)
     # The cost model is least sure between algorithms, so the best of each come first.
     leaders = {type(plan): plan for plan in reversed(ranked)}.values()
     plans = {str(plan): plan for plan in (ranked[0], *leaders, *ranked)}
-    return plans[machine.choices.pick(str(product), list(plans), product.nest.nodes)]
+    return plans[machine.choices.pick(str(product), list(plans))]
 
 
 def is_cheap_to_repeat(nest: Nest, machine: Machine) -> bool:
@@ -55,7 +50,7 @@ def is_cheap_to_repeat(nest: Nest, machine: Machine) -> bool:
     product = best_contraction(vectors.in_memory_order(nest), machine)
     if product is None:
         return True
-    weights = points([*product.batch, *product.columns, *product.sum.axes]) * FLOAT32.size
+    weights = points([*product.batch, *product.columns, *product.terms]) * FLOAT32.size
     if not product.has_constant_panel or weights > machine.target.level2_bytes // 8:
         return False
     return product.is_integer or not isinstance(choose(product, machine), winograd.Plan)

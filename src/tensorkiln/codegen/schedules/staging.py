@@ -1,17 +1,18 @@
-"""Gathering the rows of an integer product into scratch memory, in the type that it multiplies."""
+"""Copying the rows of a register tile into scratch memory, in the type that it multiplies."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tensorkiln import te
 from tensorkiln.codegen.schedules import vectors
-from tensorkiln.codegen.schedules.access import activations
+from tensorkiln.codegen.schedules.access import activations, step
 from tensorkiln.codegen.schedules.machine import Machine
 from tensorkiln.codegen.schedules.parallel import in_order
 from tensorkiln.dtypes import INT32, DType
-from tensorkiln.loops import Builder
+from tensorkiln.loops import Builder, tiles
+from tensorkiln.loops.buffers import Scratch
 from tensorkiln.loops.statements import Nest
 from tensorkiln.loops.vectorize import vector_at
 from tensorkiln.te import Axis, Dim, Expr, index
@@ -21,6 +22,59 @@ from tensorkiln.te.traverse import substitute
 
 # Up to this many moves are written out.
 _UNROLLED_MOVES = 24
+# Terms this many elements apart use little of each cache line, and may all want one cache set.
+_FAR_APART, _FEWEST_SCATTERED_TERMS = 256, 32
+
+Places = Sequence[Mapping[Axis, Dim]]
+
+
+class ByTerm:
+    """For each term, the elements of all the tile's rows side by side."""
+
+    def __init__(self, source: Expr, terms: Sequence[Axis], slot: Axis) -> None:
+        self._source, self._terms = source, terms
+        axes = [*terms, slot]
+        scratch = Scratch(points(axes), source.dtype, "rows")
+        self.first = Load(scratch, [te.ravel(axes, [axis.extent for axis in axes])])
+
+    def write(self, code: Builder, places: Places, machine: Machine) -> None:
+        with code.nested(self._terms):
+            tiles.register_tile(code, Nest((), self.first, self._source), places)
+
+
+class ByRow:
+    """For each of the tile's rows and each block, the `terms` in a run of `length` elements."""
+
+    def __init__(
+        self,
+        source: Expr,
+        blocks: Sequence[Axis],
+        terms: Sequence[Axis],
+        length: int,
+        dtype: DType,
+        slot: Axis,
+        row: Axis,
+    ) -> None:
+        self._source, self._blocks, self._terms = source, blocks, terms
+        self._slot, self._row = slot, row
+        axes = [slot, *blocks]
+        scratch = Scratch(points(axes) * length, dtype, "rows")
+        self.first = Load(scratch, [te.ravel(axes, [points([axis]) for axis in axes]) * length])
+
+    def write(self, code: Builder, places: Places, machine: Machine) -> None:
+        slot = Axis("slot", len(places))
+        here = {**places[0], self._row: places[0][self._row] + slot, self._slot: slot}
+        first = Load(self.first.tensor, [substitute(self.first.args[0], here)])
+        with code.nested(self._blocks):
+            _gather(code, first, substitute(self._source, here), slot, self._terms, machine)
+
+
+Rows = ByTerm | ByRow
+
+
+def is_scattered(source: Expr, terms: Sequence[Axis]) -> bool:
+    is_far = isinstance(source, Load) and all(step(source, axis) >= _FAR_APART for axis in terms)
+    return is_far and points(terms) >= _FEWEST_SCATTERED_TERMS
 
 
 def shift(given: DType, wanted: DType) -> int | None:
@@ -40,7 +94,7 @@ def run_of(source: Expr, axes: Sequence[Axis]) -> tuple[Axis, ...]:
     return run
 
 
-def gather(
+def _gather(
     code: Builder, first: Load, source: Expr, row: Axis, axes: Sequence[Axis], machine: Machine
 ) -> None:
     """For each row, lay the elements of `source` along `axes` side by side from `first` on."""

@@ -13,7 +13,7 @@ from tensorkiln.loops.vectorize import store, vectorize
 from tensorkiln.te import Axis, Dim, Expr
 from tensorkiln.te.expr import Load
 
-_MOST_HELD_ON_NEON = 20
+_MOST_HELD = 20
 
 
 class Places(NamedTuple):
@@ -45,8 +45,8 @@ def transform_tile(
     outer, inner = sides[0], sides[-1]
     if len(sides) == 1:
         line(inner, lambda x: places.source([x]), lambda x: places.result([x]))
-    elif machine.target.multiplies_by_lane and outer.size * inner.size > _MOST_HELD_ON_NEON:
-        # The tile would spill, and NEON, unlike x86, takes no operand from memory.
+    elif not machine.target.core.has_memory_operands and outer.size * inner.size > _MOST_HELD:
+        # The tile would spill, and each spill would take instructions of its own.
         with code.over(Axis("column", inner.size)) as x:
             rows = line(outer, lambda y: places.source([y, x]), lambda y: places.between([y, x]))
         with code.over(Axis("row", rows)) as y:

@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tensorkiln import te
-from tensorkiln.codegen.targets import Target
+from tensorkiln.codegen.targets import MultiplyAdd, Target
 from tensorkiln.loops import steps
 from tensorkiln.loops.statements import Nest
 from tensorkiln.loops.tiles import even_strips
-from tensorkiln.te import Axis, Dim
+from tensorkiln.te import Axis
 
-# A current core starts two multiply-adds and two loads in a cycle, of four instructions in all.
-_PORTS, _ISSUED, _LATENCY = 2, 4, 4.5
-_CYCLES_PER_DIVISION = 4
+_TILE_SETUP, _CYCLES_PER_DIVISION = 10, 4
+# The instructions that count and branch.
+_LOOP = 2
 _MEMORY_BYTES_PER_CYCLE, _CACHE_BYTES_PER_CYCLE = 5, 20
-_MOST_ROWS, _MOST_VECTORS, _MOST_HELIUM_ROWS = 8, 8, 4
 
 
 @dataclass(frozen=True)
@@ -38,58 +36,60 @@ class Tile:
         return f"{self.rows} rows x {self.vectors} vectors" + " across lines" * self.crosses_lines
 
 
-def candidates(lines: Sequence[Dim], columns: Dim, target: Target) -> Iterator[Tile]:
-    needed = -(-te.upper(columns) // target.lanes)
-    for vectors in range(1, min(needed, _MOST_VECTORS) + 1):
-        for rows in range(1, min(te.upper(te.product(lines)), _MOST_ROWS) + 1):
-            if _registers(rows, vectors, target) <= target.registers:
-                yield Tile(rows, vectors)
-                if len(lines) > 1:
-                    yield Tile(rows, vectors, crosses_lines=True)
+@dataclass(frozen=True)
+class Problem:
+    """The sizes of a product. `lines` are the extents of its row axes, the innermost last."""
+
+    lines: tuple[int, ...]
+    columns: int
+    depth: int
+    instruction: MultiplyAdd
+    target: Target
+
+    @property
+    def vectors(self) -> int:
+        return -(-self.columns // self.instruction.lanes)
 
 
-def _registers(rows: int, vectors: int, target: Target) -> int:
-    """The sums, and the factors that are held while the others go by."""
-    panel = vectors if rows > 1 else 0
-    if target.multiplies_by_lane:
-        # Over several steps at once, gcc needs a few to spare.
-        return rows * vectors + rows + vectors + 4
-    if target.is_microcontroller and target.lanes > 1:
-        # Helium takes the broadcast factors from core registers, one to a row.
-        return rows * vectors + max(panel, 1) if rows <= _MOST_HELIUM_ROWS else target.registers + 1
-    return rows * vectors + panel + (1 if target.fused_multiply_add else 2)
+@functools.lru_cache(maxsize=1024)
+def costs(problem: Problem) -> Mapping[Tile, float]:
+    """Each tile that fits in registers, with the cycles that it is expected to take."""
+    shapes = {
+        (vectors, rows)
+        for most_rows, most_vectors in problem.instruction.tiles
+        for rows in range(1, min(most_rows, math.prod(problem.lines)) + 1)
+        for vectors in range(1, min(most_vectors, problem.vectors) + 1)
+    }
+    crossings = (False, True) if len(problem.lines) > 1 else (False,)
+    tiles = (Tile(rows, vectors, each) for vectors, rows in sorted(shapes) for each in crossings)
+    return {tile: _cycles(tile, problem) for tile in tiles}
 
 
-def choose(lines: Sequence[Dim], columns: Dim, depth: int, target: Target) -> Tile:
-    """`lines` are the extents of the row axes, the innermost last."""
-    return _cheapest(tuple(map(te.upper, lines)), te.upper(columns), depth, target)
+def choose(problem: Problem) -> Tile:
+    options = costs(problem)
+    return min(options, key=options.__getitem__)
 
 
-@functools.lru_cache(maxsize=4096)
-def _cheapest(lines: tuple[int, ...], columns: int, depth: int, target: Target) -> Tile:
-    options = candidates(lines, columns, target)
-    return min(options, key=lambda tile: cycles(tile, lines, columns, depth, target))
-
-
-def cycles(tile: Tile, lines: Sequence[Dim], columns: Dim, depth: int, target: Target) -> float:
-    rows = math.prod(map(te.upper, lines))
-    run = rows if tile.crosses_lines or not lines else te.upper(lines[-1])
-    whole, left = divmod(-(-te.upper(columns) // target.lanes), tile.vectors)
+def _cycles(tile: Tile, problem: Problem) -> float:
+    lines, steps = problem.lines, -(-problem.depth // problem.instruction.depth)
+    rows = math.prod(lines)
+    run = rows if tile.crosses_lines or not lines else lines[-1]
+    whole, left = divmod(problem.vectors, tile.vectors)
     total = 0.0
     for count, height in even_strips(run, tile.rows):
-        setup = 10 + tile.crosses_lines * height * (len(lines) - 1) * _CYCLES_PER_DIVISION
+        divisions = tile.crosses_lines * height * (len(lines) - 1)
+        setup = _TILE_SETUP + divisions * _CYCLES_PER_DIVISION
         for panels, vectors in ((whole, tile.vectors), (bool(left), left)):
-            total += count * panels * (setup + depth * _step_cycles(height, vectors, target))
+            total += count * panels * (setup + steps * _step_cycles(height, vectors, problem))
     return total * rows / run
 
 
-def _step_cycles(rows: int, vectors: int, target: Target) -> float:
-    products = rows * vectors
-    loads = vectors + (rows / target.lanes if target.multiplies_by_lane else rows)
-    if target.is_microcontroller:
-        # One instruction at a time, and a few of them for the loop.
-        return products + loads + 3
-    bound = max(products / _PORTS, loads / _PORTS, (products + loads + 2) / _ISSUED, _LATENCY)
+def _step_cycles(rows: int, vectors: int, problem: Problem) -> float:
+    instruction, core = problem.instruction, problem.target.core
+    arithmetic = rows * vectors * instruction.cost + (rows + vectors) * instruction.unpacking
+    loads = vectors + (rows / instruction.lanes if instruction.by_lane else rows)
+    issued = arithmetic + loads + _LOOP / instruction.unroll
+    bound = max(arithmetic / core.ports, loads / core.ports, issued / core.issued, core.latency)
     # Panels come from further away than the rows do.
     return bound + 0.05 * rows + 0.2 * vectors
 

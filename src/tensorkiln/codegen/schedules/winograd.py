@@ -5,38 +5,48 @@ come one small matrix product for each point of the tile, the inverse transform 
 Nothing between the input and the result leaves the cache.
 
 The taps of a third dimension count as more input channels, and so do the pieces of a long kernel.
+
+The transforms mix all the pixels of a tile, so each result gets the rounding errors of them all. A
+tile in which some window is far smaller than the whole, or that is not finite, is computed again
+directly. That keeps each result's error small beside its own terms.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from tensorkiln import te
-from tensorkiln.codegen.schedules import cook_toom, tiling
-from tensorkiln.codegen.schedules.constants import pack_constants
-from tensorkiln.codegen.schedules.contraction import product_tile
+from tensorkiln.codegen.schedules import cook_toom, instructions, tiling
+from tensorkiln.codegen.schedules.constants import code_bits, pack_constants
 from tensorkiln.codegen.schedules.cook_toom import Transform
 from tensorkiln.codegen.schedules.machine import Machine
+from tensorkiln.codegen.schedules.panels import Panels
 from tensorkiln.codegen.schedules.parallel import in_order, share_of
-from tensorkiln.codegen.schedules.prefetch import LINE, next_panel
+from tensorkiln.codegen.schedules.prefetch import LINE
 from tensorkiln.codegen.schedules.products import Contraction
+from tensorkiln.codegen.schedules.register_tiles import RegisterTiles
+from tensorkiln.codegen.schedules.reuse import ask
 from tensorkiln.codegen.schedules.tile_transforms import Places, transform_tile
-from tensorkiln.dtypes import FLOAT32, Array
+from tensorkiln.dtypes import FLOAT32, INT32, Array
 from tensorkiln.loops import Builder, steps, tiles
 from tensorkiln.loops.buffers import Scratch, Weights
-from tensorkiln.loops.statements import Exposure, Nest
-from tensorkiln.loops.vectorize import Span
+from tensorkiln.loops.statements import Exposure, Nest, Schedule
+from tensorkiln.loops.vectorize import Span, horizontal, vectorize
 from tensorkiln.te import Axis, Dim, Expr, index
-from tensorkiln.te.expr import Load
+from tensorkiln.te.expr import Load, Var
+from tensorkiln.te.functions import multiply_add
 from tensorkiln.te.interpret import tabulate
+from tensorkiln.te.scalar import all_of
 from tensorkiln.te.tensor import points
-from tensorkiln.te.traverse import loads, replace, substitute
+from tensorkiln.te.traverse import replace, substitute
 
 # Rounding errors multiply across dimensions, so two of them get smaller tiles than one.
 _LARGEST_TILE = {1: 8, 2: 6}
@@ -44,6 +54,12 @@ _TAPS_OF_A_PIECE = (3, 4)
 _CYCLES_PER_TRANSFORMED_VECTOR = {1: 2.5, 2: 4.0}
 # In a block. The second number is allowed even where that many leave the cache.
 _FEWEST_TILES, _AFFORDED_TILES, _MOST_TILES = 12, 30, 36
+# Each window must hold a pixel of at least this share of the tile's mean magnitude.
+_LEAST_SHARE = 1 / 8
+# Weights count as absent below this share of the largest.
+_NEGLIGIBLE = 2.0**-12
+# Magnitudes are scaled up this far, so that they overflow before any transform can.
+_HEADROOM = 2.0**20
 
 
 @dataclass(frozen=True)
@@ -68,6 +84,15 @@ class Slide:
     def origin(self, tile: Expr) -> Expr:
         return tile // self.dilation * self.dilation * self.transform.outputs + tile % self.dilation
 
+    def probes(self, corner: Expr) -> list[Expr]:
+        """Pixels of a tile, such that each window has one. They keep clear of the padding."""
+        outputs, taps = self.transform.outputs, self.transform.taps
+        last = index.maximum(self.axis.extent - 1 - corner, 0) // self.dilation + (taps - 1) // 2
+        groups = np.array_split(range(outputs), -(-outputs // taps))
+        middle = self.transform.size // 2
+        common = (min(max(middle, group[-1]), group[0] + taps - 1) for group in groups)
+        return [index.minimum(int(pixel), last) for pixel in common]
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -78,10 +103,14 @@ class Plan:
     block: int
 
     def __str__(self) -> str:
+        return f"winograd {self.shape}"
+
+    @property
+    def shape(self) -> str:
         outputs = "x".join(str(slide.transform.outputs) for slide in self.slides)
         pieces = "x".join(str(slide.pieces) for slide in self.slides)
         is_cut = any(slide.pieces > 1 for slide in self.slides)
-        return f"winograd F({outputs})" + f" in {pieces} pieces" * is_cut
+        return f"F({outputs})" + f" in {pieces} pieces" * is_cut
 
     @property
     def other_taps(self) -> Sequence[Axis]:
@@ -105,14 +134,18 @@ class Plan:
     def sizes(self) -> list[int]:
         return [slide.transform.size for slide in self.slides]
 
-    def register_tile(self, machine: Machine) -> tiling.Tile:
-        return tiling.choose([self.block], points(self.product.columns), self.depth, machine.target)
+    def problem(self, machine: Machine) -> tiling.Problem:
+        """The product at each point of a tile."""
+        columns, instruction = points(self.product.columns), instructions.for_floats(machine.target)
+        return tiling.Problem((self.block,), columns, self.depth, instruction, machine.target)
 
 
 def candidates(product: Contraction, machine: Machine) -> Iterator[Plan]:
     source = product.broadcast
-    # Its weights are up to four times as large.
-    if machine.frugal or product.nest.exposure is Exposure.DIRECT:
+    # Its weights are floats, and four times as many.
+    if machine.frugal or product.is_integer or code_bits(product.panel):
+        return
+    if product.blocks or product.nest.exposure is Exposure.DIRECT:
         return
     if machine.exact or machine.lanes == 1 or not isinstance(source, Load):
         return
@@ -137,9 +170,22 @@ def candidates(product: Contraction, machine: Machine) -> Iterator[Plan]:
         axis = min(whole, key=whole.__getitem__)
         transforms = _transforms(points([tap]), _LARGEST_TILE[len(taps)])
         choices.append([Slide(axis, tap, whole[axis], transform) for transform in transforms])
+    if not ask(functools.partial(_is_dense, product), product.panel):
+        return
     for slides in itertools.product(*choices):
         if len({slide.axis for slide in slides}) == len(slides):
             yield _with_block(Plan(product, slides, channel, 0), machine)
+
+
+def _is_dense(product: Contraction, weight: Expr) -> bool:
+    """Whether each filter uses every tap and most channels, so that any pixel speaks for it."""
+    *taps, channel = product.sum.axes
+    axes = [*product.batch, *product.columns, *taps, channel]
+    sizes = np.abs(tabulate(weight, axes)).reshape(-1, points(taps), points([channel]))
+    by_tap, by_channel = sizes.max(2), sizes.max(1)
+    least = by_tap.max(1, keepdims=True) * _NEGLIGIBLE
+    used = by_channel >= least
+    return bool((by_tap >= least).all() and 2 * used.sum(1).min() >= (by_channel > 0).any(0).sum())
 
 
 def _transforms(taps: int, largest: int) -> list[Transform]:
@@ -163,8 +209,7 @@ def cycles(plan: Plan, machine: Machine) -> float:
     columns, depth = points(plan.product.columns), plan.depth
     total, size = te.upper(te.product(plan.grid)), math.prod(plan.sizes)
     blocks = -(-total // plan.block)
-    tile = plan.register_tile(machine)
-    products = blocks * size * tiling.cycles(tile, [plan.block], columns, depth, target)
+    products = blocks * size * min(tiling.costs(plan.problem(machine)).values())
     vectors = total * size * (-(-depth // lanes) + -(-columns // lanes))
     transforms = vectors * _CYCLES_PER_TRANSFORMED_VECTOR[len(plan.slides)]
     weights = size * depth * columns * FLOAT32.size
@@ -173,9 +218,9 @@ def cycles(plan: Plan, machine: Machine) -> float:
     return tiling.with_traffic(compute, weights, blocks, target) + transforms
 
 
-def emit(code: Builder, plan: Plan, machine: Machine) -> str:
+def emit(code: Builder, plan: Plan, machine: Machine) -> Schedule:
     _Writer(code, plan, machine).write()
-    return str(plan)
+    return Schedule("winograd", plan.shape, ((str(plan.product), str(plan)),), has_phases=True)
 
 
 class _Writer:
@@ -183,7 +228,7 @@ class _Writer:
         self.code, self.plan, self.machine = code, plan, machine
         nest, self.column = steps.fuse(plan.product.nest, plan.product.columns, "n")
         self.product = Contraction(nest)
-        self.tile = plan.register_tile(machine)
+        self.tile = tiling.choose(plan.problem(machine))
         self.width = self.tile.vectors * machine.lanes
         self.size, self.depth = math.prod(plan.sizes), plan.depth
         self.pieces = [Axis("piece", slide.pieces) for slide in plan.slides]
@@ -195,9 +240,8 @@ class _Writer:
         self.products = Scratch(plan.block * self.size * self.width, FLOAT32, "products")
         self.outputs = Scratch(self.size * self.width, FLOAT32, "outputs")
         count = points(plan.product.batch) * self.panels * self.size * self.depth * self.width
-        self.weights = Weights(
-            count, FLOAT32, loads(self.product.panel)[0].tensor.name, self._filters
-        )
+        self.weights = Weights(count, FLOAT32, self.product.panel, self._filters)
+        self.is_even = Scratch(plan.block, INT32, "is_even")
         total = self.product.sum
         self.position = [Axis("i", slide.transform.outputs) for slide in plan.slides]
         place = te.ravel(self.position, [axis.extent for axis in self.position]) * self.width
@@ -220,14 +264,20 @@ class _Writer:
         ):
             count = te.minimum(total - block * plan.block, plan.block)
             with code.over(Axis("tile", count)) as tile:
-                self._transform_input(tile, self._corner(block * plan.block + tile))
+                corner = self._corner(block * plan.block + tile)
+                code.store(self.is_even[tile], te.cast(self._has_even_magnitudes(corner), INT32))
+                self._transform_input(tile, corner)
             first, panels = share_of(self.panels, share_number, slices)
             with code.over(Axis("panel", panels)) as number:
                 panel = code.let("panel", te.minimum(first + number, self.panels - 1))
                 self._multiply(panel)
                 with code.over(Axis("tile", count)) as tile:
-                    self._transform_output(tile)
-                    self._finish(self._corner(block * plan.block + tile), panel)
+                    corner = self._corner(block * plan.block + tile)
+                    with code.if_(self.is_even[tile] > 0):
+                        self._transform_output(tile)
+                    with code.else_():
+                        self._compute_directly(corner, panel)
+                    self._finish(corner, panel)
 
     def _corner(self, tile: Expr) -> dict[Axis, Expr]:
         """The first result of a tile."""
@@ -238,26 +288,72 @@ class _Writer:
             corner[slide.axis] = slide.origin(digit)
         return {axis: self.code.let("corner", start) for axis, start in corner.items()}
 
+    def _pixel(self, corner: dict[Axis, Expr], offsets: Sequence[Dim]) -> Expr:
+        where: dict[Axis, Dim] = dict(corner)
+        for slide, piece, offset in zip(self.plan.slides, self.pieces, offsets, strict=True):
+            # Past the edge any pixel will do: it meets a tap of zero, or only reaches results
+            # that are dropped.
+            last = slide.axis.extent - 1 + (slide.tap.extent - 1) * slide.dilation
+            reach = (piece * slide.transform.taps + offset) * slide.dilation
+            where[slide.axis] = te.minimum(corner[slide.axis] + reach, last)
+            where[slide.tap] = 0
+        return substitute(self.product.broadcast, where)
+
+    def _has_even_magnitudes(self, corner: dict[Axis, Expr]) -> Expr:
+        """A pixel's magnitude is the sum over its channels, each times its largest weight."""
+        code, plan, lanes = self.code, self.plan, self.machine.lanes
+        axes = [*plan.product.batch, *self.terms]
+        gains = Weights(points(axes), FLOAT32, self.product.panel, self._gains)
+        gain = gains[te.ravel(axes, [axis.extent for axis in axes])]
+
+        def add_up(magnitudes: list[Expr], loops: Sequence[Axis]) -> list[Var]:
+            sums = [code.variable("magnitude", 0, FLOAT32, lanes) for _ in magnitudes]
+            with code.nested([*self.terms[:-1], *loops]):
+                for (span,) in tiles.vector_strips(code, plan.channel, lanes, 1):
+                    for each, term in zip(sums, magnitudes, strict=True):
+                        code.assign(each, vectorize(multiply_add(term, gain, each), span))
+            return sums
+
+        lines = [Axis("y", size) for size in plan.sizes[:-1]]
+        line = [abs(self._pixel(corner, [*lines, x])) for x in range(plan.sizes[-1])]
+        (whole,) = add_up([functools.reduce(operator.add, line)], lines)
+        # A piece that is filled up with zero taps has pixels outside the window.
+        pairs = zip(self.pieces, plan.slides, strict=True)
+        is_full = all_of([piece < x.tap.extent // x.transform.taps for piece, x in pairs])
+        spots = itertools.product(*(slide.probes(corner[slide.axis]) for slide in plan.slides))
+        probes = add_up([te.where(is_full, abs(self._pixel(corner, x)), 0) for x in spots], [])
+        margins = (probe * (self.size / _LEAST_SHARE) - whole for probe in probes)
+        # An infinite or NaN magnitude makes the second term NaN.
+        totals = [horizontal("add", margin + (whole - whole), lanes) for margin in margins]
+        return all_of([total >= 0 for total in tiles.named(code, totals)])
+
+    def _compute_directly(self, corner: dict[Axis, Expr], panel: Expr) -> None:
+        plan, product, lane = self.plan, self.product, Axis("lane", self.width)
+        panels = Panels(product.panel, plan.product.batch, self.column, product.terms)
+        weight = panels.table(product.panel, self.width)
+        where: dict[Axis, Dim] = {**corner, self.column: panel * self.width + lane}
+        for slide, position in zip(plan.slides, self.position, strict=True):
+            reached = corner[slide.axis] + position * slide.dilation
+            where[slide.axis] = te.minimum(reached, slide.axis.extent - 1)
+        place = te.ravel(self.position, [axis.extent for axis in self.position])
+        value = substitute(te.sum(product.broadcast * weight, product.terms), where)
+        nest = Nest((), Load(self.outputs, [place * self.width + lane]), value)
+        *outer, inner = self.position
+        spans = tiles.spans(lane, 0, self.width, self.machine.lanes)
+        with self.code.nested(outer):
+            for start, count in tiles.balanced_strips(self.code, inner.extent, 2, "i"):
+                rows = [{inner: start + number} for number in range(count)]
+                tiles.register_tile(self.code, nest, rows, spans)
+
     def _transform_input(self, tile: Expr, corner: dict[Axis, Expr]) -> None:
         plan, term = self.plan, te.ravel(self.terms, [axis.extent for axis in self.terms])
-
-        def source(offsets: Sequence[Dim]) -> Expr:
-            where: dict[Axis, Dim] = dict(corner)
-            for slide, piece, offset in zip(plan.slides, self.pieces, offsets, strict=True):
-                # Past the edge any finite value will do: it meets a tap of zero, or only reaches
-                # results that are dropped.
-                last = slide.axis.extent - 1 + (slide.tap.extent - 1) * slide.dilation
-                reach = (piece * slide.transform.taps + offset) * slide.dilation
-                where[slide.axis] = te.minimum(corner[slide.axis] + reach, last)
-                where[slide.tap] = 0
-            return substitute(self.product.broadcast, where)
 
         def place(offsets: Sequence[Dim]) -> Load:
             point = te.ravel(offsets, plan.sizes)
             return Load(self.inputs, [point * self.input_stride + tile * self.depth + term])
 
         sides = [slide.transform for slide in plan.slides]
-        places = Places(source, place, place)
+        places = Places(functools.partial(self._pixel, corner), place, place)
         with self.code.nested(self.terms[:-1]):
             transform_tile(self.code, sides, Transform.of_input, places, plan.channel, self.machine)
 
@@ -283,17 +379,18 @@ class _Writer:
         shape = [*outer, self.panels, self.size, self.depth, width]
         weight = Load(self.weights, [te.ravel([*batch, panel, point, c, lane], shape)])
         source = Load(self.inputs, [point * self.input_stride + row * self.depth + c])
-        target = Load(self.products, [(row * self.size + point) * width + lane])
-        nest = Nest((row, lane), target, te.sum(source * weight, c))
+        place = Load(self.products, [(row * self.size + point) * width + lane])
+        nest, target = Nest((row, lane), place, te.sum(source * weight, c)), self.machine.target
+        writer = RegisterTiles.of(nest, instructions.for_floats(target))
         lanes, height = self.machine.lanes, self.tile.rows
         spans = [Span(lane, start, lanes, lanes) for start in range(0, width, lanes)]
         passes = -(-plan.block // height)
         with self.code.over(point):
             for start, count in tiles.balanced_strips(self.code, plan.block, height, "m"):
-                here = spans[0].at(weight, 0)
-                hints = next_panel(here, [c], width, te.ceildiv(start, height), passes)
-                rows = [{row: start + number} for number in range(count)]
-                product_tile(self.code, Contraction(nest), rows, spans, self.machine, hints)
+                number = te.ceildiv(start, height)
+                hints = writer.prefetches(spans[0], 1, self.depth * width, number, passes)
+                rows = [{row: start + n} for n in range(count)]
+                writer.write(self.code, rows, spans, hints if target.core.prefetches else [])
 
     def _finish(self, corner: dict[Axis, Expr], panel: Expr) -> None:
         """Apply the epilogue to the results of one tile that are inside the image."""
@@ -313,16 +410,28 @@ class _Writer:
                 with code.if_(present), code.nested(inside):
                     tiles.register_tile(code, self.epilogue, [where], spans)
 
-    def _filters(self) -> Array:
-        plan, weight = self.plan, self.product.panel
+    def _kernels(self, weight: Expr) -> Array:
+        """The weights by batch, tap, term and column."""
+        plan = self.plan
         taps = [Axis("tap", slide.transform.taps) for slide in plan.slides]
         for slide, piece, tap in zip(plan.slides, self.pieces, taps, strict=True):
             number, last = piece * tap.extent + tap, slide.tap.extent - 1
             weight = substitute(weight, {slide.tap: te.minimum(number, last)})
             weight = te.where(number <= last, weight, 0)
         filters = tabulate(weight, [*plan.product.batch, *taps, *self.terms, self.column])
+        return filters.reshape(-1, points(taps), self.depth, filters.shape[-1])
+
+    def _gains(self, weight: Expr) -> Array:
+        largest = np.abs(self._kernels(weight)).max((1, 3)).astype(np.float64)
+        top = largest.max() or 1
+        return np.asarray(
+            np.maximum(largest / top, _NEGLIGIBLE) * _HEADROOM * max(top, 1), np.float32
+        )
+
+    def _filters(self, weight: Expr) -> Array:
+        filters = self._kernels(weight)
         matrix: Array = np.ones((1, 1))
-        for slide in plan.slides:
+        for slide in self.plan.slides:
             matrix = np.kron(matrix, slide.transform.filter_matrix)
         columns = filters.shape[-1]
         filters = filters.reshape(-1, matrix.shape[1], self.depth * columns)

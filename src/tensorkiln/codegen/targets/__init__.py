@@ -1,6 +1,6 @@
 """Each target as data: what schedules size their tiles from, and what compilers are told."""
 
-from tensorkiln.codegen.targets.description import Dot, Instruction, Target
+from tensorkiln.codegen.targets.description import Instruction, MultiplyAdd, Target
 from tensorkiln.codegen.targets.table import TARGETS, host_can_run, lacking, resolve
 
-__all__ = ["TARGETS", "Dot", "Instruction", "Target", "host_can_run", "lacking", "resolve"]
+__all__ = ["TARGETS", "Instruction", "MultiplyAdd", "Target", "host_can_run", "lacking", "resolve"]

@@ -3,7 +3,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from tensorkiln.dtypes import DType
+from tensorkiln.dtypes import INT8, DType
 
 KIB = 1024
 
@@ -29,21 +29,40 @@ def intrinsics(condition: str, header: str, **calls: str) -> Rows:
 
 
 @dataclass(frozen=True)
-class Dot:
-    """An instruction that adds, to each of `lanes` sums, `depth` products with int8 weights."""
+class MultiplyAdd:
+    """An instruction that adds, to each of `lanes` sums, `depth` products of a row and a weight."""
 
     operand: DType
     depth: int
     lanes: int
     # The largest tiles that fit in registers, as rows and vectors.
     tiles: tuple[tuple[int, int], ...]
+    weight: DType = INT8
     # The machine instructions that it takes, and those that each operand takes once it is loaded.
     cost: int = 1
     unpacking: int = 0
     # The most steps of a sum that are worth writing out.
     unroll: int = 1
+    # Whether it takes a row's terms from any lane of a vector, so that one load serves all.
+    by_lane: bool = False
     # If it could saturate: the magnitude within which each two neighbouring weights must sum.
     pair_limit: int | None = None
+
+
+@dataclass(frozen=True)
+class Core:
+    """How a processor runs instructions, as far as the schedules care."""
+
+    # The multiply-adds, or the loads, that start in one cycle, and the instructions of all kinds.
+    ports: int = 2
+    issued: int = 4
+    # The cycles until a multiply-add's result can be added to.
+    latency: float = 4.5
+    # Whether arithmetic can read an operand from memory, which makes a spilled register cheap.
+    has_memory_operands: bool = True
+    # How many steps of a register tile the C compiler is asked to unroll.
+    unroll: int = 1
+    prefetches: bool = True
 
 
 @dataclass(frozen=True)
@@ -59,13 +78,19 @@ class Target:
     # 32-bit elements in a vector. With 1, the output has no vector types.
     lanes: int = 4
     registers: int = 16
-    fused_multiply_add: bool = True
-    # Whether a multiply-add can take one factor from any lane of a vector.
-    multiplies_by_lane: bool = False
+    # The integer sums that fit in registers when no instruction suits their operands.
+    plain_sums: int = 8
+    core: Core = Core()
     level1_bytes: int = 32 * KIB
     level2_bytes: int = 512 * KIB
+    # The columns that lie side by side in packed weights. Targets that agree can share weights.
+    strip: int = 16
     # The best come first.
-    dots: tuple[Dot, ...] = ()
+    multiply_adds: tuple[MultiplyAdd, ...] = ()
+    # Whether it has 32-bit addresses, and no operating system to give it threads.
+    is_bare: bool = False
+    # Whether RAM is so scarce that no plan may spend it on speed.
+    is_microcontroller: bool = False
     # By the name of the C function that each stands for.
     instructions: Mapping[str, Instruction] = field(default_factory=dict, hash=False)
 
@@ -73,24 +98,6 @@ class Target:
     def is_iso_c(self) -> bool:
         """Whether the output must do without the extensions of gcc and clang."""
         return self.machine is None
-
-    @property
-    def is_microcontroller(self) -> bool:
-        return self.machine == "cortex-m"
-
-    @property
-    def is_bare(self) -> bool:
-        """Whether it has 32-bit addresses, and no operating system to give it threads."""
-        return self.machine in ("cortex-m", "wasm32")
-
-    @property
-    def shares_cores(self) -> bool:
-        """Whether a core may run two threads at once."""
-        return self.machine == "x86_64"
-
-    @property
-    def prefetches(self) -> bool:
-        return not self.is_iso_c and not self.is_bare
 
     @property
     def cflags(self) -> list[str]:

@@ -6,9 +6,25 @@
 
 from __future__ import annotations
 
-from tensorkiln.codegen.targets.description import Instruction, Rows, intrinsics
+from tensorkiln.codegen.targets.description import Instruction, MultiplyAdd, Rows, intrinsics
+from tensorkiln.dtypes import FLOAT32
 
 _ROUNDING_MODES = {"rint": 8, "floor": 9, "ceil": 10}
+
+
+def multiply_add(lanes: int, registers: int, spare: int = 1) -> MultiplyAdd:
+    """A tile keeps its sums and a row of the panel in registers, and `spare` more values."""
+    shapes = ((rows, (registers - spare) // (rows + (rows > 1))) for rows in range(1, 9))
+    tiles = tuple((rows, min(vectors, 8)) for rows, vectors in shapes)
+    return MultiplyAdd(FLOAT32, 1, lanes, tiles, weight=FLOAT32)
+
+
+# Each row takes a register too, and over four steps at once gcc needs a few to spare.
+NEON_MULTIPLY_ADD = MultiplyAdd(
+    FLOAT32, 1, 4, ((8, 2), (6, 3), (4, 4), (3, 6), (2, 8)), FLOAT32, unroll=4, by_lane=True
+)
+# Helium has eight vectors, and takes the rows' factors from core registers.
+HELIUM_MULTIPLY_ADD = MultiplyAdd(FLOAT32, 1, 4, ((4, 1), (3, 2), (1, 7)), FLOAT32)
 
 
 def _on_vectors(lanes: int, rows: Rows) -> Rows:

@@ -7,7 +7,7 @@
 
 from __future__ import annotations
 
-from tensorkiln.codegen.targets.description import Dot, intrinsics
+from tensorkiln.codegen.targets.description import MultiplyAdd, intrinsics
 from tensorkiln.dtypes import INT8, INT16, UINT8, DType
 
 
@@ -43,7 +43,7 @@ SSE2 = intrinsics(
     dot_i16x2_i32x4="(i32x4)_mm_add_epi32((__m128i){2}, "
     f"_mm_madd_epi16(_mm_set1_epi32((int){{0}}), _mm_srai_epi16({_SSE2_WEIGHTS}, 8)))",
 )
-SSE2_DOTS = (Dot(INT16, depth=2, lanes=4, tiles=((5, 2), (3, 3), (1, 8)), cost=2),)
+SSE2_DOTS = (MultiplyAdd(INT16, depth=2, lanes=4, tiles=((5, 2), (3, 3), (1, 8)), cost=2),)
 
 _HALVES = "_mm256_castsi256_si128((__m256i){1}), _mm256_extracti128_si256((__m256i){1}, 1)"
 _SHORTS = f"_mm_packs_epi32({_HALVES})"
@@ -62,8 +62,10 @@ AVX2 = intrinsics(
 )
 AVX2_DOTS = (
     # 255 * 128 fits in 16 bits.
-    Dot(UINT8, depth=4, lanes=8, tiles=((8, 1), (5, 2), (3, 3), (1, 8)), cost=3, pair_limit=128),
-    Dot(INT16, depth=2, lanes=8, tiles=((8, 1), (6, 2), (3, 3), (1, 8)), cost=2),
+    MultiplyAdd(
+        UINT8, depth=4, lanes=8, tiles=((8, 1), (5, 2), (3, 3), (1, 8)), cost=3, pair_limit=128
+    ),
+    MultiplyAdd(INT16, depth=2, lanes=8, tiles=((8, 1), (6, 2), (3, 3), (1, 8)), cost=2),
 )
 
 _POSITIVE = "_mm512_max_epi32((__m512i){1}, _mm512_setzero_si512())"
@@ -79,7 +81,7 @@ AVX512 = intrinsics(
     narrow_u8x16=f"_mm_storeu_si128((void *){{0}}, _mm512_cvtusepi32_epi8({_POSITIVE}))",
 )
 _LARGE_TILES = ((8, 2), (6, 4), (1, 8))
-AVX512_DOTS = (Dot(UINT8, 4, 16, _LARGE_TILES), Dot(INT16, 2, 16, _LARGE_TILES))
+AVX512_DOTS = (MultiplyAdd(UINT8, 4, 16, _LARGE_TILES), MultiplyAdd(INT16, 2, 16, _LARGE_TILES))
 
 _A, _B, _C = (f"(int32x4_t){{{number}}}" for number in range(3))
 _WORD = "vdup_n_s32((int32_t)*(const i8x4 *){0})"
@@ -106,7 +108,9 @@ NEON = intrinsics(
     },
 )
 _NEON_TILES = ((8, 2), (4, 4), (1, 8))
-NEON_DOTS = (Dot(INT8, depth=2, lanes=4, tiles=_NEON_TILES, cost=2, unroll=4),)
+NEON_DOTS = (
+    MultiplyAdd(INT8, depth=2, lanes=4, tiles=_NEON_TILES, cost=2, unroll=4, by_lane=True),
+)
 
 DOTPROD = NEON | intrinsics(
     "defined(__ARM_FEATURE_DOTPROD)",
@@ -119,7 +123,10 @@ DOTPROD = NEON | intrinsics(
         for n in range(4)
     },
 )
-DOTPROD_DOTS = (Dot(INT8, depth=4, lanes=4, tiles=_NEON_TILES, unroll=4), *NEON_DOTS)
+DOTPROD_DOTS = (
+    MultiplyAdd(INT8, depth=4, lanes=4, tiles=_NEON_TILES, unroll=4, by_lane=True),
+    *NEON_DOTS,
+)
 
 _PRODUCTS = [
     f"wasm_i64x2_add(wasm_i64x2_extmul_{half}_i32x4({{0}}, {{1}}), wasm_i64x2_splat(1LL << 31))"
@@ -140,7 +147,7 @@ WASM = intrinsics(
         for kind in ("i8", "u8")
     },
 )
-WASM_DOTS = (Dot(INT16, depth=2, lanes=4, tiles=((4, 2), (1, 8)), cost=2),)
+WASM_DOTS = (MultiplyAdd(INT16, depth=2, lanes=4, tiles=((4, 2), (1, 8)), cost=2),)
 
 
 def _assembly(text: str, *operands: str) -> str:
@@ -162,7 +169,9 @@ DSP = intrinsics(
     saturate_u8="(uint8_t)__usat({0}, 8)",
     saturate_i16="(int16_t)__ssat({0}, 16)",
 )
-DSP_DOTS = (Dot(INT8, depth=4, lanes=1, tiles=((2, 2), (1, 4)), cost=2, unpacking=2, unroll=4),)
+DSP_DOTS = (
+    MultiplyAdd(INT8, depth=4, lanes=1, tiles=((2, 2), (1, 4)), cost=2, unpacking=2, unroll=4),
+)
 
 
 def _fenced(access: str) -> str:
@@ -192,4 +201,4 @@ HELIUM = DSP | intrinsics(
     narrow_u8x4=_stored(f"vstrbq_s32((int8_t *){{0}}, {_clamped(UINT8)})"),
     narrow_i16x4=_stored(f"vstrhq_s32({{0}}, {_clamped(INT16)})"),
 )
-HELIUM_DOTS = (Dot(INT8, depth=16, lanes=1, tiles=((2, 2), (1, 4)), unroll=9),)
+HELIUM_DOTS = (MultiplyAdd(INT8, depth=16, lanes=1, tiles=((2, 2), (1, 4)), unroll=9),)

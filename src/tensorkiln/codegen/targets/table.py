@@ -7,10 +7,14 @@ import importlib
 import platform
 
 from tensorkiln.codegen.targets import floats, integers
-from tensorkiln.codegen.targets.description import KIB, Target
+from tensorkiln.codegen.targets.description import KIB, Core, Target
 from tensorkiln.errors import ModelError
 
 _AVX512 = ("F", "CD", "BW", "DQ", "VL", "VNNI")
+# When two hardware threads share a core, counting and branching cost a tile a quarter of its speed.
+_X86 = Core(unroll=4)
+_ARM = Core(has_memory_operands=False)
+_IN_ORDER = Core(ports=1, issued=1, latency=1, prefetches=False)
 
 
 def _cortex_m(name: str, summary: str, *flags: str, lanes: int = 1, registers: int = 32) -> Target:
@@ -24,7 +28,16 @@ def _cortex_m(name: str, summary: str, *flags: str, lanes: int = 1, registers: i
         registers=registers,
         # All memory is equally near, so nothing is gained by blocking or prefetching.
         level2_bytes=1 << 30,
-        dots=integers.HELIUM_DOTS if lanes > 1 else integers.DSP_DOTS,
+        strip=4,
+        plain_sums=4,
+        core=_IN_ORDER,
+        is_bare=True,
+        is_microcontroller=True,
+        multiply_adds=(
+            (floats.HELIUM_MULTIPLY_ADD, *integers.HELIUM_DOTS)
+            if lanes > 1
+            else (floats.multiply_add(1, registers), *integers.DSP_DOTS)
+        ),
         instructions=floats.HELIUM | integers.HELIUM if lanes > 1 else floats.SCALAR | integers.DSP,
     )
 
@@ -43,7 +56,8 @@ TARGETS = {
             lanes=16,
             registers=32,
             level2_bytes=1024 * KIB,
-            dots=integers.AVX512_DOTS,
+            core=_X86,
+            multiply_adds=(floats.multiply_add(16, 32), *integers.AVX512_DOTS),
             instructions=floats.AVX512 | integers.AVX512,
         ),
         Target(
@@ -54,15 +68,16 @@ TARGETS = {
             flags=("-mavx2", "-mfma"),
             macros=("__AVX2__", "__FMA__"),
             lanes=8,
-            dots=integers.AVX2_DOTS,
+            core=_X86,
+            multiply_adds=(floats.multiply_add(8, 16), *integers.AVX2_DOTS),
             instructions=floats.AVX2 | integers.AVX2,
         ),
         Target(
             "x86-64",
             "SSE2: every 64-bit x86 processor",
             machine="x86_64",
-            fused_multiply_add=False,
-            dots=integers.SSE2_DOTS,
+            core=_X86,
+            multiply_adds=(floats.multiply_add(4, 16, spare=2), *integers.SSE2_DOTS),
             instructions=floats.SSE2 | integers.SSE2,
         ),
         Target(
@@ -73,8 +88,8 @@ TARGETS = {
             flags=("-march=armv8.2-a+dotprod",),
             macros=("__ARM_FEATURE_DOTPROD",),
             registers=32,
-            multiplies_by_lane=True,
-            dots=integers.DOTPROD_DOTS,
+            core=_ARM,
+            multiply_adds=(floats.NEON_MULTIPLY_ADD, *integers.DOTPROD_DOTS),
             instructions=floats.NEON | integers.DOTPROD,
         ),
         Target(
@@ -82,8 +97,8 @@ TARGETS = {
             "NEON: every 64-bit Arm processor",
             machine="aarch64",
             registers=32,
-            multiplies_by_lane=True,
-            dots=integers.NEON_DOTS,
+            core=_ARM,
+            multiply_adds=(floats.NEON_MULTIPLY_ADD, *integers.NEON_DOTS),
             instructions=floats.NEON | integers.NEON,
         ),
         Target(
@@ -94,9 +109,10 @@ TARGETS = {
             macros=("__wasm_simd128__",),
             # Engines keep two of the sixteen registers of x86 for themselves.
             registers=14,
-            dots=integers.WASM_DOTS,
+            core=Core(prefetches=False),
+            is_bare=True,
+            multiply_adds=(floats.multiply_add(4, 14, spare=2), *integers.WASM_DOTS),
             instructions=floats.WASM | integers.WASM,
-            fused_multiply_add=False,
         ),
         _cortex_m("cortex-m55", "Helium, for integers and floats", lanes=4, registers=8),
         _cortex_m("cortex-m7", "the DSP extension and a float32 FPU", "-mfpu=fpv5-sp-d16"),
@@ -106,6 +122,8 @@ TARGETS = {
             "ISO C99 without vectors, for any compiler",
             machine=None,
             lanes=1,
+            core=Core(prefetches=False),
+            multiply_adds=(floats.multiply_add(1, 16),),
             instructions=floats.SCALAR,
         ),
     )

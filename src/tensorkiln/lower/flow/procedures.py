@@ -14,6 +14,7 @@ from tensorkiln.loops.statements import (
     For,
     Kernel,
     Nest,
+    Schedule,
     Statement,
     free_variables,
     statements,
@@ -25,6 +26,8 @@ from tensorkiln.te.traverse import loads
 
 if TYPE_CHECKING:
     from tensorkiln.lower.flow.region import Region
+
+_AS_WRITTEN = Schedule("procedure")
 
 
 def splice(region: Region, procedure: Procedure, nodes: tuple[str, ...]) -> None:
@@ -44,7 +47,7 @@ def splice(region: Region, procedure: Procedure, nodes: tuple[str, ...]) -> None
         region.realize(tensors_read([statement]))
         if isinstance(statement, Nest):
             statement = dataclasses.replace(statement, nodes=nodes)
-        region.add(Kernel((statement,), "procedure", nodes) if _is_closed(statement) else statement)
+        region.add(Kernel((statement,), _AS_WRITTEN, nodes) if _is_closed(statement) else statement)
 
     if _holds_nests(procedure.block):
         region.realize(_invariants(procedure))
@@ -52,7 +55,7 @@ def splice(region: Region, procedure: Procedure, nodes: tuple[str, ...]) -> None
             write(statement)
     else:
         region.realize(tensors_read(procedure.block))
-        region.add(Kernel(procedure.block, "procedure", nodes))
+        region.add(Kernel(procedure.block, _AS_WRITTEN, nodes))
 
 
 def _holds_nests(block: Iterable[Statement]) -> bool:

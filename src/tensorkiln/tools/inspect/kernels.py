@@ -64,7 +64,7 @@ def kernels_of(plan: Plan, manifest: Manifest) -> list[Kernel]:
     kernels: list[Kernel] = []
     looped = _in_loops(plan.program.body)
     for call, info, in_loop in zip(plan.calls, manifest.kernels, looped, strict=True):
-        read, written = ir.tensors_read(call.kernel.body), ir.tensors_written(call.kernel.body)
+        read, written = call.statement.read, call.statement.written
         after = sorted({writer for buffer in read for writer in writers[buffer]})
         reads = [ports[buffer] for buffer in read if buffer in ports and not writers[buffer]]
         for buffer in written:
@@ -100,7 +100,7 @@ def buffers_of(plan: Plan) -> list[Buffer]:
 
 def _in_loops(block: ir.Block, inside: bool = False) -> Iterator[bool]:
     for statement in block:
-        if isinstance(statement, ir.Kernel):
+        if isinstance(statement, ir.Call):
             yield inside
             continue
         for inner in statement.blocks:
@@ -109,5 +109,5 @@ def _in_loops(block: ir.Block, inside: bool = False) -> Iterator[bool]:
 
 def _is_a_loop_of_the_model(statement: ir.Statement) -> bool:
     """A loop over strips is not one: its kernels' figures already cover every strip."""
-    kernels = (each for each in ir.statements([statement]) if isinstance(each, ir.Kernel))
+    kernels = (each for each in ir.statements([statement]) if isinstance(each, ir.Call))
     return isinstance(statement, ir.For | ir.Forever) and all(x.strips == 1 for x in kernels)

@@ -1,0 +1,144 @@
+"""Writing a sum of products in terms of one of the target's multiply-add instructions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorkiln import te
+from tensorkiln.codegen.schedules import staging
+from tensorkiln.codegen.schedules.constants import code_bits
+from tensorkiln.codegen.schedules.products import Contraction
+from tensorkiln.codegen.schedules.reuse import ask
+from tensorkiln.codegen.targets import MultiplyAdd, Target
+from tensorkiln.dtypes import FLOAT32, INT8, INT32, Array
+from tensorkiln.loops.vectorize import vector_at
+from tensorkiln.te import Axis, Expr, fixed
+from tensorkiln.te.expr import Reduce
+from tensorkiln.te.interpret import tabulate
+from tensorkiln.te.tensor import points, position_on
+from tensorkiln.te.traverse import substitute
+
+
+def stored(factor: Expr) -> Expr:
+    """A factor as it lies in memory: an integer one is widened only to be multiplied."""
+    return factor.args[0] if factor.dtype is INT32 else factor
+
+
+def for_floats(target: Target) -> MultiplyAdd:
+    return next(each for each in target.multiply_adds if each.operand is FLOAT32)
+
+
+def select(product: Contraction, target: Target) -> MultiplyAdd:
+    if not product.is_integer:
+        return for_floats(target)
+    operand, weight = stored(product.broadcast).dtype, stored(product.panel).dtype
+    for each in (each for each in target.multiply_adds if each.weight is weight):
+        shift = staging.shift(operand, each.operand)
+        # Changing the sign of a type takes the sums of the panel, so that must be constant.
+        fits = shift == 0 or (shift is not None and is_packed_ahead(product))
+        if fits and (each.pair_limit is None or _pairs_stay_within(product, each.pair_limit)):
+            return each
+    tiles = (target.plain_sums // 2, 2), (1, target.plain_sums)
+    return MultiplyAdd(operand, 1, target.lanes, tiles, weight, cost=2)
+
+
+def is_packed_ahead(product: Contraction) -> bool:
+    """The zeros that fill up an integer sum's last step must lie where the sum ends."""
+    sizes = (axis.extent for axis in (*product.columns, *product.terms))
+    is_fixed = not product.is_integer or all(isinstance(size, int) for size in sizes)
+    return product.has_constant_panel and is_fixed
+
+
+def _weights(product: Contraction, codes: Expr) -> Array:
+    """A row for each sum."""
+    values = tabulate(codes, [*product.batch, *product.columns, *product.terms])
+    return values.reshape(-1, points(product.sum.axes))
+
+
+def _pairs_stay_within(product: Contraction, limit: int) -> bool:
+    def question(codes: Expr) -> bool:
+        weights = _weights(product, codes)
+        pairs = weights[:, :-1:2].astype(np.int16) + weights[:, 1::2]
+        return bool(np.abs(pairs).max(initial=0) <= limit)
+
+    return is_packed_ahead(product) and ask(question, stored(product.panel))
+
+
+def _has_nibbles(product: Contraction, instruction: MultiplyAdd) -> bool:
+    """Whether the weights came in 4 bits or fewer, and still fit them without their zero point."""
+
+    def question(codes: Expr) -> bool:
+        weights = _weights(product, codes)
+        return bool(weights.min() >= -8 and weights.max() < 8)
+
+    if not product.is_integer or not is_packed_ahead(product):
+        return False
+    can_unpack = instruction.depth > 1 or instruction.lanes == 1
+    is_narrow = (code_bits(product.panel) or 8) <= 4
+    return can_unpack and is_narrow and ask(question, stored(product.panel))
+
+
+@dataclass(frozen=True)
+class Steps:
+    """A sum in which each step takes several neighbouring terms of `run`, filled up with zeros."""
+
+    outer: Sequence[Axis]
+    run: Sequence[Axis]
+    step: Axis
+    # A byte of 4-bit weights serves two instructions in a row.
+    half: Axis
+    # The terms of one instruction.
+    part: Axis
+    # Whether the rows lie in memory just as the instruction takes them.
+    in_place: bool
+
+    @classmethod
+    def of(cls, product: Contraction, instruction: MultiplyAdd) -> Steps | None:
+        """None if a step takes one term."""
+        half = Axis("half", 2 if _has_nibbles(product, instruction) else 1)
+        part = Axis("part", instruction.depth)
+        if (stride := points([half, part])) == 1:
+            return None
+        axes, source = product.sum.axes, stored(product.broadcast)
+        run = staging.run_of(source, axes)
+        length = te.product(axis.extent for axis in run)
+        is_whole = isinstance(length, int) and length % stride == 0
+        in_place = is_whole and source.dtype is instruction.operand
+        run = run if in_place else axes
+        step = Axis("k", te.ceildiv(te.product(axis.extent for axis in run), stride))
+        return cls(axes[: len(axes) - len(run)], run, step, half, part, in_place)
+
+    @property
+    def padded_length(self) -> int:
+        return points([self.step, self.half, self.part])
+
+    @property
+    def first_term(self) -> Expr:
+        """Where in the run one instruction starts."""
+        return (self.step * self.half.extent + position_on(self.half)) * self.part.extent
+
+    def at(self, expr: Expr, term: Expr) -> Expr:
+        digits = te.unravel(term, [axis.extent for axis in self.run])
+        return substitute(expr, dict(zip(self.run, digits, strict=True)))
+
+    def weight(self, codes: Expr) -> Expr:
+        """What is stored for each `step` and `part`."""
+        term, length = self.first_term + self.part, te.product(axis.extent for axis in self.run)
+        element = te.where(term < length, self.at(codes, term), 0)
+        if self.half.extent == 1:
+            return element
+        low, high = (te.cast(substitute(element, {self.half: n}), INT32) + 8 for n in (0, 1))
+        return te.cast(low | high << 4, INT8)
+
+    def sum(self, row: Expr, weight: Expr, initial: Expr) -> Reduce:
+        """`row` and `weight` are the first elements that one instruction takes."""
+        depth, axes = points([self.part]), [*self.outer, self.step]
+        weights = vector_at(weight, depth)
+        if self.half.extent == 2:
+            weights, axes = fixed.nibbles(weights, self.half * 4), [*axes, self.half]
+        if depth == 1:
+            return Reduce("add", te.cast(row, INT32) * te.cast(weights, INT32), initial, axes)
+        return Reduce("add", fixed.dot(vector_at(row, depth), weights), initial, axes)

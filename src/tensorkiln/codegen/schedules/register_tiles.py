@@ -1,0 +1,89 @@
+"""The innermost loop of every product: a tile of rows by vectors that stays in registers."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tensorkiln.codegen.schedules.prefetch import next_panel
+from tensorkiln.codegen.targets import MultiplyAdd
+from tensorkiln.loops import Builder, steps, tiles
+from tensorkiln.loops.buffers import Weights
+from tensorkiln.loops.statements import Nest, Statement
+from tensorkiln.loops.vectorize import Span, vector_at
+from tensorkiln.te import Axis, Dim, Expr, fixed, index
+from tensorkiln.te.expr import Apply, Load, is_op
+from tensorkiln.te.tensor import points
+from tensorkiln.te.traverse import replace, substitute
+
+
+@dataclass(frozen=True)
+class RegisterTiles:
+    """A nest around a sum of `row * weight`, or of dot products, and the steps to write out."""
+
+    nest: Nest
+    unroll: int
+
+    @classmethod
+    def of(cls, nest: Nest, instruction: MultiplyAdd, halves: int = 1) -> RegisterTiles:
+        """The sum's last axis counts its steps, or else the two `halves` of each."""
+        total, most = nest.reductions[0], max(instruction.unroll // halves, 1)
+        step, row = total.axes[-halves], total.body.args[0]
+        divisors = (
+            n for n in range(most, 1, -1) if index.exact_quotient(step.extent, n) is not None
+        )
+        factor, first = next(divisors, 1), _first_element(row)
+        in_line = isinstance(first, Load) and index.stride(first.args[0], step) == row.lanes
+        if instruction.by_lane and in_line and factor == instruction.lanes:
+            nest, _, inner = steps.split(nest, step, factor)
+            nest = _loading_once(nest, inner)
+        elif factor not in (1, step.extent):
+            nest = steps.split(nest, step, factor)[0]
+        return cls(nest, most * halves)
+
+    @property
+    def weight(self) -> Load | None:
+        """The first element that a step reads of the panel, if that is packed weights."""
+        read = self.nest.reductions[0].body.args[1]
+        while is_op(read, "cast", "nibbles", "load"):
+            read = read.args[0]
+        return read if isinstance(read, Load) and isinstance(read.tensor, Weights) else None
+
+    def prefetches(
+        self, first: Span, strips: int, pitch: Dim, number: Dim, passes: Dim
+    ) -> list[Statement]:
+        """For pass `number` of `passes` over a panel of `strips` strips that lie `pitch` apart."""
+        looped, unrolled = tiles.unrolling(self.nest.reductions[0].axes, self.unroll)
+        if self.weight is None or not looped:
+            return []
+        here = first.at(substitute(self.weight, dict.fromkeys(unrolled, 0)), 0)
+        assert isinstance(here, Load)
+        blocks = [axis for outer in self.nest.reductions[1:] for axis in outer.axes]
+        return next_panel(here, [*blocks, *looped], strips, pitch, number, passes)
+
+    def write(
+        self,
+        code: Builder,
+        places: Sequence[Mapping[Axis, Dim]],
+        spans: Sequence[Span],
+        beside: Sequence[Statement] = (),
+    ) -> None:
+        tiles.register_tile(code, self.nest, places, spans, self.unroll, beside)
+
+
+def _first_element(row: Expr) -> Expr:
+    return row.args[0] if is_op(row, "load") else row
+
+
+def _loading_once(nest: Nest, inner: Axis) -> Nest:
+    """One load of a row serves all the steps along `inner`, each of which takes a part of it."""
+    term = nest.reductions[0].body
+    row = term.args[0]
+    whole = vector_at(substitute(_first_element(row), {inner: 0}), row.lanes * points([inner]))
+    if row.lanes > 1:
+        part = fixed.part(whole, inner, row.lanes)
+    else:
+        part = Apply("lane", (whole, inner), row.dtype)
+    value = replace(nest.value, {term: term.rebuild([part, *term.args[1:]])})
+    return dataclasses.replace(nest, value=value)
