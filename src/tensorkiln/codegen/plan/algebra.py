@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tensorkiln.codegen.plan.tying import lookup_tables
 from tensorkiln.codegen.schedules.constants import is_constant, is_worth_a_table
 from tensorkiln.codegen.schedules.products import as_contraction
 from tensorkiln.dtypes import FLOAT32
@@ -24,9 +25,10 @@ _LEAST_SCALE = 2.0**-40
 
 
 def fold_into_sums(program: Program, exact: bool) -> Program:
-    read = (tensor for each in statements(program.body) for tensor in _constants(each.expressions))
-    # Scaling a weight that has another reader would store it twice.
-    shared = {tensor for tensor, count in Counter(read).items() if count > 1 and tensor.rank > 1}
+    readers = Counter(x for each in statements(program.body) for x in _constants(each.expressions))
+    transposed = {table.shape[::-1] for table in lookup_tables(program)}
+    # Scaling a weight that has another reader, maybe of a transposed copy, would store it twice.
+    shared = {x for x in readers if x.rank > 1 and (readers[x] > 1 or x.shape in transposed)}
 
     def visit(block: Block) -> Block:
         return tuple(

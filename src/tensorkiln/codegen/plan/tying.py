@@ -11,7 +11,7 @@ from tensorkiln.codegen.schedules.operands import packed_element
 from tensorkiln.codegen.schedules.products import Contraction, best_contraction
 from tensorkiln.dtypes import Array
 from tensorkiln.loops.program import Program
-from tensorkiln.loops.statements import Nest, map_expressions, statements
+from tensorkiln.loops.statements import Nest, expressions, map_expressions, statements
 from tensorkiln.te import Expr, Tensor
 from tensorkiln.te.expr import Load
 from tensorkiln.te.interpret import tabulate
@@ -24,8 +24,7 @@ Reader = Callable[[Sequence[Expr]], Expr]
 
 def tie_weights(program: Program, machine: Machine) -> Program:
     """Let a lookup read the product's packed weights. Equal weights are then written once."""
-    lookups = (load for each in statements(program.body) for load in loads(*each.expressions))
-    tables = dict.fromkeys(load.tensor for load in lookups if _is_lookup(load))
+    tables = lookup_tables(program)
     if not tables or machine.plain:
         return program
     readers: dict[Tensor, Reader] = {}
@@ -40,6 +39,11 @@ def tie_weights(program: Program, machine: Machine) -> Program:
 
     body = map_expressions(program.body, lambda expr: replace_loads(expr, tied)) if readers else ()
     return dataclasses.replace(program, body=body or program.body)
+
+
+def lookup_tables(program: Program) -> list[Tensor]:
+    read = loads(*expressions(program.body))
+    return list(dict.fromkeys(load.tensor for load in read if _is_lookup(load)))
 
 
 def _is_lookup(load: Load) -> bool:

@@ -139,6 +139,8 @@ def _along(code: Builder, nest: Nest, axis: Axis, machine: Machine) -> None:
     # Neighbouring windows overlap, so computing them together saves loads.
     sliding = bool(nest.reductions and outer) and te.upper(outer[-1].extent) > 1
     wide = _ACCUMULATORS - 2 if nest.reductions and not sliding else 1
+    if _gathers_by_varying_offsets(nest, axis):
+        sliding, wide = False, 1
     with code.nested(outer[:-1] if sliding else outer, parallel=True):
         if not sliding:
             for spans in tiles.vector_strips(code, axis, lanes, wide):
@@ -149,6 +151,13 @@ def _along(code: Builder, nest: Nest, axis: Axis, machine: Machine) -> None:
             neighbours = [{row: start + number} for number in range(width)]
             for spans in tiles.vector_strips(code, axis, lanes, 1):
                 tiles.register_tile(code, nest, neighbours, spans, _UNROLLED_TAPS)
+
+
+def _gathers_by_varying_offsets(nest: Nest, axis: Axis) -> bool:
+    """Unrolled, each lane of each tap of each result would spell out a polynomial of sizes."""
+    read = (load.args[0] for each in nest.reductions for load in activations(each.body))
+    gathered = (offset for offset in read if index.stride(offset, axis) not in (0, 1))
+    return any(isinstance(x, te.Size) for offset in gathered for x in offset.free)
 
 
 def reduces_along_memory(nest: Nest) -> bool:
