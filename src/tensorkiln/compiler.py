@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -58,6 +60,18 @@ class Observer:
                 path.write_text(text(), encoding="utf-8")
 
 
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Expressions are many small objects, and Python would spend a fifth of its time on cycles."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(max(thresholds[0], 200_000))
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+@_collecting_seldom()
 def compile_graph(model: ir.Model, options: Options, folder: Path, observer: Observer) -> Manifest:
     observer.progress("Rewriting the graph")
     graph.normalize(model)

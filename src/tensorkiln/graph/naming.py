@@ -20,6 +20,14 @@ def node_name(node: ir.Node) -> str:
     return node.name or next((output.name for output in node.outputs if output.name), "")
 
 
-def describe(node: ir.Node) -> str:
+class Label(str):
+    """How messages and comments name a node."""
+
+    operator: str
+
+
+def describe(node: ir.Node) -> Label:
     operator = node.op_type if node.op_type.isprintable() else repr(node.op_type)
-    return f"{operator} node {node_name(node)!r}"
+    label = Label(f"{operator} node {node_name(node)!r}")
+    label.operator = operator
+    return label

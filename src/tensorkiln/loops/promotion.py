@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tensorkiln import te
-from tensorkiln.dtypes import FLOAT32, INT8, INT16, INT32, UINT8, UINT16
+from tensorkiln.dtypes import FLOAT32, INDEX, INT8, INT16, INT32, UINT8, UINT16
 from tensorkiln.te import Expr, fixed
 from tensorkiln.te.expr import Apply, Reduce, is_op
 from tensorkiln.te.scalar import COMPARISONS, binary
@@ -20,6 +20,8 @@ def promoted(root: Expr) -> Expr:
 
 
 def _promote(node: Expr) -> Expr | None:
+    if node.dtype is INDEX and not node.reads_memory:
+        return node
     if not isinstance(node, Apply) or node.lanes > 1 or node.args[0].dtype not in SMALL_INTEGERS:
         return None
     if node.op == "cast" and node.dtype in (INT32, FLOAT32):

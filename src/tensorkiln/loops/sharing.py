@@ -33,7 +33,7 @@ def share(run: Sequence[Statement]) -> list[Statement]:
     """
     roots = [_values_of(statement) for statement in run]
     uses = Counter(root for group in roots for root in group)
-    for node in walk(*uses):
+    for node in walk(*uses, where=_may_be_shared):
         uses.update(() if is_op(node, "load") else node.args)
     repeated = {node for node, count in uses.items() if count > 1 and _worth_naming(node)}
     changing = {statement.variable for statement in run[:-1] if isinstance(statement, Assign)}
@@ -44,7 +44,7 @@ def share(run: Sequence[Statement]) -> list[Statement]:
     result: list[Statement] = []
     for statement, group in zip(run, roots, strict=True):
         safe = unguarded(*group)
-        for node in walk(*group):
+        for node in walk(*group, where=_may_be_shared):
             if node in repeated and node not in names and (node in safe or not node.reads_memory):
                 variable = Var("t", node.dtype, lo=node.lo, hi=node.hi, lanes=node.lanes)
                 result.append(Let(variable, _named(node, names)))
@@ -56,12 +56,18 @@ def share(run: Sequence[Statement]) -> list[Statement]:
     return result
 
 
+def _may_be_shared(node: Expr) -> bool:
+    return node.reads_memory or not (node.dtype is INDEX and node.is_linear)
+
+
 def _values_of(statement: Statement) -> list[Expr]:
     return [statement.value] if isinstance(statement, Store) else statement.expressions
 
 
 def _named(root: Expr, names: dict[Expr, Expr]) -> Expr:
     def visit(node: Expr) -> Expr | None:
+        if not _may_be_shared(node):
+            return node
         if node in names or not is_op(node, "load"):
             return names.get(node)
         # The element under a vector load is an address, not a value.
@@ -106,6 +112,8 @@ def hoist_indices(block: Block) -> Block:
 
 
 def _hoist_from(loop: For, changing: set[Var]) -> list[Statement]:
+    if all(expr.is_linear for expr in expressions([loop])):
+        return [loop]
     varying = changing.union(*map(variables_defined, statements([loop])))
     names: dict[Expr, Var] = {}
 
@@ -113,7 +121,9 @@ def _hoist_from(loop: For, changing: set[Var]) -> list[Statement]:
         return not atom.reads_memory and atom.free.isdisjoint(varying)
 
     def hoisted(node: Expr) -> Expr | None:
-        if node.dtype is not INDEX or not node.args:
+        if node.is_linear:
+            return node
+        if node.dtype is not INDEX:
             return None
         terms = index.terms(node)
         fixed = {atoms: k for atoms, k in terms.items() if atoms and all(map(invariant, atoms))}
@@ -124,7 +134,8 @@ def _hoist_from(loop: For, changing: set[Var]) -> list[Statement]:
         rest = index.from_terms({atoms: k for atoms, k in terms.items() if atoms not in fixed})
         return name + rewrite(rest, hoisted)
 
-    changed = map_expressions([loop], lambda expr: rewrite(expr, hoisted))
+    done: dict[Expr, Expr] = {}
+    changed = map_expressions([loop], lambda expr: rewrite(expr, hoisted, done))
     return [*(Let(name, part) for part, name in names.items()), *changed]
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
-from typing import ClassVar, Self, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias
 
 from tensorkiln.errors import Bound
 from tensorkiln.te import Axis, Expr, Status, Tensor, as_index
@@ -31,11 +31,16 @@ class Statement:
         return [getattr(self, name) for name in self.block_fields]
 
     def with_expressions(self, change: Callable[[Expr], Expr]) -> Self:
-        fields = {name: change(getattr(self, name)) for name in self.expression_fields}
-        return dataclasses.replace(self, **fields) if fields else self
+        return self._changed(self.expression_fields, change)
 
     def with_blocks(self, change: Callable[[Block], Block]) -> Self:
-        fields = {name: change(getattr(self, name)) for name in self.block_fields}
+        return self._changed(self.block_fields, change)
+
+    def _changed(self, names: tuple[str, ...], change: Callable[[Any], object]) -> Self:
+        fields = {}
+        for name in names:
+            if (new := change(old := getattr(self, name))) != old:
+                fields[name] = new
         return dataclasses.replace(self, **fields) if fields else self
 
 

@@ -12,14 +12,14 @@ from tensorkiln.loops import steps, vectorize
 from tensorkiln.loops.buffers import Scratch
 from tensorkiln.loops.builder import Builder
 from tensorkiln.loops.sharing import share
-from tensorkiln.loops.statements import Assign, Block, Let, Nest, Statement, map_expressions
+from tensorkiln.loops.statements import Assign, Block, Let, Nest, Statement, Store, map_expressions
 from tensorkiln.loops.vectorize import VECTOR_TYPES, Span
 from tensorkiln.te import Axis, Dim, Expr
 from tensorkiln.te.expr import Load, Reduce, Var, is_op
 from tensorkiln.te.functions import multiply_add
 from tensorkiln.te.reductions import neutral
 from tensorkiln.te.scalar import binary
-from tensorkiln.te.traverse import find, replace, rewrite, substitute, unguarded, walk
+from tensorkiln.te.traverse import find, rewrite, substitute, unguarded, walk
 
 # The most terms in one running total, and the length of the runs that a longer sum is cut into.
 # A tile of products has no registers to spare for a second total, so its runs are longer.
@@ -115,11 +115,14 @@ def register_tile(
         return
     parts = [_with_lane_loops(code, part, vectors) for part in parts]
     cells = list(itertools.product(parts, vectors))
-    values = [vectorize.vectorize(part.value, span) for part, span in cells]
+    values = vectorize.vectorize_all([part.value for part in parts], vectors)
     results = expand_reductions(code, values, unroll, beside)
-    writes = []
+    writes: list[Statement] = []
     for (part, span), result in zip(cells, results, strict=True):
-        if span.lanes > 1 and span.contiguous(part.target) is None:
+        if (place := span.contiguous(part.target)) is not None:
+            writes.append(Store(place, result))
+            continue
+        if span.lanes > 1:
             result = code.let("result", result) if result.dtype in VECTOR_TYPES else result
         writes += vectorize.store(part.target, result, span)
     code.add(*share(writes))
@@ -175,8 +178,13 @@ def expand_reductions(
         ready = [reduction for reduction in ready if reduction in inner] or ready
         group = [reduction for reduction in ready if reduction.axes == ready[0].axes]
         totals = _accumulate(code, group, unroll, beside)
-        values = [replace(value, dict(zip(group, totals, strict=True))) for value in values]
+        done: dict[Expr, Expr] = dict(zip(group, totals, strict=True))
+        values = [rewrite(value, _unless_reducing, done) for value in values]
     return values
+
+
+def _unless_reducing(node: Expr) -> Expr | None:
+    return None if node.reduces else node
 
 
 def _accumulate(
@@ -239,6 +247,8 @@ def _step(op: str, term: Expr, total: Expr) -> Expr:
 
 def _move_guards_inside(root: Expr) -> Expr:
     """A reduction's loop runs before the `where` around it, so its terms take the guard along."""
+    if not any(is_op(node, "where") for node in walk(root, where=lambda node: node.reduces)):
+        return root
     always = unguarded(root)
 
     def guarded(branch: Expr, condition: Expr) -> Expr:

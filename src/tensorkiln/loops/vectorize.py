@@ -8,7 +8,7 @@ Whatever has no vector form is computed lane by lane, so every expression can be
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tensorkiln import te
@@ -54,11 +54,16 @@ class Span:
         """The vector load that `load` becomes, if its elements are neighbours in memory."""
         if self.lanes == 1 or not _moves_as_vector(load.dtype) or len(load.args) != 1:
             return None
-        step = Axis("lane", self.count)
-        offset = substitute(load.args[0], {self.axis: self.start + step})
-        if index.stride(offset, step) != 1 and step.hi:
-            return None
-        first = Load(load.tensor, [substitute(offset, {step: 0})])
+        offset, step = load.args[0], self.axis
+        if index.stride(offset, step) == 1:
+            start = self.start
+        else:
+            # Within the span it may still be, as a remainder is between its wraps.
+            start, step = 0, Axis("lane", self.count)
+            offset = substitute(offset, {self.axis: self.start + step})
+            if index.stride(offset, step) != 1 and step.hi:
+                return None
+        first = Load(load.tensor, [substitute(offset, {step: start})])
         count = te.as_index(self.lanes if overread else self.count)
         return Apply("load", (first, count), load.dtype, self.lanes)
 
@@ -85,8 +90,19 @@ def lane(vector: Expr, number: int) -> Expr:
 
 
 def vectorize(root: Expr, span: Span) -> Expr:
-    if span.lanes == 1:
-        return span.at(root, 0)
+    return vectorize_all([root], [span])[0]
+
+
+def vectorize_all(roots: Sequence[Expr], spans: Sequence[Span]) -> list[Expr]:
+    """Each root in each span. What the roots have in common is vectorized once."""
+    if spans[0].lanes == 1:
+        return [span.at(root, 0) for root in roots for span in spans]
+    visitors = [_vectorizer(span) for span in spans]
+    widened = (promoted(narrow.spelled_out(root)) for root in roots)
+    return [visit(root) for root in widened for visit in visitors]
+
+
+def _vectorizer(span: Span) -> Callable[[Expr], Expr]:
     numbers = range(span.lanes)
 
     def is_vector_sum(node: Expr) -> bool:
@@ -133,7 +149,7 @@ def vectorize(root: Expr, span: Span) -> Expr:
         found = [te.as_index(Apply("lane", (vector, number), INT32)) for number in filled]
         return pack([span.at(replace(load, {code: x}), n) for n, x in enumerate(found)])
 
-    return visit(promoted(narrow.spelled_out(root)))
+    return visit
 
 
 def goes_lane_by_lane(node: Expr, span: Span) -> bool:

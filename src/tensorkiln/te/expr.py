@@ -34,6 +34,9 @@ class Expr:
     lanes: int = 1
     free: frozenset[Var] = frozenset()
     reads_memory: bool = False
+    # Whether a reduction stands in it, and whether all its indices are linear in their variables.
+    reduces: bool = False
+    is_linear: bool = True
     # Of the tree that it would be, if written out with no part shared.
     depth: int = 1
     tree_size: int = 1
@@ -51,15 +54,19 @@ class Expr:
         key = (cls, identity, dtype, args)
         node: Self | None = _interned.get(key)
         if node is None:
-            node = object.__new__(cls)
-            node.dtype, node.args = dtype, args
-            node.free = frozenset().union(*[arg.free for arg in args])
-            node.reads_memory = any(arg.reads_memory for arg in args)
+            node = _interned[key] = object.__new__(cls)
+            free: frozenset[Var] = frozenset()
+            depth, size, reads, reduces, is_linear = 0, 1, False, False, True
             for arg in args:
-                node.depth = max(node.depth, arg.depth + 1)
-                node.tree_size += arg.tree_size
+                free = arg.free if free <= arg.free else free | arg.free
+                depth, size = max(depth, arg.depth), size + arg.tree_size
+                reads, reduces = reads or arg.reads_memory, reduces or arg.reduces
+                is_linear = is_linear and arg.is_linear
+            node.dtype, node.args, node.free = dtype, args, free
+            node.depth, node.tree_size = depth + 1, size
+            node.reads_memory, node.reduces = reads, reduces
+            node.is_linear = is_linear and not (dtype is INDEX and cls is Apply)
             node.__dict__.update(fields)
-            _interned[key] = node
         return node
 
     def rebuild(self, args: Sequence[Expr]) -> Expr:
@@ -219,7 +226,10 @@ class Sum(Expr):
 
     def __new__(cls, terms: tuple[tuple[Monomial, int], ...], lo: int, hi: int) -> Sum:
         atoms = tuple(dict.fromkeys(atom for monomial, _ in terms for atom in monomial))
-        return cls._intern(terms, INDEX, atoms, terms=terms, lo=lo, hi=hi)
+        is_linear = all(len(monomial) < 2 for monomial, _ in terms) and all(
+            atom.is_linear for atom in atoms
+        )
+        return cls._intern(terms, INDEX, atoms, terms=terms, lo=lo, hi=hi, is_linear=is_linear)
 
     def rebuild(self, args: Sequence[Expr]) -> Expr:
         return index.replace_atoms(self, dict(zip(self.args, args, strict=True)))
@@ -271,7 +281,7 @@ class Reduce(Expr):
         extents = tuple(index.as_index(axis.extent) for axis in axes)
         free = (body.free - set(axes)).union(initial.free, *[size.free for size in extents])
         fields = {"op": op, "axes": axes, "free": free, "lanes": max(body.lanes, initial.lanes)}
-        return cls._intern((op, axes), body.dtype, (body, initial), **fields)
+        return cls._intern((op, axes), body.dtype, (body, initial), reduces=True, **fields)
 
     @property
     def body(self) -> Expr:

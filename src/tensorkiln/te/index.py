@@ -45,6 +45,8 @@ def upper(value: Dim) -> int:
 
 
 def terms(value: Dim) -> Polynomial:
+    if isinstance(value, int):
+        return {(): value} if value else {}
     expr = as_index(value)
     if isinstance(expr, Sum):
         return dict(expr.terms)
@@ -80,10 +82,8 @@ def multiply(a: Dim, b: Dim) -> Expr:
 def replace_atoms(expr: Sum, replacements: Mapping[Expr, Expr]) -> Expr:
     total: Polynomial = {}
     for monomial, factor in expr.terms:
-        product: Polynomial = {(): factor}
-        for atom in monomial:
-            product = poly.multiply(product, terms(replacements[atom]))
-        total = poly.add(total, product)
+        factors = [terms(replacements[atom]) for atom in monomial] or [{(): 1}]
+        total = poly.add(total, functools.reduce(poly.multiply, factors), factor)
     return from_terms(total)
 
 

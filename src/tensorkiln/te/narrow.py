@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensorkiln import te
-from tensorkiln.dtypes import FLOAT8E8M0, FLOAT32, INT32, UINT32, DType, type_info
+from tensorkiln.dtypes import FLOAT8E8M0, FLOAT32, INDEX, INT32, UINT32, DType, type_info
 from tensorkiln.te import Expr
 from tensorkiln.te.expr import is_op
 from tensorkiln.te.traverse import rewrite
@@ -45,7 +45,7 @@ def spelled_out(root: Expr) -> Expr:
 
     def visit(node: Expr) -> Expr | None:
         if not is_op(node, "cast"):
-            return None
+            return node if node.dtype is INDEX and node.is_linear else None
         source, dtype = node.args[0].dtype, node.dtype
         if source.is_narrow and dtype is FLOAT32:
             return widen(spelled_out(node.args[0]))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from operator import attrgetter
 from typing import TypeVar
 
 from tensorkiln.te.expr import Axis, Dim, Expr, Load, Reduce, Var, is_op
@@ -11,19 +12,28 @@ from tensorkiln.te.index import as_index
 Node = TypeVar("Node", bound=Expr)
 Variable = TypeVar("Variable", bound=Var)
 
+# Whether it is worth looking inside an expression for a kind of node.
+_HOLDS: dict[type, Callable[[Expr], bool]] = {
+    Load: attrgetter("reads_memory"),
+    Reduce: attrgetter("reduces"),
+}
 
-def walk(*roots: Expr) -> Iterator[Expr]:
-    """Every node, after its arguments."""
-    seen: set[Expr] = set()
-    stack = [(root, False) for root in reversed(roots)]
+
+def walk(*roots: Expr, where: Callable[[Expr], bool] | None = None) -> list[Expr]:
+    """Every node, after its arguments. With `where`, what fails that test is not entered."""
+    found: dict[Expr, None] = {}
+    stack: list[tuple[Expr | None, Iterator[Expr]]] = [(None, iter(roots))]
     while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            yield node
-        elif node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            stack.extend((arg, False) for arg in reversed(node.args))
+        for node in stack[-1][1]:
+            if node not in found and (where is None or where(node)):
+                if node.args:
+                    stack.append((node, iter(node.args)))
+                    break
+                found[node] = None
+        else:
+            if (finished := stack.pop()[0]) is not None:
+                found[finished] = None
+    return list(found)
 
 
 def unguarded(*roots: Expr) -> set[Expr]:
@@ -37,27 +47,27 @@ def unguarded(*roots: Expr) -> set[Expr]:
 
 
 def find(kind: type[Node], *roots: Expr) -> list[Node]:
-    return [node for node in walk(*roots) if isinstance(node, kind)]
+    return [node for node in walk(*roots, where=_HOLDS.get(kind)) if isinstance(node, kind)]
 
 
 def loads(*roots: Expr) -> list[Load]:
-    return find(Load, *(root for root in roots if root.reads_memory))
+    return find(Load, *roots)
 
 
-def rewrite(root: Expr, rule: Callable[[Expr], Expr | None]) -> Expr:
-    """Apply `rule` from the top down. What it returns is final; None means look inside."""
-    done: dict[Expr, Expr] = {}
+def rewrite(
+    root: Expr, rule: Callable[[Expr], Expr | None], done: dict[Expr, Expr] | None = None
+) -> Expr:
+    """Apply `rule` from the top down. What it returns is final; None means look inside.
 
-    def visit(node: Expr) -> Expr:
-        if node not in done:
-            result = rule(node)
-            if result is None:
-                args = tuple([visit(arg) for arg in node.args])
-                result = node if args == node.args else node.rebuild(args)
-            done[node] = result
-        return done[node]
-
-    return visit(root)
+    `done` keeps the results, for several roots to share.
+    """
+    done = {} if done is None else done
+    if (result := done.get(root)) is None:
+        if (result := rule(root)) is None:
+            args = tuple([rewrite(arg, rule, done) for arg in root.args])
+            result = root if args == root.args else root.rebuild(args)
+        done[root] = result
+    return result
 
 
 def replace(root: Expr, replacements: Mapping[Node, Expr]) -> Expr:

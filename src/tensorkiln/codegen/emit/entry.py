@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from tensorkiln.codegen.emit import convention
 from tensorkiln.codegen.emit.c_types import c_type
@@ -17,6 +17,8 @@ from tensorkiln.codegen.emit.rendering import render
 from tensorkiln.codegen.emit.weights import WeightWriter
 from tensorkiln.codegen.plan import Arena
 from tensorkiln.codegen.targets import Target
+from tensorkiln.graph.naming import Label
+from tensorkiln.graph.traits import Trait, traits_of
 from tensorkiln.loops import statements as ir
 from tensorkiln.loops.buffers import Buffer, Weights
 from tensorkiln.loops.sharing import without_dead_code
@@ -38,6 +40,14 @@ def _arguments(interface: Interface) -> Iterator[tuple[Tensor, tuple[str, str]]]
         yield port.tensor, (name, f"{name}->data" if port.container else name)
         for member, buffer in port.container.members.items() if port.container else ():
             yield buffer, (name, f"(&{name}->count)" if member == "count" else f"{name}->{member}")
+
+
+def _title(nodes: Sequence[str]) -> str:
+    """Views are named only if there is nothing else."""
+    operators = list(dict.fromkeys(each.operator for each in nodes if isinstance(each, Label)))
+    return " + ".join(
+        [each for each in operators if Trait.VIEW not in traits_of(each)] or operators
+    )
 
 
 class EntryPrinter:
@@ -164,7 +174,8 @@ class EntryPrinter:
             lines += [f"{INDENT}if (status != 0) return status;", "}"]
         nodes, strips = list(statement.nodes), statement.strips
         work, moved = kernel.operations * strips, self._bytes_touched(kernel)
-        info = KernelInfo(call.function.name, str(kernel.schedule), nodes, work, moved, strips)
+        name, schedule = call.function.name, str(kernel.schedule)
+        info = KernelInfo(name, schedule, nodes, work, moved, strips, _title(nodes) or schedule)
         self.calls.append(info)
         return ["", *comment_lines(", ".join(nodes)), *lines, *self._mark(len(self.calls) - 1)]
 

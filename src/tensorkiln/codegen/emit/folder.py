@@ -65,8 +65,8 @@ def write_folder(
         stamped.write(stamp)
     declarations = [function.declaration for function in entry.kernels.functions]
     if weight_bytes and mode != "file":
-        weights.embed(block, name, mode, digest)
-        word = "uint64_t" if mode == "source" else "unsigned char"
+        weights.embed(block, name, mode, digest, target)
+        word = "uint64_t" if mode == "source" and target.is_iso_c else "unsigned char"
         declarations.append(f"extern const {word} {name}_weights[]")
     elif mode != "file":
         block.unlink()

@@ -14,7 +14,6 @@ import numpy as np
 
 from tensorkiln import dtypes
 from tensorkiln.errors import ModelError
-from tensorkiln.graph.traits import Trait, traits_of
 
 FORMAT_VERSION = 2
 
@@ -108,15 +107,8 @@ class KernelInfo:
     operations: int
     bytes: int
     strips: int
-
-    @property
-    def operators(self) -> str:
-        """A title: each operator once. Views are named only if there is nothing else."""
-        names = list(dict.fromkeys(node.partition(" node ")[0] for node in self.nodes))
-        return (
-            " + ".join([x for x in names if Trait.VIEW not in traits_of(x)] or names)
-            or self.schedule
-        )
+    # A title that names each of its operators once.
+    operators: str = ""
 
 
 @dataclass(frozen=True)

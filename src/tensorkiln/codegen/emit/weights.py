@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -22,7 +23,8 @@ LARGEST_SOURCE = 4 << 20
 LARGEST_LINKED = (1 << 31) - (1 << 27)
 # gcc takes about 30 times an array's size in memory to compile it.
 LARGEST_ISO_SOURCE = 64 << 20
-_WORDS_IN_A_LINE = 5
+_WORDS_IN_A_LINE, _BYTES_IN_A_LINE = 5, 64
+_IN_A_STRING = [chr(n) if chr(n).isascii() and chr(n).isalpha() else f"\\{n:o}" for n in range(256)]
 
 
 def stay_in_a_file(program: Program, mode: str | None, target: Target) -> bool:
@@ -75,16 +77,31 @@ class WeightWriter:
         return self._file.tell(), self._digest.hexdigest()
 
 
-def embed(block: Path, name: str, mode: str, digest: str) -> None:
+def embed(block: Path, name: str, mode: str, digest: str, target: Target) -> None:
     """Write the C file that brings the block into the program."""
     source = block.with_name(f"{name}_weights.c")
     if mode == "incbin":
-        values = {"digest": digest, "size": block.stat().st_size, "alignment": ALIGNMENT}
+        values: dict[str, object] = {
+            "digest": digest,
+            "size": block.stat().st_size,
+            "alignment": ALIGNMENT,
+        }
         source.write_text(render("incbin.c", name, **values), newline="\n")
     elif mode == "source":
-        words = np.fromfile(block, "<u8")
-        starts = range(0, len(words), _WORDS_IN_A_LINE)
-        rows = (words[start : start + _WORDS_IN_A_LINE].tolist() for start in starts)
-        lines = ("".join(f"{word:#x}," for word in row) for row in rows)
-        source.write_text(render("weights.c", name, lines=lines, alignment=ALIGNMENT), newline="\n")
+        lines = _words(block) if target.is_iso_c else _strings(block)
+        values = {"lines": lines, "is_iso_c": target.is_iso_c, "alignment": ALIGNMENT}
+        source.write_text(render("weights.c", name, **values), newline="\n")
         block.unlink()
+
+
+def _words(block: Path) -> Iterator[str]:
+    words = np.fromfile(block, "<u8")
+    for start in range(0, len(words), _WORDS_IN_A_LINE):
+        yield "".join(f"{word:#x}," for word in words[start : start + _WORDS_IN_A_LINE].tolist())
+
+
+def _strings(block: Path) -> Iterator[str]:
+    """A string compiles seven times as fast as numbers do, but ISO C bounds its length."""
+    text = block.read_bytes().decode("latin-1")
+    for start in range(0, len(text), _BYTES_IN_A_LINE):
+        yield f'"{text[start : start + _BYTES_IN_A_LINE].translate(_IN_A_STRING)}"'
