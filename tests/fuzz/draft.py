@@ -40,12 +40,13 @@ def tolerance(want):
     return 1e-4 * peak(want) + 1e-6 if is_float(want) else 0
 
 
-def is_close(got, want, share=1.0):
+def is_close(got, want, share=1.0, limits=None):
     if (got.dtype, got.shape) != (want.dtype, want.shape):
         return False
     if not is_float(want):
         return np.array_equal(got, want)
-    return np.allclose(got, want, 0, share * tolerance(want), equal_nan=True)
+    limits = share * tolerance(want) if limits is None else np.nan_to_num(limits, posinf=0)
+    return bool(np.isclose(got, want, 0, limits, equal_nan=True).all())
 
 
 @dataclasses.dataclass(eq=False)
@@ -72,7 +73,7 @@ class Draft:
     def __init__(self, seed, opset, finite, without=()):
         self.random, self.arrays = random.Random(seed), np.random.default_rng(seed)
         self.prefix, self.opset, self.finite, self.without = f"g{seed}_", opset, finite, without
-        self.nodes, self.values, self.constants = [], {}, set()
+        self.seed, self.nodes, self.values, self.constants = seed, [], {}, set()
 
     def chance(self, probability):
         return self.random.random() < probability

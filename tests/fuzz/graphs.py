@@ -8,6 +8,10 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+import harness
+import tensorkiln as tk
+from fuzz import large
+from fuzz.awkward import spoiled
 from fuzz.draft import Draft, UnfitError, is_float, need, type_of
 from fuzz.steps import STEPS, TYPES
 from tensorkiln.codegen import targets
@@ -21,7 +25,6 @@ class Settings:
     opset: int
     target: str
     threads: int
-    # Only exact builds keep infinities and NaN in their places.
     exact: bool
     sanitize: bool
     # Small caches and the second-best plan, so that small graphs get the schedules of large ones.
@@ -57,6 +60,8 @@ class Graph:
     varying: int | None = None
     bounds: tuple = ()
     in_a_loop: bool = False
+    # The error that each element of an output may have, if not that of `tolerance`.
+    limits: dict = dataclasses.field(default_factory=dict)
 
     @property
     def sources(self):
@@ -94,7 +99,9 @@ class Graph:
 
 def generate(seed, without=()):
     settings = Settings.of(seed)
-    d = Draft(seed, settings.opset, not settings.exact, without)
+    d = Draft(seed, settings.opset, not settings.exact and seed % 4 != 0, without)
+    if seed % PACK == PACK - 1:
+        return _large(d)
     first = x = _first_input(d)
     length, ends = d.pick(1, 2, 3, 3, 4, 5, 6, 8), []
     for attempt in range(200):
@@ -121,6 +128,27 @@ def generate(seed, without=()):
     elif d.chance(0.1) and "Loop" not in without and not _is_sized_in_the_run(graph):
         graph = dataclasses.replace(graph, in_a_loop=True)
     return graph
+
+
+def _large(d):
+    nodes, inputs, constants = d.pick(*large.LAYERS)(d)
+    arrays = inputs | constants
+
+    def in_float64(change):
+        given = {
+            k: (change(x) if k in large.LINEAR else x).astype(float) for k, x in arrays.items()
+        }
+        with np.errstate(all="ignore"):
+            return tk.evaluate(harness.model_of(nodes, given, opset=d.opset), given)["y"]
+
+    limit = large.SHARE * in_float64(np.abs)
+    arrays["y"] = in_float64(np.array).astype(np.float32)
+    for each in nodes:
+        for names in (each.input, each.output):
+            names[:] = [d.prefix + name for name in names]
+    arrays = {d.prefix + name: array for name, array in arrays.items()}
+    fixed, y = {d.prefix + name for name in constants}, d.prefix + "y"
+    return Graph(d.seed, nodes, arrays, fixed, [y], limits={y: limit})
 
 
 def _is_sized_in_the_run(graph):
@@ -162,6 +190,8 @@ def _first_input(d):
     if shape and d.chance(0.04):
         shape[d.between(0, len(shape) - 1)] = 0
     x = d.data(shape, d.pick(*TYPES) if d.chance(0.15) else np.float32, constant=0)
+    if is_float(x.array) and d.seed % 4 == 2:
+        x.array[...] = spoiled(d.arrays, x.array)
     if not d.finite and is_float(x.array) and x.size:
         for _ in range(d.between(0, 3)):
             x.array.flat[d.between(0, x.size - 1)] = d.pick(np.nan, np.nan, np.inf, -np.inf)
@@ -184,6 +214,8 @@ def model_of(graphs, opset):
 
 def smaller(graph):
     """Graphs that are part of this one, the smallest first."""
+    if graph.limits:
+        return []
     candidates = [graph.keeping(graph.nodes, node.output[:1]) for node in graph.nodes]
     for node in graph.nodes:
         others = [other for other in graph.nodes if other is not node]

@@ -13,7 +13,7 @@ import traceback
 from pathlib import Path
 
 import tensorkiln as tk
-from fuzz.draft import is_close, tolerance
+from fuzz.draft import is_close, peak, tolerance
 from fuzz.graphs import Graph, Settings, model_of, smaller
 from harness import onnx_runtime, run_testbench
 from tensorkiln import builds
@@ -48,7 +48,7 @@ def judge(graphs):
         kind, detail = outcome or ("crashed", "the process was killed by a signal")
         if len(graphs) == 1:
             return [Verdict(graphs[0], kind, detail)]
-        suspects = re.findall(r"g(\d+)_\d+", detail)
+        suspects = re.findall(r"g(\d+)_\w+", detail)
         named = [graph for graph in graphs if str(graph.seed) in suspects][:1]
         first = named or graphs[: len(graphs) // 2]
         verdicts = judge(first) + judge([x for x in graphs if all(x is not y for y in first)])
@@ -134,6 +134,7 @@ def _compare(graphs, folder):
     if settings.sanitize:
         want = {name: graph.arrays[name] for graph in graphs for name in graph.outputs}
         limits = {name: tolerance(array) for name, array in want.items()}
+        limits |= {name: peak(each) for graph in graphs for name, each in graph.limits.items()}
         run_testbench(compiled, inputs, want, folder / "bench", limits)
         return [("passed", "under sanitizers", _schedules(compiled, graph)) for graph in graphs]
     got = compiled.run(inputs)
@@ -148,7 +149,7 @@ def _schedules(compiled, graph):
 def _against_oracles(graph, got, opset):
     """The evaluator decides. ONNX Runtime lacks some types, and has faults that are known."""
     for name in graph.outputs:
-        if not is_close(got[name], want := graph.arrays[name]):
+        if not is_close(got[name], want := graph.arrays[name], limits=graph.limits.get(name)):
             detail = f"{name} is {got[name].shape} {got[name].ravel()[:8]}, not {want.shape} "
             return "wrong", f"{detail}{want.ravel()[:8]}; {_second_opinion(graph, got, opset)}"
     return "passed", _second_opinion(graph, got, opset)
