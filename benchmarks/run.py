@@ -20,9 +20,9 @@ import numpy as np
 import tensorkiln as tk
 import zoo
 from suites import SUITES, Entry
-from tensorkiln import builds
-from tensorkiln.compiler import Observer, Options
+from tensorkiln.codegen.schedules import Machine
 from tensorkiln.lower import Bindings
+from tensorkiln.options import Observer, Options
 from tensorkiln.tools import peers
 from tensorkiln.tools.bench.benchmark import OURS, benchmark
 from tensorkiln.tools.subject import Subject, built
@@ -53,7 +53,7 @@ def is_right(subject: Subject, inputs: dict[str, np.ndarray] | None, limit: floa
 
 
 def measure(suite: str, entry: Entry, seconds: float) -> Result:
-    path, machine = entry.row.locate(), builds.machine_for("native", entry.threads, exact=False)
+    path, machine = entry.row.locate(), Machine.of("native", entry.threads, exact=False)
     options = Options("net", machine, Bindings(**entry.row.options))
     waits = []
     for _ in ("compile", "reload"):

@@ -11,18 +11,21 @@ from typing import TYPE_CHECKING, Any, cast
 
 import onnx
 
-from tensorkiln import builds, extending, rewrite
+from tensorkiln import extending, rewrite
 from tensorkiln.codegen.emit import Manifest
+from tensorkiln.codegen.emit.text import model_name
 from tensorkiln.codegen.plan import Goal
-from tensorkiln.compiler import Observer, Options
+from tensorkiln.codegen.schedules import Machine
+from tensorkiln.compiler import compile_model, compile_program
 from tensorkiln.errors import InputError, ModelError
 from tensorkiln.files import refuse_overwriting
 from tensorkiln.graph import reference
 from tensorkiln.importers import ModelSource, load_model, pytorch
 from tensorkiln.importers.states import first_values
 from tensorkiln.lower.bindings import Bindings, Extent
+from tensorkiln.options import Observer, Options, log
 from tensorkiln.rewrite.output import data_file, is_too_large, save
-from tensorkiln.runtime import Model
+from tensorkiln.runtime import Model, cache
 from tensorkiln.te import Tensor
 from tensorkiln.tools import budgets
 from tensorkiln.tools.subject import Original, Subject
@@ -96,7 +99,9 @@ def compile(
     with _exported(model, args, kwargs, dynamic_shapes, options) as source:
         if tune or tuning:
             options = tuned(source, options, observer, tune=tune, record=tuning)
-        return budgets.fit(source, options, observer).required()
+        if options.goal.has_budget:
+            return budgets.fit(source, options, observer).required()
+        return compile_model(source, options, observer)
 
 
 def verify(
@@ -154,8 +159,8 @@ def _options(
     **bounds: Any,
 ) -> Options:
     return Options(
-        name=builds.model_name(model, name),
-        machine=builds.machine_for(target, threads, exact),
+        name=model_name(model, name),
+        machine=Machine.of(target, threads, exact),
         bindings=Bindings(dims or {}, shapes or {}, consts or {}, states=states or {}, **bounds),
         weights=weights,
         patterns=tuple(dict.fromkeys((*patterns, *rewrite.BUILT_IN))),
@@ -247,13 +252,15 @@ def build(
     dump: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Compile tensor expressions over `te.placeholder`s into a model. A dict names the outputs."""
-    machine = builds.machine_for(target, threads, exact)
-    options = Options(builds.model_name(None, name), machine, weights=weights)
-    return builds.generate_program(extending.program_of(inputs, outputs), options, _observer(dump))
+    machine = Machine.of(target, threads, exact)
+    options = Options(model_name(None, name), machine, weights=weights)
+    program, observer = extending.program_of(inputs, outputs), _observer(dump)
+    folder = cache.entry(None, lambda place: compile_program(program, options, place, observer))
+    return Model(folder, Manifest.find(folder))
 
 
 def _observer(dump: str | os.PathLike[str] | None) -> Observer:
-    return Observer(note=builds.log.info, dump=None if dump is None else Path(dump))
+    return Observer(note=log.info, dump=None if dump is None else Path(dump))
 
 
 def load(folder: str | os.PathLike[str]) -> Model:

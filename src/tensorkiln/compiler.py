@@ -1,11 +1,12 @@
-"""The pipeline from a graph to a folder of C."""
+"""The way through: a model is loaded, rewritten, lowered, planned and printed as C."""
 
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Iterator
+import json
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
 import onnx_ir as ir
@@ -13,65 +14,34 @@ import onnx_ir as ir
 from tensorkiln import graph, limits, rewrite
 from tensorkiln.codegen import plan
 from tensorkiln.codegen.emit import EmitOptions, Manifest, write_folder
-from tensorkiln.codegen.emit.kernels import Call
-from tensorkiln.codegen.schedules import Machine
-from tensorkiln.files import replacing
+from tensorkiln.importers import ModelSource, load_model, pytorch
 from tensorkiln.loops.program import Program
 from tensorkiln.loops.show import show
-from tensorkiln.lower import Bindings, lower
+from tensorkiln.lower import lower, ops
 from tensorkiln.lower.bindings import forget_overridden_sizes
-from tensorkiln.rewrite import Pattern
+from tensorkiln.options import Observer, Options, Plan
+from tensorkiln.runtime import Model, cache
+from tensorkiln.runtime.keys import key_of
+
+_NOTES = "notes.txt"
 
 
-@dataclass(frozen=True)
-class Options:
-    name: str
-    machine: Machine
-    bindings: Bindings = field(default_factory=Bindings)
-    weights: str | None = None
-    profile: bool = False
-    # None means the built-in ones.
-    patterns: tuple[Pattern, ...] | None = None
-    goal: plan.Goal = field(default_factory=plan.Goal)
+def compile_model(source: ModelSource, options: Options, observer: Observer) -> Model:
+    """Load a model and write its C into the cache. The C compiler runs at the first call."""
+
+    def fill(folder: Path) -> None:
+        notes: list[str] = []
+        observer.progress("Reading the model")
+        with _collecting_seldom():
+            compile_graph(load_model(source), options, folder, replace(observer, note=notes.append))
+        (folder / _NOTES).write_text(json.dumps(notes))
+
+    folder = cache.entry(None if observer.dump else _key(source, options), fill)
+    for note in json.loads((folder / _NOTES).read_text()):
+        observer.note(note)
+    return Model(folder, Manifest.find(folder))
 
 
-@dataclass(frozen=True)
-class Plan:
-    """The decisions behind a folder of C."""
-
-    program: Program
-    arena: plan.Arena
-    calls: list[Call]
-
-
-@dataclass(frozen=True)
-class Observer:
-    """Callbacks for progress and notes. `dump` is a folder for the text of every stage."""
-
-    progress: Callable[[str], None] = lambda stage: None
-    note: Callable[[str], None] = lambda message: None
-    dump: Path | None = None
-    rewritten: Callable[[rewrite.Report], None] = lambda report: None
-    planned: Callable[[Plan], None] = lambda plan: None
-
-    def show(self, file: str, text: Callable[[], str]) -> None:
-        if self.dump is not None:
-            with replacing(self.dump / file) as path:
-                path.write_text(text(), encoding="utf-8")
-
-
-@contextmanager
-def _collecting_seldom() -> Iterator[None]:
-    """Expressions are many small objects, and Python would spend a fifth of its time on cycles."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(max(thresholds[0], 200_000))
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
-
-
-@_collecting_seldom()
 def compile_graph(model: ir.Model, options: Options, folder: Path, observer: Observer) -> Manifest:
     observer.progress("Rewriting the graph")
     graph.normalize(model)
@@ -87,14 +57,6 @@ def compile_graph(model: ir.Model, options: Options, folder: Path, observer: Obs
     observer.progress("Lowering the graph")
     program = lower(model, options.bindings, observer.note, exact)
     return compile_program(replace(program, quantization=quantization), options, folder, observer)
-
-
-def _check_ports(program: Program) -> None:
-    for port in program.ports:
-        tensors = [port.tensor, *(port.container.members.values() if port.container else ())]
-        room = sum(tensor.capacity * tensor.dtype.size for tensor in tensors)
-        limit = limits.CONTAINER if port.container else limits.MEMORY
-        limit.check(room, f"{port.name!r} would take", "Use smaller sizes or ranges.")
 
 
 def compile_program(
@@ -126,3 +88,32 @@ def compile_program(
     manifest, calls = write_folder(scheduled, arena, emit, folder)
     observer.planned(Plan(scheduled, arena, calls))
     return manifest
+
+
+def _check_ports(program: Program) -> None:
+    for port in program.ports:
+        tensors = [port.tensor, *(port.container.members.values() if port.container else ())]
+        room = sum(tensor.capacity * tensor.dtype.size for tensor in tensors)
+        limit = limits.CONTAINER if port.container else limits.MEMORY
+        limit.check(room, f"{port.name!r} would take", "Use smaller sizes or ranges.")
+
+
+def _key(source: ModelSource, options: Options) -> str | None:
+    """None while a plugin is loaded, since no key covers its code."""
+    has_operators = any(definition.is_users for definition in ops.definitions())
+    has_patterns = options.patterns not in (None, rewrite.BUILT_IN)
+    if has_operators or has_patterns or pytorch.has_users_translations():
+        return None
+    settings = replace(options, bindings=replace(options.bindings, consts={}), patterns=None)
+    return key_of(source, settings, options.bindings.consts)
+
+
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Expressions are many small objects, and Python would spend a fifth of its time on cycles."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(max(thresholds[0], 200_000))
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)

@@ -14,10 +14,11 @@ import typer
 import tensorkiln as tk
 from harness import floats
 from reported import hostile, residual_blocks
-from tensorkiln import builds
 from tensorkiln.cli.application import EXAMPLES, app
 from tensorkiln.codegen.emit.testbench import add_testbench
-from tensorkiln.compiler import Observer, Options
+from tensorkiln.codegen.schedules import Machine
+from tensorkiln.compiler import compile_model
+from tensorkiln.options import Observer, Options
 from tensorkiln.runtime import toolchain
 
 COMMANDS = typer.main.get_command(app).commands
@@ -97,8 +98,8 @@ def test_a_windows_command_keeps_its_backslashes(monkeypatch):
 def test_the_c_compiles_for_windows(tmp_path):
     if not (command := toolchain.ziglang("-target", "x86_64-windows-gnu", "-Wall", "-Werror")):
         pytest.skip("ziglang is not installed")
-    options = Options("net", builds.machine_for("x86-64", 2, False), weights="incbin")
-    model = builds.generate(
+    options = Options("net", Machine.of("x86-64", 2, False), weights="incbin")
+    model = compile_model(
         residual_blocks(1), dataclasses.replace(options, profile=True), Observer()
     )
     model.save(tmp_path)

@@ -16,12 +16,11 @@ import tensorkiln as tk
 from fuzz.draft import is_close, peak, tolerance
 from fuzz.graphs import Graph, Settings, model_of, smaller
 from harness import onnx_runtime, run_testbench
-from tensorkiln import builds
 from tensorkiln.codegen.plan import goals
 from tensorkiln.codegen.plan.layout import lay_out
 from tensorkiln.codegen.plan.ram import Effort, save_ram, stages
 from tensorkiln.codegen.plan.ram.partition import _Planner
-from tensorkiln.codegen.schedules import parallel
+from tensorkiln.codegen.schedules import Machine, parallel
 from tensorkiln.codegen.schedules.choices import Choices
 
 _SECONDS_OF_CPU = 120
@@ -120,7 +119,7 @@ def _compare(graphs, folder):
     # The process is this trial's own, so nothing needs to be put back.
     parallel._LEAST_WORK = 0
     if settings.contrary:
-        builds.machine_for = functools.partial(_contrary, builds.machine_for)
+        Machine.of = functools.partial(_contrary, Machine.of)
     if settings.strips:
         stages._STEPS_IN_A_PIXEL, _Planner.cheapest = 1, _longest_chains
         goals._attempts = _in_strips

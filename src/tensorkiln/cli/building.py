@@ -12,7 +12,7 @@ from tensorkiln.errors import ModelError, ToolchainError
 
 if TYPE_CHECKING:
     from tensorkiln.codegen.emit import Manifest
-    from tensorkiln.compiler import Observer
+    from tensorkiln.options import Observer
     from tensorkiln.runtime.footprint import Footprint
     from tensorkiln.tools.costs import Costs
     from tensorkiln.tools.subject import Subject

@@ -18,7 +18,7 @@ from tensorkiln.errors import ModelError
 from tensorkiln.files import bytes_in
 
 if TYPE_CHECKING:
-    from tensorkiln.compiler import Options
+    from tensorkiln.options import Options
     from tensorkiln.rewrite import Pattern
 
 
@@ -134,10 +134,11 @@ class Build:
         name: str | None = None,
         weights: str | None = None,
     ) -> "Options":
-        from tensorkiln import builds
+        from tensorkiln.codegen.emit.text import model_name
         from tensorkiln.codegen.plan import Goal
-        from tensorkiln.compiler import Options
+        from tensorkiln.codegen.schedules import Machine
         from tensorkiln.lower import Bindings
+        from tensorkiln.options import Options
 
         # A sequence is sampled by its first tensor.
         tensors = {key: x[0] if isinstance(x, list) else x for key, x in (samples or {}).items()}
@@ -152,8 +153,8 @@ class Build:
             max_string=self.max_string,
         )
         return Options(
-            builds.model_name(model, name),
-            builds.machine_for(self.target, self.threads, self.exact),
+            model_name(model, name),
+            Machine.of(self.target, self.threads, self.exact),
             bindings,
             weights,
             patterns=tuple(patterns_with(self.plugins)) if self.plugins else None,

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from tensorkiln.files import json_safe
 
 if TYPE_CHECKING:
-    from tensorkiln.compiler import Observer
+    from tensorkiln.options import Observer
 
 # In a log, only work that takes longer than this reports its stages.
 _QUIET_SECONDS = 3.0
@@ -62,7 +62,7 @@ def unwinding_on_termination() -> Iterator[None]:
 @contextlib.contextmanager
 def observing(dump: Path | None = None) -> Iterator["Observer"]:
     """Show progress and notes. Whatever a plugin prints meanwhile goes to standard error."""
-    from tensorkiln.compiler import Observer
+    from tensorkiln.options import Observer
 
     said: set[str] = set()
 

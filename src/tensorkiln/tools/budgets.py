@@ -5,13 +5,13 @@ from __future__ import annotations
 import dataclasses
 from dataclasses import dataclass
 
-from tensorkiln import builds
 from tensorkiln.codegen import targets
 from tensorkiln.codegen.emit import Manifest
 from tensorkiln.codegen.emit.containers import port_bytes
-from tensorkiln.compiler import Observer, Options
+from tensorkiln.compiler import compile_model
 from tensorkiln.errors import BudgetError, ToolchainError
 from tensorkiln.importers import ModelSource
+from tensorkiln.options import Observer, Options
 from tensorkiln.runtime import Model
 from tensorkiln.runtime.footprint import Footprint, footprint
 from tensorkiln.tools.costs import Costs
@@ -33,22 +33,16 @@ class Fit:
         return self.model
 
 
-def has_budget(options: Options) -> bool:
-    return options.goal.max_ram is not None or options.goal.max_flash is not None
-
-
 def fit(source: ModelSource, options: Options, observer: Observer) -> Fit:
     goal = options.goal
-    model = builds.generate(source, options, observer)
-    if not has_budget(options):
-        return Fit(model, options, [])
+    model = compile_model(source, options, observer)
     built = _measured(model, observer)
     # The planner counts neither the stack nor the state's own fields, so it may stop too soon.
     planned = model.arena_bytes + sum(map(port_bytes, model.manifest.ports))
     needed = Costs.of(model.manifest).ram_bytes + (built.stack_bytes or 0)
     if goal.max_ram is not None and planned <= goal.max_ram < needed:
         options = dataclasses.replace(options, goal=dataclasses.replace(goal, optimize_for="ram"))
-        model = builds.generate(source, options, Observer(observer.progress, dump=observer.dump))
+        model = compile_model(source, options, Observer(observer.progress, dump=observer.dump))
         built = _measured(model, observer)
     excesses = (
         _ram_excess(model.manifest, built.stack_bytes or 0, goal.max_ram),

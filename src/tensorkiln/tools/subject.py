@@ -12,12 +12,13 @@ import numpy as np
 import onnx_ir as ir
 
 from tensorkiln import graph
-from tensorkiln.compiler import Observer, Options
+from tensorkiln.compiler import compile_model
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import ModelError
 from tensorkiln.graph import reference
 from tensorkiln.importers import load_model, pytorch, states
 from tensorkiln.importers.onnx_file import external_files
+from tensorkiln.options import Observer, Options
 from tensorkiln.runtime import Model
 from tensorkiln.tools import budgets, calls
 
@@ -64,11 +65,13 @@ class Subject:
     @property
     def final_options(self) -> Options:
         """A budget can call for other options than the given ones."""
-        return self.fit.options if budgets.has_budget(self.options) else self.options
+        return self.fit.options if self.options.goal.has_budget else self.options
 
-    @property
+    @cached_property
     def compiled(self) -> Model:
-        return self.fit.required()
+        if self.options.goal.has_budget:
+            return self.fit.required()
+        return compile_model(self.path, self.options, self.observer)
 
     @property
     def files(self) -> list[Path]:

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from tensorkiln.codegen.schedules import Choices
-from tensorkiln.compiler import Observer, Options, Plan, compile_graph
+from tensorkiln.compiler import compile_graph
 from tensorkiln.errors import ModelError
 from tensorkiln.importers import ModelSource, load_model
+from tensorkiln.options import Observer, Options, Plan
 from tensorkiln.runtime import Model
 from tensorkiln.runtime.guest import Image
 from tensorkiln.tools.bench.emulation import measure

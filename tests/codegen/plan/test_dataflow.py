@@ -10,11 +10,12 @@ import numpy as np
 import pytest
 
 from convnets import Network
-from tensorkiln import builds, graph, rewrite
+from tensorkiln import graph, rewrite
 from tensorkiln.codegen import plan
 from tensorkiln.codegen.plan.layout import lay_out
 from tensorkiln.codegen.plan.memory import allocate
 from tensorkiln.codegen.plan.ram import Effort, save_ram
+from tensorkiln.codegen.schedules import Machine
 from tensorkiln.codegen.schedules.access import activations
 from tensorkiln.importers import load_model
 from tensorkiln.loops import statements as ir
@@ -77,7 +78,7 @@ class Trace:
 
 
 def laid_out(model):
-    machine, loaded = builds.machine_for("cortex-m4", 1, False), load_model(model)
+    machine, loaded = Machine.of("cortex-m4", 1, False), load_model(model)
     graph.normalize(loaded)
     rewrite.rewrite(loaded, [], for_compiler=True)
     return lay_out(

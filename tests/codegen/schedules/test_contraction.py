@@ -3,10 +3,11 @@ import pytest
 
 import tensorkiln as tk
 from harness import assert_same, check, floats, model_of, node, onnx_runtime, schedules_of
-from tensorkiln import builds, te
+from tensorkiln import te
 from tensorkiln.codegen import targets
 from tensorkiln.codegen.schedules import Machine
-from tensorkiln.compiler import Observer, Options
+from tensorkiln.compiler import compile_model
+from tensorkiln.options import Observer, Options
 
 TARGETS = [name for name, target in targets.TARGETS.items() if targets.host_can_run(target)]
 
@@ -55,7 +56,7 @@ def test_the_tuned_schedule_agrees_with_the_plain_one():
     convolution = node("Conv", "x w", group=2, strides=[2, 1], pads=[1, 0, 2, 1])
     model = model_of([convolution], inputs, {"w": floats(20, 6, 3, 2)})
     options = Options("plain", Machine(targets.resolve("native"), plain=True))
-    plain = builds.generate(model, options, Observer())
+    plain = compile_model(model, options, Observer())
     assert set(schedules_of(plain)) == {"plain"}
     assert_same(tk.compile(model).run(inputs), plain.run(inputs))
     assert_same(plain.run(inputs), onnx_runtime(model, inputs))

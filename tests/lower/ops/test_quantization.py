@@ -3,13 +3,13 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from tensorkiln.builds import machine_for
 
 import tensorkiln as tk
 import zoo
 from harness import assert_same, check, floats, model_of, node, onnx_runtime
-from tensorkiln.builds import machine_for
-from tensorkiln.compiler import Options
 from tensorkiln.lower.ops.gguf import FORMATS
+from tensorkiln.options import Options
 from tensorkiln.tools.subject import Subject
 from tensorkiln.tools.verify.verification import verify
 

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import re
 import unicodedata
 from collections.abc import Iterable
+from pathlib import Path
+
+from tensorkiln.errors import ModelError
 
 _KEYWORDS = """
 alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t
@@ -67,3 +71,15 @@ def comment(text: str) -> str:
     """Text that cannot end a comment, continue a line or form a trigraph."""
     plain = re.sub(r"[^ -\[\]-~]", lambda match: f"<U+{ord(match[0]):04X}>", text)
     return re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)|(?<=\?)(?=\?)", " ", plain)
+
+
+def model_name(source: object, name: str | None) -> str:
+    if name is None:
+        stem = Path(source).stem if isinstance(source, str | os.PathLike) else "model"
+        return library_name(stem)
+    if library_name(name) != name:
+        raise ModelError(
+            "the name must be a C identifier that neither C nor CMake reserves, "
+            f"such as {library_name(name)}"
+        )
+    return name

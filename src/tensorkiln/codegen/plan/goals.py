@@ -28,6 +28,10 @@ class Goal:
     max_ram: int | None = None
     max_flash: int | None = None
 
+    @property
+    def has_budget(self) -> bool:
+        return self.max_ram is not None or self.max_flash is not None
+
     def __post_init__(self) -> None:
         if self.optimize_for not in ("speed", "ram"):
             raise ModelError(f"a model is optimized for speed or ram, not {self.optimize_for!r}")

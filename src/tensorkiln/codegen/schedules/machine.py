@@ -5,7 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from tensorkiln.codegen.schedules.choices import Choices
-from tensorkiln.codegen.targets import Target
+from tensorkiln.codegen.targets import Target, resolve
+from tensorkiln.errors import ModelError
+
+_MOST_THREADS = 256
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,15 @@ class Machine:
     # Forbids whatever buys speed with larger weights or more memory.
     frugal: bool = False
     choices: Choices = field(default_factory=Choices)
+
+    @classmethod
+    def of(cls, target: str = "native", threads: int = 1, exact: bool = False) -> Machine:
+        if not isinstance(threads, int) or not 1 <= threads <= _MOST_THREADS:
+            raise ModelError(f"threads must be a whole number from 1 to {_MOST_THREADS}")
+        chosen = resolve(target)
+        if threads > 1 and chosen.is_bare:
+            raise ModelError(f"{chosen.name} has no threads", "Compile for one.")
+        return cls(chosen, threads, exact)
 
     @property
     def lanes(self) -> int:

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln import builds
 from tensorkiln.codegen import targets
-from tensorkiln.compiler import Observer
+from tensorkiln.compiler import compile_model
 from tensorkiln.errors import ModelError
+from tensorkiln.options import Observer
 from tensorkiln.runtime import Model, cache
 from tensorkiln.runtime.toolchain import find_toolchain
 from tensorkiln.runtime.workspace import Library
@@ -85,7 +85,7 @@ def profiled(subject: Subject) -> Model:
     """The model, built to measure each of its kernels."""
     observer = subject.observer
     options = dataclasses.replace(subject.final_options, profile=True)
-    model = built(builds.generate(subject.path, options, Observer(observer.progress)), observer)
+    model = built(compile_model(subject.path, options, Observer(observer.progress)), observer)
     if model.manifest.dims:
         observer.note("each kernel's rates count its work at the largest sizes")
     observer.progress("Timing each kernel")

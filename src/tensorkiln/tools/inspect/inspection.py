@@ -16,15 +16,15 @@ import onnx_ir as ir
 from tensorkiln import rewrite
 from tensorkiln.codegen.emit import Manifest
 from tensorkiln.codegen.emit.manifest import DimInfo, PortInfo
-from tensorkiln.compiler import Plan, compile_graph
+from tensorkiln.compiler import compile_graph
 from tensorkiln.errors import Error, ModelError, UnsupportedError
 from tensorkiln.lower.missing import RefusedNodesError
+from tensorkiln.options import Plan
 from tensorkiln.rewrite import catalogue
 from tensorkiln.runtime import Model
 from tensorkiln.runtime.guest import Image
 from tensorkiln.tools.bench import emulation
 from tensorkiln.tools.bench.profile import profile, profiled
-from tensorkiln.tools.budgets import has_budget
 from tensorkiln.tools.costs import Costs
 from tensorkiln.tools.inspect import remedies
 from tensorkiln.tools.inspect.graphs import Argument, Node, Source, make_names_unique, nodes_of
@@ -141,7 +141,7 @@ def _compile(model: ir.Model, subject: Subject, found: Inspection) -> None:
         manifest = compile_graph(model, options, Path(folder), observer)
     observer.progress("Describing the kernels")
     _describe(found, manifest, plans[-1])
-    found.over_budget = subject.fit.excesses if has_budget(options) else []
+    found.over_budget = subject.fit.excesses if options.goal.has_budget else []
 
 
 def _describe(found: Inspection, manifest: Manifest, plan: Plan) -> None:

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from tensorkiln.codegen.emit import Manifest
 from tensorkiln.codegen.emit.manifest import KernelInfo
-from tensorkiln.compiler import Plan
 from tensorkiln.loops import statements as ir
 from tensorkiln.loops.buffers import Scratch, Weights
+from tensorkiln.options import Plan
 from tensorkiln.te import Tensor
 
 

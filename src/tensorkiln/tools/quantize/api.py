@@ -9,11 +9,11 @@ from typing import Any
 
 import onnx
 
-from tensorkiln import builds, rewrite
-from tensorkiln.compiler import Observer
+from tensorkiln import rewrite
 from tensorkiln.errors import BudgetError, ModelError
 from tensorkiln.importers import ModelSource, load_model
 from tensorkiln.lower.bindings import Bindings, Extent
+from tensorkiln.options import Observer, log
 from tensorkiln.tools.quantize import pipeline
 from tensorkiln.tools.quantize.reading import Data
 from tensorkiln.tools.quantize.saving import Companions
@@ -99,12 +99,12 @@ def quantize(
         tuple(dict.fromkeys((*patterns, *rewrite.BUILT_IN))),
         measure=report is not None,
     )
-    result = pipeline.quantize(graph, job, Observer(note=builds.log.info))
+    result = pipeline.quantize(graph, job, Observer(note=log.info))
     if report is not None:
         report(result.report.as_json())
     if not result.report.meets_floor:
         raise BudgetError(pipeline.UNMET)
-    companions.save(result, builds.log.info)
+    companions.save(result, log.info)
     return rewrite.to_proto(result.model)
 
 

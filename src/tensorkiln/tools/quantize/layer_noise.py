@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from tensorkiln import rewrite
-from tensorkiln.compiler import Observer
 from tensorkiln.importers import ModelSource, load_model
+from tensorkiln.options import Observer
 from tensorkiln.tools.quantize.graphs import (
     builder_of,
     callers_ports,

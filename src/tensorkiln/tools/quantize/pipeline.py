@@ -11,9 +11,9 @@ from typing import Any
 import onnx_ir as ir
 
 from tensorkiln import rewrite
-from tensorkiln.compiler import Observer
 from tensorkiln.errors import InputError, ModelError
 from tensorkiln.lower import Bindings
+from tensorkiln.options import Observer
 from tensorkiln.tools.quantize import aimet, preparation, qdq, search
 from tensorkiln.tools.quantize.graphs import callers_ports, name_of
 from tensorkiln.tools.quantize.layers import layers_of

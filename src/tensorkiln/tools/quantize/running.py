@@ -11,12 +11,14 @@ from typing import Any, TypeAlias
 
 import onnx_ir as ir
 
-from tensorkiln import builds, rewrite
-from tensorkiln.compiler import Observer, Options
+from tensorkiln import rewrite
+from tensorkiln.codegen.schedules import Machine
+from tensorkiln.compiler import compile_model
 from tensorkiln.errors import ModelError, ToolchainError, UnsupportedError
 from tensorkiln.graph import reference
 from tensorkiln.importers import states
 from tensorkiln.lower.bindings import Bindings
+from tensorkiln.options import Observer, Options
 from tensorkiln.tools.quantize.graphs import callers_ports, name_of, values_by_name
 from tensorkiln.tools.quantize.samples import Samples
 from tensorkiln.tools.subject import built
@@ -43,11 +45,11 @@ class Runner:
         if not exposed.graph.outputs:
             return _in_turn(lambda inputs: {}, model, keep)
         bindings = Bindings(shapes=samples.extents, max_size=self.max_size)
-        options = Options("model", builds.machine_for("native", 1, False), bindings)
+        options = Options("model", Machine.of(), bindings)
         try:
             with tempfile.TemporaryDirectory() as folder:
                 rewrite.save(exposed, path := Path(folder) / "model.onnx")
-                call = built(builds.generate(path, options, Observer()), Observer()).run
+                call = built(compile_model(path, options, Observer()), Observer()).run
         except (ModelError, UnsupportedError, ToolchainError) as error:
             if not self.fell_back:
                 self.observer.note(f"the evaluator runs the model, as compiling failed: {error}")

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import onnx
 
-from tensorkiln import builds, graph
-from tensorkiln.compiler import Observer
+from tensorkiln import graph
+from tensorkiln.compiler import compile_model
+from tensorkiln.options import Observer
 from tensorkiln.rewrite import to_proto
 from tensorkiln.tools import calls
 from tensorkiln.tools.subject import Subject
@@ -86,7 +87,7 @@ class _Probe:
     def compare(self, names: Collection[str]) -> list[Difference]:
         if not names:
             return []
-        model = builds.generate(self._exposing(names), self._options, Observer())
+        model = compile_model(self._exposing(names), self._options, Observer())
         outputs = calls.call(model, self._inputs)
         got = {name: outputs[name] for name in names}
         return compare_all(got, self._want, self._precisions, self._nearby)

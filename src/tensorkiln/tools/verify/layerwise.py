@@ -17,11 +17,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from tensorkiln import builds
-from tensorkiln.compiler import Observer
+from tensorkiln.compiler import compile_model
 from tensorkiln.dtypes import Array
 from tensorkiln.importers import tflite
 from tensorkiln.importers.tflite.file import read
+from tensorkiln.options import Observer
 from tensorkiln.rewrite import to_proto
 from tensorkiln.runtime import Model
 from tensorkiln.tools import calls, peers
@@ -100,7 +100,7 @@ class Layers:
     def _exposed(self) -> Model:
         model = self._subject.load()
         _expose(model.graph, self.names)
-        return builds.generate(to_proto(model), self._subject.final_options, Observer())
+        return compile_model(to_proto(model), self._subject.final_options, Observer())
 
     def _interpolated(self) -> list[str]:
         if not self._inner:

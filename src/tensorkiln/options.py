@@ -1,0 +1,56 @@
+"""What a compilation is asked for, and what it reports on the way."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tensorkiln import rewrite
+from tensorkiln.codegen import plan
+from tensorkiln.codegen.emit.kernels import Call
+from tensorkiln.codegen.schedules import Machine
+from tensorkiln.files import replacing
+from tensorkiln.loops.program import Program
+from tensorkiln.lower import Bindings
+from tensorkiln.rewrite import Pattern
+
+log = logging.getLogger("tensorkiln")
+
+
+@dataclass(frozen=True)
+class Options:
+    name: str
+    machine: Machine
+    bindings: Bindings = field(default_factory=Bindings)
+    weights: str | None = None
+    profile: bool = False
+    # None means the built-in ones.
+    patterns: tuple[Pattern, ...] | None = None
+    goal: plan.Goal = field(default_factory=plan.Goal)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The decisions behind a folder of C."""
+
+    program: Program
+    arena: plan.Arena
+    calls: list[Call]
+
+
+@dataclass(frozen=True)
+class Observer:
+    """Callbacks for progress and notes. `dump` is a folder for the text of every stage."""
+
+    progress: Callable[[str], None] = lambda stage: None
+    note: Callable[[str], None] = lambda message: None
+    dump: Path | None = None
+    rewritten: Callable[[rewrite.Report], None] = lambda report: None
+    planned: Callable[[Plan], None] = lambda plan: None
+
+    def show(self, file: str, text: Callable[[], str]) -> None:
+        if self.dump is not None:
+            with replacing(self.dump / file) as path:
+                path.write_text(text(), encoding="utf-8")
