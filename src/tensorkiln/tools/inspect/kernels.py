@@ -26,7 +26,7 @@ class Rates:
     fraction: float
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Kernel(KernelInfo):
     """One call of a C function, at the largest sizes."""
 
