@@ -12,6 +12,8 @@
    registers that the tile needs. */
 #if defined(__GNUC__) && !defined(__clang__)
 #pragma GCC optimize("no-predictive-commoning", "no-tree-ter", "no-tree-reassoc")
+/* The copies of an unrolled step would share their temporaries, which then seem to live long. */
+#pragma GCC optimize("web")
 /* And on Arm it would start all of a tile's loads at once. */
 #if defined(__aarch64__) || defined(__arm__)
 #pragma GCC optimize("no-schedule-insns")
