@@ -55,7 +55,7 @@ _CYCLES_PER_TRANSFORMED_VECTOR = {1: 2.5, 2: 4.0}
 # In a block. The second number is allowed even where that many leave the cache.
 _FEWEST_TILES, _AFFORDED_TILES, _MOST_TILES = 12, 30, 36
 # Each window must hold a pixel of at least this share of the tile's mean magnitude.
-_LEAST_SHARE = 1 / 8
+_LEAST_SHARE = 1 / 16
 # Weights count as absent below this share of the largest.
 _NEGLIGIBLE = 2.0**-12
 # Magnitudes are scaled up this far, so that they overflow before any transform can.
