@@ -164,6 +164,7 @@ def test_an_automatic_size_of_one_may_be_squeezed():
     x = torch.randn(3, 1, 1)
     model = tk.export(Unary(torch.squeeze), x, dynamic_shapes=[[Dim.AUTO] * 3])
     assert_same(in_onnxruntime(model, [x.numpy()]), [x.squeeze().numpy()])
+    assert [size.dim_value for size in model.graph.input[0].type.tensor_type.shape.dim] == [0, 1, 1]
 
 
 def test_the_example_decides_how_many_outputs_there_are():

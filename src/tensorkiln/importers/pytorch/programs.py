@@ -110,6 +110,9 @@ class _Translation:
                     default = default_name(name, Place(leaf, axis))
                     size_name = formula.name if formula in domain.named else default
                     dims[axis] = self._size_names.setdefault(formula, size_name)
+                elif isinstance(dims[axis], str):
+                    # PyTorch keeps the symbol of a size that it has found to be 1.
+                    dims[axis] = node.meta["val"].shape[axis].node.hint
             self._builder.size_names = {x: x for x in self._size_names.values()}
             self._inputs[leaf] = self._input(name, node.meta["val"], tuple(dims))
 
