@@ -60,8 +60,8 @@ class Core:
     latency: float = 4.5
     # Whether arithmetic can read an operand from memory, which makes a spilled register cheap.
     has_memory_operands: bool = True
-    # How many steps of a register tile the C compiler is asked to unroll.
-    unroll: int = 1
+    # The multiply-adds that a loop should hold, for its counting and branching to cost little.
+    unrolled: int = 0
     prefetches: bool = True
 
 

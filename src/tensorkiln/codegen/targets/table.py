@@ -12,7 +12,7 @@ from tensorkiln.errors import ModelError
 
 _AVX512 = ("F", "CD", "BW", "DQ", "VL", "VNNI")
 # When two hardware threads share a core, counting and branching cost a tile a quarter of its speed.
-_X86 = Core(unroll=4)
+_X86 = Core(unrolled=48)
 _ARM = Core(has_memory_operands=False)
 _IN_ORDER = Core(ports=1, issued=1, latency=1, prefetches=False)
 

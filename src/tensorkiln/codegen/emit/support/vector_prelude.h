@@ -14,7 +14,12 @@
 #pragma GCC optimize("no-predictive-commoning", "no-tree-ter", "no-tree-reassoc")
 /* The copies of an unrolled step would share their temporaries, which then seem to live long. */
 #pragma GCC optimize("web")
-/* And on Arm it would start all of a tile's loads at once. */
+/* These find nothing in scheduled code on a core that reorders, and take a quarter of the build. */
+#ifdef __x86_64__
+#pragma GCC optimize("no-tree-bit-ccp", "no-tree-vrp", "no-tree-dse", "no-tree-loop-ivcanon")
+#pragma GCC optimize("no-gcse", "no-ipa-icf", "no-schedule-insns2")
+#endif
+/* On Arm it would start all of a tile's loads at once. */
 #if defined(__aarch64__) || defined(__arm__)
 #pragma GCC optimize("no-schedule-insns")
 #endif
