@@ -20,7 +20,7 @@ _PROOF_DEPTH = 5
 
 def as_index(value: Dim) -> Expr:
     if not isinstance(value, Expr):
-        return Const(operator.index(value), INDEX)
+        return _number(operator.index(value))
     if value.dtype is INDEX:
         return value
     if not value.dtype.is_integer:
@@ -28,6 +28,11 @@ def as_index(value: Dim) -> Expr:
     from tensorkiln.te.scalar import cast
 
     return cast(value, INDEX)
+
+
+@functools.lru_cache(maxsize=8192)
+def _number(value: int) -> Expr:
+    return Const(value, INDEX)
 
 
 def as_dim(value: Dim) -> Dim:
@@ -59,7 +64,7 @@ def from_terms(polynomial: Polynomial) -> Expr:
     polynomial = _recombine(polynomial)
     lo, hi = poly.interval(polynomial)
     if lo == hi:
-        return Const(lo, INDEX)
+        return _number(lo)
     ordered = sorted(polynomial.items(), key=lambda t: (not t[0], [a.order for a in t[0]]))
     (monomial, factor), *others = ordered
     if not others and factor == 1 and len(monomial) == 1:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -24,7 +24,7 @@ from tensorkiln.dtypes import (
 )
 from tensorkiln.errors import ModelError
 from tensorkiln.te import index, semantics
-from tensorkiln.te.expr import Apply, Const, Expr, Operand, is_op
+from tensorkiln.te.expr import Apply, Const, Dim, Expr, Operand, is_op
 
 COMPARISONS = ("lt", "le", "eq")
 _ZERO_IS_NEUTRAL = ("add", "sub", "shl", "shr")
@@ -72,8 +72,14 @@ def unary(op: str, x: Operand) -> Expr:
 
 
 def binary(op: str, a: Operand, b: Operand) -> Expr:
+    if op in _INDEX_RULES and _is_index(a) and _is_index(b):
+        return _INDEX_RULES[op](index.as_index(a), index.as_index(b))
     x, y = unify(a, b)
     return apply(op, (x, y), BOOL if op in COMPARISONS else x.dtype, max(x.lanes, y.lanes))
+
+
+def _is_index(x: Operand) -> TypeGuard[Dim]:
+    return x.dtype is INDEX if isinstance(x, Expr) else type(x) is int
 
 
 def where(condition: Operand, a: Operand, b: Operand) -> Expr:
