@@ -30,7 +30,7 @@ from tensorkiln.codegen.schedules.tiling import Tile
 from tensorkiln.dtypes import FLOAT32
 from tensorkiln.loops import Builder, steps, tiles
 from tensorkiln.loops.buffers import Scratch
-from tensorkiln.loops.statements import Nest, Schedule, Statement
+from tensorkiln.loops.statements import Nest, Prefetch, Schedule, Statement
 from tensorkiln.loops.vectorize import Span
 from tensorkiln.te import Axis, Dim, Expr, index
 from tensorkiln.te.expr import Load
@@ -260,9 +260,24 @@ class _Loops:
 
     def _prefetches(self, first: Span, number: Dim, passes: Dim) -> list[Statement]:
         weight, target = self._tiles.weight, self._machine.target
-        if weight is None or not target.core.prefetches:
+        if not target.core.prefetches:
             return []
+        if weight is None:
+            return self._source_prefetches(first, number)
         strip = strip_for(weight, points([self._column]), self._operands.instruction, target)
         starts = [substitute(weight.args[0], {self._column: n}) for n in (0, strip)]
         strips = -(-self._operands.width // strip)
         return self._tiles.prefetches(first, strips, starts[1] - starts[0], number, passes)
+
+    def _source_prefetches(self, first: Span, number: Dim) -> list[Statement]:
+        """Each pass fetches one cache line of each term of the panel that is staged next."""
+        staged, total = self._operands.staged_panels, self._tiles.nest.reductions[0]
+        if staged is None or list(total.axes) != list(staged.panels.terms):
+            return []
+        source, width = staged.panels.element, self._operands.width
+        if not isinstance(source, Load) or first.contiguous(source) is None:
+            return []
+        if source.tensor.capacity * source.dtype.size <= self._machine.target.level2_bytes:
+            return []
+        line = te.minimum(number, -(-width // LINE) - 1)
+        return [Prefetch(first.at(source, 0), width + line * LINE)]

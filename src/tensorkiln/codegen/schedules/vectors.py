@@ -7,6 +7,7 @@ neighbouring results in registers. Reductions along a row keep vectors of partia
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterator
 
 from tensorkiln import te
 from tensorkiln.codegen.schedules.access import activations, step
@@ -16,7 +17,7 @@ from tensorkiln.codegen.schedules.prefetch import LINE
 from tensorkiln.loops import Builder, steps, tiles
 from tensorkiln.loops.promotion import promoted
 from tensorkiln.loops.statements import Nest
-from tensorkiln.loops.vectorize import VECTOR_TYPES, across_lanes
+from tensorkiln.loops.vectorize import VECTOR_TYPES, Span, across_lanes
 from tensorkiln.te import Axis, Expr, index
 from tensorkiln.te.expr import Apply, Load, Reduce, is_op
 from tensorkiln.te.tensor import points
@@ -143,14 +144,24 @@ def _along(code: Builder, nest: Nest, axis: Axis, machine: Machine) -> None:
         sliding, wide = False, 1
     with code.nested(outer[:-1] if sliding else outer, parallel=True):
         if not sliding:
-            for spans in tiles.vector_strips(code, axis, lanes, wide):
+            for spans in _fitted_strips(code, axis, wide, machine):
                 tiles.register_tile(code, nest, vectors=spans)
             return
         row = outer[-1]
         for start, width in tiles.balanced_strips(code, row.extent, most, "x", True):
             neighbours = [{row: start + number} for number in range(width)]
-            for spans in tiles.vector_strips(code, axis, lanes, 1):
+            for spans in _fitted_strips(code, axis, 1, machine):
                 tiles.register_tile(code, nest, neighbours, spans, _UNROLLED_TAPS)
+
+
+def _fitted_strips(
+    code: Builder, axis: Axis, vectors: int, machine: Machine
+) -> Iterator[list[Span]]:
+    """A partly filled vector is put together lane by lane, so a narrower one is better."""
+    half = machine.lanes // 2
+    for spans in tiles.vector_strips(code, axis, machine.lanes, vectors):
+        fits = machine.target.has_half_vectors and te.upper(spans[0].count) <= half
+        yield [dataclasses.replace(spans[0], lanes=half)] if fits else spans
 
 
 def _gathers_by_varying_offsets(nest: Nest, axis: Axis) -> bool:

@@ -77,6 +77,8 @@ class Target:
     macros: tuple[str, ...] = ()
     # 32-bit elements in a vector. With 1, the output has no vector types.
     lanes: int = 4
+    # Whether `instructions` has rows for vectors of half as many lanes too.
+    has_half_vectors: bool = False
     registers: int = 16
     # The integer sums that fit in registers when no instruction suits their operands.
     plain_sums: int = 8

@@ -54,11 +54,12 @@ TARGETS = {
             flags=("-mavx2", "-mfma", *(f"-mavx512{part.lower()}" for part in _AVX512)),
             macros=("__FMA__", *(f"__AVX512{part}__" for part in _AVX512)),
             lanes=16,
+            has_half_vectors=True,
             registers=32,
             level2_bytes=1024 * KIB,
             core=_X86,
             multiply_adds=(floats.multiply_add(16, 32), *integers.AVX512_DOTS),
-            instructions=floats.AVX512 | integers.AVX512,
+            instructions=floats.AVX2 | floats.AVX512 | integers.AVX2 | integers.AVX512,
         ),
         Target(
             "x86-64-v3",
