@@ -39,8 +39,9 @@ from tensorkiln.te.traverse import substitute
 
 # A panel that comes from memory must serve this many tiles to be worth the trip or the copy.
 _FEWEST_PASSES, _FEWEST_PASSES_STAGED = 8, 48
-# A split sum has parts of this many terms, or longer ones if there would be too many.
-_TERMS_IN_A_PART, _MOST_PARTS = 512, 128
+# A part of a split sum is so short that its panel stays in the first cache, unless there would be
+# too many parts.
+_FEWEST_TERMS_SPLIT, _TERMS_IN_A_PART, _MOST_PARTS = 1025, 128, 128
 
 Places = list[dict[Axis, Dim]]
 
@@ -99,7 +100,7 @@ def _outgrows_cache(product: Contraction, tile: Tile, machine: Machine) -> bool:
         return False
     block = min(_row_elements(product), _FEWEST_PASSES * tile.rows * terms)
     needed = (block + terms * tile.vectors * machine.lanes) * FLOAT32.size
-    return needed > machine.target.level2_bytes and terms > 2 * _TERMS_IN_A_PART
+    return needed > machine.target.level2_bytes and terms >= _FEWEST_TERMS_SPLIT
 
 
 def _write_in_parts(code: Builder, given: Contraction, tile: Tile, machine: Machine) -> None:
@@ -137,7 +138,7 @@ def _block_sizes(
 ) -> tuple[int, int]:
     """As many rows as stay in cache, and as many columns as keep the totals near it."""
     cache, threads = machine.target.level2_bytes // FLOAT32.size, machine.threads
-    down = -(-rows // max(cache // 2 // pitch, tile.rows))
+    down = -(-rows // max(cache * 3 // 5 // pitch, tile.rows))
     height = -(-rows // down)
     along = -(-columns * height // (2 * cache))
     along *= threads // math.gcd(down * along, threads)
