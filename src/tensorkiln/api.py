@@ -236,7 +236,7 @@ def export(
         save(model, Path(path))
         return onnx.load(path, "protobuf", load_external_data=False)
     if is_too_large(model):
-        raise ModelError("a ModelProto holds 2 GB, and the weights are more. Give path=.")
+        raise ModelError("a ModelProto holds 2 GB, and the weights are more", "Give path=.")
     return rewrite.to_proto(model)
 
 
@@ -270,7 +270,7 @@ def load(folder: str | os.PathLike[str]) -> Model:
     """
     path = Path(folder).absolute()
     if not path.exists():
-        raise ModelError(f"{folder} does not exist. Check the path.")
+        raise ModelError(f"{folder} does not exist", "Check the path.")
     manifest = Manifest.read(path) if path.is_file() else Manifest.find(path)
     model = Model(path.parent if path.is_file() else path, manifest)
     if Manifest.find(model.folder) != manifest:

@@ -99,7 +99,7 @@ def program_of(
     if not all(type(tensor) is Placeholder for tensor in inputs):
         raise ModelError("each input must come from te.placeholder")
     if len({tensor.name for tensor in inputs}) < len(inputs):
-        raise ModelError("two inputs have one name. Give each its own, with name=.")
+        raise ModelError("two inputs have one name", "Give each its own, with name=.")
     results = list(outputs.values() if isinstance(outputs, Mapping) else outputs)
     if not results or not all(isinstance(tensor, Tensor) for tensor in results):
         raise ModelError("the outputs must be one or more tensors")

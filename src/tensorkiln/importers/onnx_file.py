@@ -53,9 +53,9 @@ def load_model(source: ModelSource) -> ir.Model:
             f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}"
         )
     if not source.HasField("graph"):
-        raise ModelError(f"{label} holds no graph, so it is not an ONNX model. Export it again.")
+        raise ModelError(f"{label} holds no graph, so it is not an ONNX model", "Export it again.")
     if not source.opset_import:
-        raise ModelError(f"{label} names no operator set; it may be truncated. Fetch it again.")
+        raise ModelError(f"{label} names no operator set; it may be truncated", "Fetch it again.")
     try:
         with warnings.catch_warnings(action="ignore"):
             model = ir.from_proto(densified(without_maps(validated(source))))
@@ -96,21 +96,21 @@ def _read(path: Path) -> bytes:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
             kind = "a folder" if path.is_dir() else "a pipe or a device"
-            raise ModelError(f"{path} is {kind}. Give the .onnx file itself.")
+            raise ModelError(f"{path} is {kind}", "Give the .onnx file itself.")
         with path.open("rb") as file:
             start = file.read(16)
         if not start.startswith(b"PK") and not tflite.is_tflite(start):
             limits.FILE.check(status.st_size, f"{path} has", "Export it with external data.")
         return path.read_bytes()
     except FileNotFoundError:
-        raise ModelError(f"{path} does not exist. Check the path.") from None
+        raise ModelError(f"{path} does not exist", "Check the path.") from None
     except OSError as error:
         raise ModelError(f"{path} cannot be read: {error.strerror}") from None
 
 
 def _parse(content: bytes, label: str) -> onnx.ModelProto:
     if not content:
-        raise ModelError(f"{label} is empty. Export or fetch it again.")
+        raise ModelError(f"{label} is empty", "Export or fetch it again.")
     if tflite.is_tflite(content):
         return tflite.translate(content, label)
     for prefix, explanation in _LOOKALIKES.items():
@@ -121,8 +121,8 @@ def _parse(content: bytes, label: str) -> onnx.ModelProto:
     except DecodeError:
         # Every exporter writes field 1, the IR version, first.
         if content[0] == 0x08:
-            raise ModelError(f"{label} is truncated or damaged. Fetch it again.") from None
-        raise ModelError(f"{label} is not an ONNX model. Export it to ONNX first.") from None
+            raise ModelError(f"{label} is truncated or damaged", "Fetch it again.") from None
+        raise ModelError(f"{label} is not an ONNX model", "Export it to ONNX first.") from None
 
 
 def _root_cause(error: BaseException) -> BaseException:
@@ -154,7 +154,9 @@ def _map_external_tensors(
 
 def _refuse_external(tensors: Iterable[object], place: str) -> None:
     if any(isinstance(tensor, ir.ExternalTensor) for tensor in tensors):
-        raise ModelError(f"{place} holds external data. Save that tensor in the model's own file.")
+        raise ModelError(
+            f"{place} holds external data", "Save that tensor in the model's own file."
+        )
 
 
 def _located(tensor: ir.ExternalTensor, path: Path | None, label: str) -> ir.ExternalTensor:
@@ -162,25 +164,27 @@ def _located(tensor: ir.ExternalTensor, path: Path | None, label: str) -> ir.Ext
     location = Path(tensor.location)
     if path is None:
         raise ModelError(
-            f"{label} keeps weights in the file {location}. Give the model's path, "
-            "so that the file can be found beside it."
+            f"{label} keeps weights in the file {location}",
+            "Give the model's path, so that the file can be found beside it.",
         )
     if location.anchor or ".." in location.parts:
         raise ModelError(f"{label} points outside its own folder for weights: {location}")
     file = path.parent / location
     if not os.path.isfile(file):  # noqa: PTH113, as `is_file` raises on a name that is too long
-        raise ModelError(f"{label} keeps weights in {file}, which is missing. Copy it there.")
+        raise ModelError(f"{label} keeps weights in {file}, which is missing", "Copy it there.")
     if (tensor.offset or 0) < 0 or tensor.length not in (None, tensor.nbytes):
         raise ModelError(
             f"the place of the tensor {tensor.name!r} in {file} does not fit its shape"
         )
     if file.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
-        raise ModelError(f"{file} is too short for the weights of {label}. Fetch it again.")
+        raise ModelError(f"{file} is too short for the weights of {label}", "Fetch it again.")
     # A model hub links the model and its data into one folder of blobs.
     real, homes = file.resolve(), (path.parent.resolve(), path.resolve().parent)
     home = next((home for home in homes if real.is_relative_to(home)), None)
     if home is None or real.stat().st_nlink > 1:
-        raise ModelError(f"{file} is a link to a file away from {label}. Put a copy in its place.")
+        raise ModelError(
+            f"{file} is a link to a file away from {label}", "Put a copy in its place."
+        )
     return ir.ExternalTensor(
         real.relative_to(home),
         tensor.offset,

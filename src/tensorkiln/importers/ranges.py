@@ -33,5 +33,6 @@ def recorded(model: ir.Model) -> dict[str, Range]:
         return {name: (int(lo), None if hi is None else int(hi)) for name, (lo, hi) in pairs}
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError):
         raise ModelError(
-            f"the model's metadata {_KEY!r} is damaged or from a newer Tensorkiln. Export it again."
+            f"the model's metadata {_KEY!r} is damaged or from a newer Tensorkiln",
+            "Export it again.",
         ) from None

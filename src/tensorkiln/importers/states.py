@@ -56,7 +56,8 @@ def recorded(model: ir.Model) -> dict[str, OwnState]:
         }
     except (ValueError, TypeError, KeyError, AttributeError, DecodeError):
         raise ModelError(
-            f"the model's metadata {_KEY!r} is damaged or from a newer Tensorkiln. Export it again."
+            f"the model's metadata {_KEY!r} is damaged or from a newer Tensorkiln",
+            "Export it again.",
         ) from None
 
 

@@ -95,8 +95,9 @@ class Binder:
         if self._unbound:
             options = " ".join(self._unbound)
             raise ModelError(
-                f"some input sizes are not fixed. Add {options}, with a number or a range such "
-                "as 1..512 for each N (in Python, dims= or shapes=)."
+                "some input sizes are not fixed",
+                f"Add {options}, with a number or a range such as 1..512 for each N (in Python, "
+                "dims= or shapes=).",
             )
 
     def _name(self, dimension: int | ir.SymbolicDim) -> str | None:
@@ -117,7 +118,9 @@ class Binder:
             return _constant(value, dtype, self._bindings.consts[name])
         stated, sample = self._bindings.shapes.get(name), self._bindings.samples.get(name)
         if value.shape is None and stated is None and sample is None:
-            raise ModelError(f"the input {name!r} has no declared shape. Add --shape {name}=NxN.")
+            raise ModelError(
+                f"the input {name!r} has no declared shape", f"Add --shape {name}=NxN."
+            )
         if value.shape is None:
             stated = sample if stated is None else stated
         declared = [-1] * len(stated or ()) if value.shape is None else list(value.shape)
@@ -165,7 +168,8 @@ class Binder:
         if lo < least or (most is not None and hi > most):
             raise ModelError(
                 f"the model was exported for {label} in {least}..{most or ''}, and may be wrong "
-                "outside that. Stay inside, or export it again with a wider range."
+                "outside that",
+                "Stay inside, or export it again with a wider range.",
             )
         size = self._sizes.setdefault(label, lo if lo == hi else Size(label, lo, hi))
         if (te.lower(size), te.upper(size)) != (lo, hi):
@@ -177,7 +181,7 @@ def require_known(given: Iterable[str], known: Sequence[str], kind: str) -> None
     for name in given:
         if name not in known:
             choices = ", ".join(map(repr, dict.fromkeys(known))) or "none with a name"
-            raise ModelError(f"the model has no {kind} {name!r}. It has {choices}.")
+            raise ModelError(f"the model has no {kind} {name!r}", f"It has {choices}.")
 
 
 def _constant(value: ir.Value, dtype: DType, given: Any) -> Tensor:

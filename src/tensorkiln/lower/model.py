@@ -142,6 +142,6 @@ def _refuse_old_opsets(model: ir.Model) -> None:
         schema = schema_of("", node.op_type, OLDEST_OPSET)
         if schema is None or schema.since_version > opset:
             raise UnsupportedError(
-                f"the model uses opset {opset}, and the oldest supported is {OLDEST_OPSET}. "
-                "Convert it with onnx.version_converter."
+                f"the model uses opset {opset}, and the oldest supported is {OLDEST_OPSET}",
+                "Convert it with onnx.version_converter.",
             )

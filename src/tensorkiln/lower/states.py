@@ -82,8 +82,9 @@ def _matches(
     if found := [pair for pair in candidates() if pair[1] in inputs]:
         return found
     raise ModelError(
-        f"the state {output}={name} matches no output with an input. The model has the outputs "
-        f"{', '.join(map(repr, outputs))} and the inputs {', '.join(map(repr, inputs))}."
+        f"the state {output}={name} matches no output with an input",
+        f"The model has the outputs {', '.join(map(repr, outputs))} and the inputs "
+        f"{', '.join(map(repr, inputs))}.",
     )
 
 
@@ -173,7 +174,8 @@ def _check_first_value(state: Tensor, first: Array) -> None:
     if not fits:
         raise ModelError(
             f"the state {state.name!r} is {state.dtype}{list(state.shape)}, but the model starts "
-            f"it as {first.dtype}{list(first.shape)}. Keep its type and its shape."
+            f"it as {first.dtype}{list(first.shape)}",
+            "Keep its type and its shape.",
         )
 
 

@@ -131,6 +131,8 @@ def _not_kept(groups: list[Group], export: Correspondence, patterns: Sequence[st
         if not kept:
             paths = (site.module or site.path for own in sites.values() for site in own)
             names = ", ".join(dict.fromkeys(paths))
-            raise ModelError(f"keep_float={pattern!r} matches nothing. The candidates are {names}.")
+            raise ModelError(
+                f"keep_float={pattern!r} matches nothing", f"The candidates are {names}."
+            )
         groups = [group for group in groups if group not in kept]
     return groups

@@ -40,7 +40,7 @@ def prepare(module: Module, example: Any = None) -> Module:
         traced, failures = tracing.trace(module, batch.arguments if batch else None)
     except tracing.UntraceableError as error:
         raise ModelError(
-            f"{error}. Give an example, or move that step into a child module, which stays whole."
+            str(error), "Give an example, or move that step into a child module, which stays whole."
         ) from None
     for failure in failures:
         warnings.warn(f"{failure}. It keeps its functional calls.", stacklevel=2)
@@ -88,8 +88,9 @@ def _require_same_results(traced: Module, module: Module, example: BoundArgument
         torch.testing.assert_close(*results, rtol=1e-2, atol=_tolerance(results[1]), equal_nan=True)
     except AssertionError:
         raise ModelError(
-            "traced, the module no longer computes what it did. Look in its code for a test of a "
-            "tensor's type(), or for a state that it keeps outside its attributes."
+            "traced, the module no longer computes what it did",
+            "Look in its code for a test of a tensor's type(), or for a state that it keeps "
+            "outside its attributes.",
         ) from None
 
 

@@ -133,7 +133,7 @@ def simulate(
     )
     module = copy_of(module)
     if any(isinstance(each, FakeQuantizer) for each in module.modules()):
-        raise ModelError("the module is simulated already. Give the original.")
+        raise ModelError("the module is simulated already", "Give the original.")
     single = isinstance(batches, Tensor | Mapping) or hasattr(batches, "__array__")
     stream = (arguments_of(module, batch) for batch in ([batches] if single else batches))
     if (first := next(stream, None)) is None:

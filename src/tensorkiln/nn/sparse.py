@@ -214,7 +214,7 @@ _GIVE_THE_GRID = "Give the first sparse module its spatial_shape= and batch_size
 
 def _least_grid(indices: Tensor) -> list[int]:
     if not len(indices):
-        raise InputError(f"there are no sites to take the grid from. {_GIVE_THE_GRID}")
+        raise InputError("there are no sites to take the grid from", f"{_GIVE_THE_GRID}")
     return [int(last) + 1 for last in indices.amax(0).clamp(min=0)]
 
 
@@ -387,5 +387,5 @@ def _checked_keys(indices: Tensor, features: Tensor, grid: Sizes) -> Tensor:
         raise InputError(f"the site {site} is outside the batch and grid of {list(grid)}")
     keys = _keys(sites, grid)
     if len(torch.unique(keys)) < len(keys):
-        raise InputError("two sites have the same coordinates. Merge their features first.")
+        raise InputError("two sites have the same coordinates", "Merge their features first.")
     return keys

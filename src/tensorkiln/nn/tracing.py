@@ -112,7 +112,7 @@ def attach(parent: Module, name: str, child: Module) -> str:
 def require_fixed(given: Any, fixed: Any, name: str) -> None:
     if isinstance(given, Tensor) or given != fixed:
         raise InputError(
-            f"the module was prepared with {name}={fixed!r}. Give an example of this call."
+            f"the module was prepared with {name}={fixed!r}", "Give an example of this call."
         )
 
 
@@ -120,7 +120,8 @@ def require_tensor(given: Any) -> None:
     if not isinstance(given, Tensor):
         raise ModelError(
             f"the module tests the type of a {type(given).__name__}, which tracing took for a "
-            "tensor. Give an example, or leave that test out."
+            "tensor",
+            "Give an example, or leave that test out.",
         )
 
 

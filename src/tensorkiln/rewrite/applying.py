@@ -66,7 +66,8 @@ class Applier:
             except Exception as error:
                 raise ModelError(
                     f"the pattern {pattern.name!r} failed at {describe(match.nodes[0])} with "
-                    f"{type(error).__name__}: {error}. Correct it, or add --skip {pattern.name}."
+                    f"{type(error).__name__}: {error}",
+                    f"Correct it, or add --skip {pattern.name}.",
                 ) from error
 
         if pattern.when:

@@ -171,7 +171,7 @@ def _by_name(patterns: Iterable[Pattern]) -> dict[str, Pattern]:
         if not isinstance(pattern, Pattern):
             raise ModelError(f"patterns must be Pattern objects, not {type(pattern).__name__}")
         if named.setdefault(pattern.name, pattern) is not pattern or pattern.name in CLEANUPS:
-            raise ModelError(f"two patterns are named {pattern.name!r}. Rename one.")
+            raise ModelError(f"two patterns are named {pattern.name!r}", "Rename one.")
     return named
 
 
@@ -180,7 +180,7 @@ def check_names(names: Iterable[str], known: Sequence[str]) -> None:
         if name not in known:
             close = difflib.get_close_matches(name, known, n=1)
             hint = f"Did you mean {close[0]!r}?" if close else "`tensorkiln patterns` lists them."
-            raise ModelError(f"there is no pattern named {name!r}. {hint}")
+            raise ModelError(f"there is no pattern named {name!r}", hint)
 
 
 def _count_operators(model: ir.Model) -> Counter[str]:

@@ -50,7 +50,7 @@ def load_plugin(path: Path) -> ModuleType:
         return sys.modules[name]
     spec = importlib.util.spec_from_file_location(name, path)
     if not path.is_file() or spec is None or spec.loader is None:
-        raise ModelError(f"the plugin {path} is not a Python file. Check the path.")
+        raise ModelError(f"the plugin {path} is not a Python file", "Check the path.")
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
         spec.loader.exec_module(module)

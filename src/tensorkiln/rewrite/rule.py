@@ -75,8 +75,8 @@ class Pattern:
         for name in (*self.replace_parameters, *self.when_parameters):
             if name not in self.variables:
                 raise ModelError(
-                    f"the pattern {self.name!r} asks for {name!r}, which its match does not have. "
-                    f"Use some of: {', '.join(self.variables)}."
+                    f"the pattern {self.name!r} asks for {name!r}, which its match does not have",
+                    f"Use some of: {', '.join(self.variables)}.",
                 )
 
     @cached_property

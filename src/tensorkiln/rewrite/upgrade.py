@@ -72,8 +72,8 @@ def raise_opset(editor: Editor, target: int) -> None:
             _upgrade(editor, node, source, old, new)
         except Mismatch as reason:
             raise UnsupportedError(
-                f"{describe(node)} cannot be raised from opset {source} to {target}: {reason}. "
-                "Leave out --opset, or export the model at the newer opset."
+                f"{describe(node)} cannot be raised from opset {source} to {target}: {reason}",
+                "Leave out --opset, or export the model at the newer opset.",
             ) from None
     editor.flush()
 

@@ -16,9 +16,9 @@ def check_names(given: Collection[str], ports: Sequence[PortInfo]) -> None:
     names = [port.name for port in ports]
     takes = f"The model takes {', '.join(map(repr, names)) or 'no inputs'}."
     if unknown := [name for name in given if name not in names]:
-        raise InputError(f"there is no input {unknown[0]!r}. {takes}")
+        raise InputError(f"there is no input {unknown[0]!r}", takes)
     if missing := [name for name in names if name not in given]:
-        raise InputError(f"the input {missing[0]!r} is missing. {takes}")
+        raise InputError(f"the input {missing[0]!r} is missing", takes)
 
 
 def as_array(value: Any, port: PortInfo) -> Array:
@@ -37,8 +37,8 @@ def as_array(value: Any, port: PortInfo) -> Array:
             untyped and (port.element_type.is_float or _converts_exactly(array, wanted))
         ):
             raise InputError(
-                f"the input {port.name!r} must be {port.dtype}, not {array.dtype}. "
-                f"Convert it with .astype({port.dtype!r})."
+                f"the input {port.name!r} must be {port.dtype}, not {array.dtype}",
+                f"Convert it with .astype({port.dtype!r}).",
             )
     return np.require(array, wanted, ["C_CONTIGUOUS", "ALIGNED"])
 
@@ -65,8 +65,8 @@ def as_tensors(value: Any, port: PortInfo) -> list[Array] | None:
         if len(shape) != len(ranges) or not all(lo <= size <= hi for size, (lo, hi) in pairs):
             wanted = ", ".join(str(lo) if lo == hi else f"{lo}..{hi}" for lo, hi in ranges)
             raise InputError(
-                f"the input {port.name!r} must hold tensors of shape [{wanted}], not "
-                f"{list(shape)}. Compile for that shape with --shape or --dim."
+                f"the input {port.name!r} must hold tensors of shape [{wanted}], not {list(shape)}",
+                "Compile for that shape with --shape or --dim.",
             )
     return tensors
 
@@ -97,8 +97,8 @@ def bind_sizes(
     if len(shape) != len(port.shape) or any(isinstance(a, int) and a != b for a, b in pairs):
         wanted = ", ".join(map(str, port.shape))
         raise InputError(
-            f"the input {port.name!r} must have shape [{wanted}], not {list(shape)}. "
-            "Reshape it, or compile for that shape with --shape or --dim."
+            f"the input {port.name!r} must have shape [{wanted}], not {list(shape)}",
+            "Reshape it, or compile for that shape with --shape or --dim.",
         )
     for name, size in pairs:
         if isinstance(name, str):
@@ -106,10 +106,12 @@ def bind_sizes(
             if not dim.min <= size <= dim.max:
                 raise InputError(
                     f"{name} is {size} in the input {port.name!r}, but this build takes "
-                    f"{dim.min}..{dim.max}. Compile with a wider range."
+                    f"{dim.min}..{dim.max}",
+                    "Compile with a wider range.",
                 )
             if sizes.setdefault(name, size) != size:
                 raise InputError(
                     f"{name} is {size} in the input {port.name!r}, but {sizes[name]} in an "
-                    "earlier one. They must agree."
+                    "earlier one",
+                    "They must agree.",
                 )

@@ -51,7 +51,8 @@ class Image:
         if (platform := platform_for(target)) is None:
             raise ToolchainError(
                 f"this processor cannot run code for {target.name}: it lacks "
-                f"{targets.lacking(target)}. Compile for native."
+                f"{targets.lacking(target)}",
+                "Compile for native.",
             )
         self.files, self.manifest, self.platform = files, manifest, platform
         self.parameters = [each for each in parameters(manifest) if each.holds_data]

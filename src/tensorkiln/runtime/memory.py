@@ -32,7 +32,7 @@ class Memory:
         ports = {port.name: port for port in manifest.states}
         if unknown := [name for name in values if name not in ports]:
             has = ", ".join(map(repr, ports)) or "none; compile it with states="
-            raise InputError(f"there is no state {unknown[0]!r}. The model has {has}.")
+            raise InputError(f"there is no state {unknown[0]!r}", f"The model has {has}.")
         given = {name: arguments.as_array(value, ports[name]) for name, value in values.items()}
         for name, array in given.items():
             arguments.bind_sizes(array.shape, ports[name], self._dims, sizes)
@@ -62,8 +62,8 @@ class Memory:
         for name, size in self._sizes.items():
             if sizes.setdefault(name, size) != size:
                 raise InputError(
-                    f"{name} is {sizes[name]} in the inputs, but {size} in the model's state. "
-                    "Call reset() to start again."
+                    f"{name} is {sizes[name]} in the inputs, but {size} in the model's state",
+                    "Call reset() to start again.",
                 )
         for name in self._names:
             sizes.setdefault(name, self._dims[name].min)

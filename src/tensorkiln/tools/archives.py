@@ -36,7 +36,7 @@ def read_inputs(path: Path, types: Mapping[str, np.dtype[Any] | None]) -> dict[s
 def read_array(path: Path) -> Array:
     stored = _read(path)
     if len(stored) != 1:
-        raise InputError(f"{path} must hold one array, not {len(stored)}. Use numpy.save.")
+        raise InputError(f"{path} must hold one array, not {len(stored)}", "Use numpy.save.")
     (array,) = stored.values()
     return _typed(array, None)
 
@@ -45,7 +45,7 @@ def _read(path: Path) -> dict[str, Array]:
     try:
         file = path.open("rb")
     except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+        raise InputError(f"{path} cannot be read: {error.strerror}", "Check the path.") from None
     try:
         with file, warnings.catch_warnings(action="ignore"):
             content = np.load(file, allow_pickle=False)
@@ -55,8 +55,8 @@ def _read(path: Path) -> dict[str, Array]:
     except Exception:
         # NumPy passes on whatever its tokenizer, `zipfile` or a decompressor raises.
         raise InputError(
-            f"{path} is not a NumPy file of plain arrays. Write it with numpy.savez(path, "
-            "name=array), with strings as dtype str."
+            f"{path} is not a NumPy file of plain arrays",
+            "Write it with numpy.savez(path, name=array), with strings as dtype str.",
         ) from None
     return stored
 

@@ -136,8 +136,9 @@ def _require_small_addresses(manifest: Manifest) -> None:
     needed = manifest.arena_bytes + manifest.weight_bytes + argument_bytes(manifest)
     if needed >= 1 << 31:
         raise ModelError(
-            f"the model takes {needed:,} bytes, and the 32-bit indices of {manifest.target} reach "
-            "2 GB. Quantize it, or compile it for smaller sizes."
+            f"the model takes {needed:,} bytes, and the 32-bit indices of {manifest.target} "
+            "reach 2 GB",
+            "Quantize it, or compile it for smaller sizes.",
         )
 
 

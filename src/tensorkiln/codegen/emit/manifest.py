@@ -176,7 +176,7 @@ class Manifest:
         try:
             fields = json.loads(path.read_text(encoding="utf-8"))
             if fields["format_version"] > FORMAT_VERSION:
-                raise ModelError(f"{path} was written by a newer Tensorkiln. Upgrade to read it.")
+                raise ModelError(f"{path} was written by a newer Tensorkiln", "Upgrade to read it.")
             for key, kind in _RECORDS.items():
                 fields[key] = [kind(**record) for record in fields[key]]
             manifest = cls(**fields)
@@ -187,7 +187,7 @@ class Manifest:
             if any(".." in Path(x).parts or Path(x).is_absolute() for x in manifest.files):
                 raise ValueError("it names files outside its folder")
         except (OSError, ValueError, KeyError, TypeError) as error:
-            raise ModelError(f"{path} is damaged ({error}). Compile the model again.") from None
+            raise ModelError(f"{path} is damaged ({error})", "Compile the model again.") from None
         return manifest
 
     @classmethod
@@ -196,10 +196,12 @@ class Manifest:
         found = [path for path in sorted(folder.glob("*.json")) if path.with_suffix(".h").exists()]
         found = [path for path in found if name in (None, path.stem)]
         if not found:
-            raise ModelError(f"{folder} holds no compiled model. `tensorkiln compile` writes one.")
+            raise ModelError(
+                f"{folder} holds no compiled model", "`tensorkiln compile` writes one."
+            )
         if len(found) > 1:
             names = ", ".join(path.stem for path in found)
-            raise ModelError(f"{folder} holds several models ({names}). Give one's .json file.")
+            raise ModelError(f"{folder} holds several models ({names})", "Give one's .json file.")
         return cls.read(found[0])
 
 

@@ -34,11 +34,11 @@ class Choices:
         try:
             document = json.loads(Path(path).read_text(encoding="utf-8-sig"))
             if document["format_version"] > FORMAT_VERSION:
-                raise ModelError(f"{path} was written by a newer Tensorkiln. Upgrade to read it.")
+                raise ModelError(f"{path} was written by a newer Tensorkiln", "Upgrade to read it.")
             if document["target"] != target:
-                raise ModelError(f"{path} is for {document['target']}, not {target}. Tune again.")
+                raise ModelError(f"{path} is for {document['target']}, not {target}", "Tune again.")
             return cls({problem: str(plan) for problem, plan in document["plans"].items()})
         except OSError as error:
             raise ModelError(f"{path} cannot be read: {error.strerror}") from None
         except (ValueError, KeyError, TypeError, AttributeError):
-            raise ModelError(f"{path} is not a tuning record. --tune writes one.") from None
+            raise ModelError(f"{path} is not a tuning record", "--tune writes one.") from None

@@ -135,7 +135,9 @@ def resolve(name: str) -> Target:
     if name == "native":
         return next(target for target in TARGETS.values() if host_can_run(target))
     if name not in TARGETS:
-        raise ModelError(f"there is no target {name!r}. Choose from native, {', '.join(TARGETS)}.")
+        raise ModelError(
+            f"there is no target {name!r}", f"Choose from native, {', '.join(TARGETS)}."
+        )
     return TARGETS[name]
 
 

@@ -192,8 +192,8 @@ def unsupported(nodes: Sequence[ir.Node]) -> UnsupportedError:
         for operator, (first, *rest) in groups.items()
     )
     return UnsupportedError(
-        f"the evaluator has no definition, at the model's opsets, of {listing}. "
-        "Register a NumPy function for each, or export the model with standard operators."
+        f"the evaluator has no definition, at the model's opsets, of {listing}",
+        "Register a NumPy function for each, or export the model with standard operators.",
     )
 
 

@@ -54,13 +54,13 @@ def bind_inputs(graph: ir.Graph, inputs: Mapping[str, Any]) -> dict[ir.Value, An
     required = [name for name, value in declared.items() if not value.is_initializer()]
     expected = f"The model's inputs are: {', '.join(required) or 'none'}."
     if not isinstance(inputs, Mapping):
-        raise InputError(f"inputs are a dict from name to array. {expected}")
+        raise InputError("inputs are a dict from name to array", expected)
     if unknown := [name for name in inputs if name not in declared]:
-        raise InputError(f"there is no input named {', '.join(map(repr, unknown))}. {expected}")
+        raise InputError(f"there is no input named {', '.join(map(repr, unknown))}", expected)
     given = {name: None for name in required if isinstance(declared[name].type, ir.OptionalType)}
     given.update(inputs)
     if missing := [name for name in required if name not in given]:
-        raise InputError(f"no value was given for {', '.join(map(repr, missing))}. {expected}")
+        raise InputError(f"no value was given for {', '.join(map(repr, missing))}", expected)
     return {
         declared[name]: _checked(name, value, declared[name].type, declared[name].shape)
         for name, value in given.items()
@@ -72,7 +72,7 @@ def _checked(name: str, value: Any, kind: ir.TypeProtocol | None, shape: ir.Shap
         return None if value is None else _checked(name, value, kind.elem_type, shape)
     if isinstance(kind, ir.SequenceType):
         if not isinstance(value, list | tuple):
-            raise InputError(f"the input {name!r} is a sequence. Give a list of arrays.")
+            raise InputError(f"the input {name!r} is a sequence", "Give a list of arrays.")
         return [_checked(name, item, kind.elem_type, None) for item in value]
     if kind is None or kind.dtype is None:
         return as_value(value)
@@ -96,7 +96,7 @@ def _typed(name: str, value: Any, dtype: np.dtype[Any]) -> Array:
             return converted
     if array.dtype != dtype:
         wanted, found = ("string" if each == np.object_ else each for each in (dtype, array.dtype))
-        raise InputError(f"the input {name!r} must be {wanted}, not {found}. Convert it first.")
+        raise InputError(f"the input {name!r} must be {wanted}, not {found}", "Convert it first.")
     return array
 
 

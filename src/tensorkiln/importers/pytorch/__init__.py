@@ -59,11 +59,11 @@ def export(
 def _require_pytorch(subject: object) -> None:
     remedy = "Run `pip install 'tensorkiln[torch]'`."
     if importlib.util.find_spec("torch") is None:
-        raise UnsupportedError(f"{subject} needs PyTorch. {remedy}")
+        raise UnsupportedError(f"{subject} needs PyTorch", remedy)
     import torch
 
     first, beyond = SUPPORTED_RELEASES
     if not first <= torch.__version__ < f"{beyond}.dev0":
         raise UnsupportedError(
-            f"{subject} needs PyTorch>={first},<{beyond}, not {torch.__version__}. {remedy}"
+            f"{subject} needs PyTorch>={first},<{beyond}, not {torch.__version__}", f"{remedy}"
         )

@@ -59,7 +59,7 @@ def cases_of(
     """`asked` has the ranges that will be compiled, by the names of the sizes."""
     if isinstance(source, torch.nn.Module):
         if args is None and kwargs is None:
-            raise ModelError("a PyTorch module needs example inputs. Give args=(x, ...).")
+            raise ModelError("a PyTorch module needs example inputs", "Give args=(x, ...).")
         positional = () if args is None else args if isinstance(args, tuple | list) else (args,)
         examples = tuple(positional), dict(kwargs or {})
         with _in_eval_mode(after_own_eval(source)) as module:
@@ -84,9 +84,9 @@ def _load(source: str | os.PathLike[str] | bytes) -> ExportedProgram:
     label = "the model" if isinstance(source, bytes) else os.fspath(source)
     file = io.BytesIO(source) if isinstance(source, bytes) else Path(source)
     if isinstance(file, Path) and not file.is_file():
-        raise ModelError(f"{label} is not a file. Check the path.")
+        raise ModelError(f"{label} is not a file", "Check the path.")
     if not zipfile.is_zipfile(file):
-        raise ModelError(f"{label} is damaged or no .pt2 file. Write it with torch.export.save.")
+        raise ModelError(f"{label} is damaged or no .pt2 file", "Write it with torch.export.save.")
     try:
         with zipfile.ZipFile(file) as archive:
             for name in archive.namelist():

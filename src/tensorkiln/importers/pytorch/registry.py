@@ -64,8 +64,9 @@ def _name_of(operator: object) -> str:
     name = getattr(operator, "_qualname", None) or getattr(operator, "_qualified_op_name", operator)
     if not isinstance(name, str) or "::" not in name:
         raise ModelError(
-            f"{operator!r} is not a PyTorch operator. Give 'library::name', a member of "
-            "torch.ops, or a function made by torch.library.custom_op."
+            f"{operator!r} is not a PyTorch operator",
+            "Give 'library::name', a member of torch.ops, or a function made by "
+            "torch.library.custom_op.",
         )
     return name
 

@@ -116,12 +116,12 @@ def read(content: bytes, label: str) -> list[Subgraph]:
         import tflite
     except ImportError:
         raise UnsupportedError(
-            f"{label} is a TensorFlow Lite file. To read it, run `pip install tflite`."
+            f"{label} is a TensorFlow Lite file", "To read it, run `pip install tflite`."
         ) from None
     try:
         return _Reader(tflite, content, label).subgraphs()
     except _DAMAGE:
-        raise ModelError(f"{label} is truncated or damaged. Fetch it again.") from None
+        raise ModelError(f"{label} is truncated or damaged", "Fetch it again.") from None
 
 
 class _Reader:
@@ -131,7 +131,7 @@ class _Reader:
 
     def subgraphs(self) -> list[Subgraph]:
         if (version := self._model.Version()) != _SCHEMA_VERSION:
-            raise ModelError(f"{self._label} has the schema version {version}. Convert it again.")
+            raise ModelError(f"{self._label} has the schema version {version}", "Convert it again.")
         graphs = [self._subgraph(each) for each in _tables(self._model, "Subgraphs")]
         if not graphs or not graphs[0].outputs:
             raise ValueError("there is nothing to compute")
@@ -173,7 +173,7 @@ class _Reader:
         varying = frozenset(n for n, x in enumerate(_numbers(table, "ShapeSignature")) if x < 0)
         if table.Sparsity() is not None:
             raise UnsupportedError(
-                f"{self._label} keeps {name!r} as a sparse tensor. Convert it without sparsity."
+                f"{self._label} keeps {name!r} as a sparse tensor", "Convert it without sparsity."
             )
         quantization = self._quantization(table.Quantization(), shape) if "INT" in kind else None
         # Only a state's type counts, and whether it is one: its buffer is not its first value.
@@ -200,8 +200,8 @@ class _Reader:
         is_blockwise = quantization.DetailsType() == _BLOCKWISE and details is not None
         if not is_blockwise or _offset(details, _BLOCK_SHAPE_FIELD) or tensor.data is None:
             raise UnsupportedError(
-                f"{self._label} quantizes {tensor.name!r} in a way of its own. Quantize "
-                "by channel, or by blocks along the last axis."
+                f"{self._label} quantizes {tensor.name!r} in a way of its own",
+                "Quantize by channel, or by blocks along the last axis.",
             )
         scales, zero_points, size = (_integer(details, field) for field in range(3))
         shape = (*tensor.shape[:-1], tensor.shape[-1] // size)

@@ -102,8 +102,9 @@ def _check_types(shared: Shared, model: ir.Model) -> None:
         found = facts[value].dtype
         if operator.kind and found is not None and found != type_code(tensor):
             raise UnsupportedError(
-                f"{operator.kind} {tensor.name!r} has a result of type {tensor.kind}, which is not "
-                "translated for its inputs. Convert the model with other types."
+                f"{operator.kind} {tensor.name!r} has a result of type {tensor.kind}, which is "
+                "not translated for its inputs",
+                "Convert the model with other types.",
             )
 
 

@@ -47,7 +47,7 @@ def document(encodings: Mapping[str, Encoding], graph: ir.Graph, version: str) -
         section = sections[_SECTIONS[name in graph.initializers]]
         if encoding.block_size and (version == "0.6.1" or max(encoding.scale.shape[2:] or [1]) > 1):
             raise UnsupportedError(
-                f"version {version} cannot hold the blocks of {name!r}. Use version 2.0.0."
+                f"version {version} cannot hold the blocks of {name!r}", "Use version 2.0.0."
             )
         if version == "1.0.0":
             section.append(_offset_entry(name, encoding))
@@ -102,7 +102,7 @@ def read(path: Path, graph: ir.Graph, note: Callable[[str], None]) -> Plan:
     try:
         content = json.loads(path.read_bytes())
     except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+        raise InputError(f"{path} cannot be read: {error.strerror}", "Check the path.") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not JSON, as AIMET's encodings are: {error}") from None
     values, plan, unknown = values_by_name(graph), Plan(), []
@@ -122,7 +122,8 @@ def read(path: Path, graph: ir.Graph, note: Callable[[str], None]) -> Plan:
     if not plan.encodings:
         raise InputError(
             f"{path} has no integer encoding for a tensor of this model; {len(unknown)} are for "
-            f"others{example}. Give the model that was exported with it."
+            f"others{example}",
+            "Give the model that was exported with it.",
         )
     if unknown:
         note(f"{len(unknown)} encodings are for tensors that the model does not have{example}")

@@ -108,8 +108,8 @@ class Calibrator:
 
 def _not_finite(value: ir.Value, position: int, what: str) -> InputError:
     return InputError(
-        f"with sample {position}, {value.name!r} holds {what}, which no range covers. "
-        "Check that sample, or leave the layers that read it out with --keep-float."
+        f"with sample {position}, {value.name!r} holds {what}, which no range covers",
+        "Check that sample, or leave the layers that read it out with --keep-float.",
     )
 
 

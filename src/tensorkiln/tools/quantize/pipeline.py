@@ -194,11 +194,13 @@ def _check(job: Job) -> None:
         return
     if job.encodings is None and (settings.activations != "float" or settings.rounding == "gptq"):
         raise InputError(
-            "integer activations and --rounding gptq need sample inputs. Add --data DATA.npz, or "
-            "quantize the weights alone with --activations float."
+            "integer activations and --rounding gptq need sample inputs",
+            "Add --data DATA.npz, or quantize the weights alone with --activations float.",
         )
     if job.eval_data is None and (searches or job.labels is not None):
-        raise InputError("labels, floors and --analyze need samples to score. Add --data DATA.npz.")
+        raise InputError(
+            "labels, floors and --analyze need samples to score", "Add --data DATA.npz."
+        )
 
 
 def _integer_ports(model: ir.Model, plan: qdq.Plan, settings: Settings) -> list[Port]:

@@ -45,8 +45,8 @@ def require_float(model: ir.Model) -> None:
     for node in model.graph.all_nodes():
         if has_trait(node, Trait.QUANTIZED):
             raise ModelError(
-                f"the model is already quantized: it has the {graph.describe(node)}. "
-                "Give the float model."
+                f"the model is already quantized: it has the {graph.describe(node)}",
+                "Give the float model.",
             )
 
 
@@ -208,8 +208,8 @@ class Selection:
         nodes = {node for node in prepared if self._matches(node)}
         if unused := [each for each in self._patterns if each not in self._used]:
             raise ModelError(
-                f"--keep-float {unused[0]} matches no node, result or operator of the model. "
-                "--analyze lists the layers."
+                f"--keep-float {unused[0]} matches no node, result or operator of the model",
+                "--analyze lists the layers.",
             )
         values = values_by_name(prepared)
         for trail in self._trails:

@@ -173,8 +173,8 @@ def _labelled_output(answers: Mapping[str, int], labels: Array) -> str:
             return name
     if counts := [count for count in answers.values() if count]:
         raise InputError(
-            f"there are {labels.size} labels for {counts[0]} samples. Give one class for each "
-            "sample that is scored, in the same order."
+            f"there are {labels.size} labels for {counts[0]} samples",
+            "Give one class for each sample that is scored, in the same order.",
         )
     raise InputError("labels need an output of scores [batch, classes], and the model has none")
 
@@ -194,7 +194,7 @@ def _stored_labels(path: Path) -> Array:
     lists = [x for x in arrays.values() if np.ndim(x) == 1 and np.asarray(x).dtype.kind in "iu"]
     if len(arrays) > 1 and len(lists) != 1:
         raise InputError(
-            f"{path} holds {', '.join(arrays)}. Give --labels the name of one of them."
+            f"{path} holds {', '.join(arrays)}", "Give --labels the name of one of them."
         )
     return np.asarray(lists[0]) if lists else read_array(path)
 

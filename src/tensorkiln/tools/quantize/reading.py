@@ -53,8 +53,8 @@ class Stored:
     def require_plain(self) -> None:
         if self.dtype.hasobject:
             raise InputError(
-                f"{self._path} holds Python objects, which are never unpickled. Save plain "
-                "arrays, with a file for each sample if their shapes differ."
+                f"{self._path} holds Python objects, which are never unpickled",
+                "Save plain arrays, with a file for each sample if their shapes differ.",
             )
 
     def _read(self, offset: int, shape: tuple[int, ...]) -> Array:
@@ -91,8 +91,8 @@ def files_of(path: Path) -> list[Path]:
         files = [x for x in path.iterdir() if x.suffix in _SUFFIXES and not x.name.startswith(".")]
     if not files:
         raise InputError(
-            f"{path} holds no .npy or .npz files. Save the samples with numpy.save, prepared as "
-            "the model takes them."
+            f"{path} holds no .npy or .npz files",
+            "Save the samples with numpy.save, prepared as the model takes them.",
         )
     return sorted(files, key=lambda x: re.sub(r"\d+", lambda n: n[0].zfill(20), x.name))
 
@@ -117,9 +117,9 @@ def _explained(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+        raise InputError(f"{path} cannot be read: {error.strerror}", "Check the path.") from None
     except (ValueError, EOFError, OverflowError, RuntimeError, zipfile.BadZipFile, zlib.error):
         raise InputError(
-            f"{path} is damaged, or is not a NumPy file. Write it with numpy.save, or with "
-            "numpy.savez(path, name=array)."
+            f"{path} is damaged, or is not a NumPy file",
+            "Write it with numpy.save, or with numpy.savez(path, name=array).",
         ) from None

@@ -50,8 +50,8 @@ class Spool:
                 np.save(self._file, array, allow_pickle=False)
         except OSError as error:
             raise InputError(
-                f"the samples cannot be kept in {tempfile.gettempdir()}: "
-                f"{error.strerror or error}. Set TMPDIR to a folder with more room."
+                f"the samples cannot be kept in {tempfile.gettempdir()}: {error.strerror or error}",
+                "Set TMPDIR to a folder with more room.",
             ) from None
         self._count += 1
 
@@ -85,7 +85,7 @@ class Samples(Spool):
         if self._waiting:
             note(f"the last {len(self._waiting)} samples do not fill a batch, and are left out")
         if not len(self):
-            raise InputError("the data holds no samples. Give a hundred or so typical inputs.")
+            raise InputError("the data holds no samples", "Give a hundred or so typical inputs.")
 
     def _by_name(self, where: str, item: Any) -> dict[str, Any]:
         names = [port.name for port in self._ports]
@@ -94,16 +94,17 @@ class Samples(Spool):
             arrays = item if is_several else [item]
             if len(arrays) != len(names):
                 raise InputError(
-                    f"{where} has {len(arrays)} arrays, but the model's inputs are {names}. "
-                    "Give a dict by input name, without labels."
+                    f"{where} has {len(arrays)} arrays, but the model's inputs are {names}",
+                    "Give a dict by input name, without labels.",
                 )
             return dict(zip(names, arrays, strict=True))
         if list(item) == [UNNAMED] and len(names) == 1:
             return dict(zip(names, item.values(), strict=True))
         if missing := [name for name in names if name not in item]:
             raise InputError(
-                f"{where} has no array for the input {missing[0]!r}. It has {list(item)}, and "
-                f"the model's inputs are {names}. Name the arrays after them."
+                f"{where} has no array for the input {missing[0]!r}",
+                f"It has {list(item)}, and the model's inputs are {names}. Name the arrays after "
+                "them.",
             )
         return {name: item[name] for name in names}
 
@@ -205,7 +206,8 @@ class _Port:
             return shape[0] * size, lambda n: array[n // size : n // size + 1][:, n % size]
         raise InputError(
             f"{where} has the shape {list(shape)}, but the input {self.name!r} takes "
-            f"{self.declared}. {_remedy(shape, self.shape)}"
+            f"{self.declared}",
+            f"{_remedy(shape, self.shape)}",
         )
 
     def converted(self, array: Array, where: str) -> Array:
@@ -213,7 +215,7 @@ class _Port:
         if array.dtype.kind in "OSUcmM" or array.dtype.fields:
             raise InputError(f"{what} holds {array.dtype}, not real numbers")
         if array.dtype.kind == "f" and np.isnan(array).any():
-            raise InputError(f"{what} holds NaN. Remove that sample, or mend what made it.")
+            raise InputError(f"{what} holds NaN", "Remove that sample, or mend what made it.")
         with np.errstate(all="ignore"):
             result = array.astype(self.dtype, order="C")
         if self.dtype.kind in "biu" and not np.array_equal(result, array):
@@ -226,7 +228,8 @@ def _ports(inputs: Sequence[ir.Value], has_states: bool) -> list[_Port]:
         if not isinstance(value.type, ir.TensorType) or value.dtype == ir.DataType.STRING:
             raise UnsupportedError(
                 f"the input {value.name!r} is not a tensor of numbers, so the model cannot be "
-                "calibrated. --activations float needs no data."
+                "calibrated",
+                "--activations float needs no data.",
             )
     # Split into calls, the rows of a batch would inherit each other's states.
     is_batched = not has_states and _is_batched([list(value.shape or ()) for value in inputs])

@@ -43,9 +43,9 @@ class Companions:
         for position, path in enumerate(outputs):
             refuse_overwriting(path, sources)
             if path.is_dir():
-                raise InputError(f"{path} is a folder. Give the name of a file to write.")
+                raise InputError(f"{path} is a folder", "Give the name of a file to write.")
             if path.resolve() in map(Path.resolve, outputs[:position]):
-                raise InputError(f"{path} is named for two outputs. Give each its own file.")
+                raise InputError(f"{path} is named for two outputs", "Give each its own file.")
 
     def save(self, result: Result, note: Callable[[str], None]) -> None:
         if self.encodings is not None:

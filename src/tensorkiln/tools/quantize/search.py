@@ -90,7 +90,7 @@ def meets(quality: Quality, settings: Settings) -> bool:
     if settings.max_drop is None:
         return True
     if quality.drop is None:
-        raise ModelError("--max-drop needs an output of scores [batch, classes]. Use --min-sqnr.")
+        raise ModelError("--max-drop needs an output of scores [batch, classes]", "Use --min-sqnr.")
     return quality.drop <= settings.max_drop + _SLACK
 
 
