@@ -124,5 +124,5 @@ def test_an_error_is_a_json_document_too(tensorkiln):
 
 
 def test_a_fault_of_our_own_has_no_traceback(tensorkiln, monkeypatch):
-    monkeypatch.setattr("tensorkiln.compiler.load_model", lambda *arguments: 1 / 0)
+    monkeypatch.setattr("tensorkiln.tools.subject.compile_model", lambda *arguments: 1 / 0)
     assert "ZeroDivisionError" in refusal(tensorkiln, "verify net.onnx", status=4)

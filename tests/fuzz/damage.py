@@ -9,6 +9,7 @@ import collections
 import contextlib
 import gc
 import io
+import json
 import multiprocessing
 import os
 import resource
@@ -126,9 +127,11 @@ def _run(trial):
 
 def _complaints_about_the_c():
     sources = [path.name for path in Path("out").glob("*.c")]
-    if not sources or b'"cortex' in next(Path("out").glob("*.json")).read_bytes():
+    manifest = json.loads(next(Path("out").glob("*.json")).read_bytes()) if sources else None
+    if manifest is None or manifest["target"].startswith("cortex"):
         return ""
     command = ["cc", "-Wall", "-Wextra", "-Werror", "-Wno-psabi", "-fsyntax-only", *sources]
+    command.append(f"-D{manifest['name'].upper()}_EMULATE_TARGET")
     return subprocess.run(command, cwd="out", capture_output=True, text=True).stderr[:1500]
 
 

@@ -137,4 +137,5 @@ def _clamped(size: Dim) -> Dim | None:
 
 def _bounded(size: Dim) -> Dim | None:
     size = index.as_dim(size)
-    return size if isinstance(size, int) or size.tree_size <= _MOST_PARTS else None
+    parts = sum(atom.tree_size for monomial in index.terms(size) for atom in monomial)
+    return size if parts <= _MOST_PARTS else None

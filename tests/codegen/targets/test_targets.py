@@ -95,11 +95,13 @@ def test_avx512_compiles_to_its_own_instructions(tmp_path):
     ],
 )
 def test_fit_for_apples_and_androids_compilers(triple, symbol, section, tmp_path):
-    """Their C libraries are not at hand, so the two headers that the code names are stand-ins."""
+    """Their C libraries are not at hand, so the headers that the code names are stand-ins."""
     if not shutil.which("clang") or not shutil.which("llvm-objdump"):
         pytest.skip("clang or llvm-objdump is not installed")
     (tmp_path / "math.h").write_text("#define INFINITY __builtin_inff()\n")
     (tmp_path / "string.h").write_text("#define memcpy __builtin_memcpy\n")
+    (tmp_path / "sys").mkdir()
+    (tmp_path / "sys/auxv.h").write_text("#define AT_HWCAP 16\nunsigned long getauxval(int);\n")
     model = tk.compile(NETWORK, target="aarch64-dotprod", name="net", weights="incbin")
     model.save(tmp_path)
     flags = [f"--target={triple}", "-ffreestanding", "-fPIC", "-I.", "-Wall", "-Wextra", "-Werror"]

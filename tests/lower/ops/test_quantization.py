@@ -3,11 +3,11 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from tensorkiln.builds import machine_for
 
 import tensorkiln as tk
 import zoo
 from harness import assert_same, check, floats, model_of, node, onnx_runtime
+from tensorkiln.codegen.schedules import Machine
 from tensorkiln.lower.ops.gguf import FORMATS
 from tensorkiln.options import Options
 from tensorkiln.tools.subject import Subject
@@ -235,6 +235,6 @@ def test_real_models(name):
         path = zoo.local(f"{name}.onnx")()
     except zoo.UnavailableError as error:
         pytest.skip(str(error))
-    subject = Subject(path, Options("net", machine_for("native", 1, exact=False)))
+    subject = Subject(path, Options("net", Machine.of()))
     assert verify(subject, against="reference").passed
     assert len(subject.compiled.manifest.float_nodes) == (2 if "qoperator" in name else 0)

@@ -11,7 +11,7 @@ def no_compiler(monkeypatch):
     def refuse(*arguments):
         raise UnsupportedError("no compiler in this test")
 
-    monkeypatch.setattr(running.builds, "generate", refuse)
+    monkeypatch.setattr(running, "compile_model", refuse)
 
 
 @pytest.fixture

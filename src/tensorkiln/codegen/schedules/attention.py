@@ -121,7 +121,8 @@ class _DataFlow:
         return reduction.op == "add" and term is self._power
 
     def _term(self, reduction: Reduce) -> Expr | None:
-        if [axis.extent for axis in reduction.axes] != [self.key.extent]:
+        extents = [axis.extent for axis in reduction.axes]
+        if reduction.dtype is not FLOAT32 or extents != [self.key.extent]:
             return None
         return replace(substitute(reduction.body, {reduction.axes[0]: self.key}), self.known)
 
