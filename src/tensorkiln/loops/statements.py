@@ -231,10 +231,11 @@ class Call(Statement):
 
 def statements(block: Iterable[Statement]) -> Iterator[Statement]:
     """Every statement, each before those inside it."""
-    for statement in block:
-        yield statement
-        for inner in statement.blocks:
-            yield from statements(inner)
+    stack = list(block)[::-1]
+    while stack:
+        yield (statement := stack.pop())
+        for name in statement.block_fields[::-1]:
+            stack += getattr(statement, name)[::-1]
 
 
 def checks(block: Iterable[Statement]) -> list[Check]:

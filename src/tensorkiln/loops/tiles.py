@@ -15,8 +15,7 @@ from tensorkiln.loops.sharing import share
 from tensorkiln.loops.statements import Assign, Block, Let, Nest, Statement, Store, map_expressions
 from tensorkiln.loops.vectorize import VECTOR_TYPES, Span
 from tensorkiln.te import Axis, Dim, Expr
-from tensorkiln.te.expr import Load, Reduce, Var, is_op
-from tensorkiln.te.functions import multiply_add
+from tensorkiln.te.expr import Apply, Load, Reduce, Var, is_op
 from tensorkiln.te.reductions import neutral
 from tensorkiln.te.scalar import binary
 from tensorkiln.te.traverse import find, rewrite, substitute, unguarded, walk
@@ -241,7 +240,7 @@ def _run_length(reduction: Reduce) -> int | None:
 
 def _step(op: str, term: Expr, total: Expr) -> Expr:
     if op == "add" and is_op(term, "mul") and term.dtype.is_float:
-        return multiply_add(term.args[0], term.args[1], total)
+        return Apply("accumulate", (*term.args, total), total.dtype, total.lanes)
     return binary(op, term, total)
 
 

@@ -53,6 +53,8 @@ class Toolchain:
             libraries = ["-nostdlib"] if bare else ["-lm"] * (not _WINDOWS)
             libraries += ["-pthread"] * (manifest.threads > 1 and not bare)
             kind = [] if main else ["-shared"]
+            # Hashing the weights would take most of the linker's time.
+            kind += ["-Wl,--build-id=none"] * (sys.platform == "linux" and not main)
             self.run([*kind, *options, *objects, *libraries, "-o", str(output.resolve())], folder)
 
     def compile(

@@ -89,6 +89,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "mul": np.multiply,
     # Compiled code rounds this once if the processor can, and else twice.
     "multiply_add": lambda a, b, c: a * b + c,
+    # The same as a step of a sum, whose total should stay in its register.
+    "accumulate": lambda a, b, c: a * b + c,
     "div": _divide,
     "rem": np.fmod,
     "floordiv": np.floor_divide,

@@ -15,6 +15,7 @@ from tensorkiln.dtypes import BOOL, FLOAT32, INDEX, DType
 from tensorkiln.loops.vectorize import lane
 from tensorkiln.te import Expr, narrow, semantics
 from tensorkiln.te.expr import Apply, Const
+from tensorkiln.te.functions import multiply_add
 from tensorkiln.te.scalar import binary
 
 Expansion = Callable[..., Expr]
@@ -127,6 +128,7 @@ _VECTOR: dict[str, Expansion] = {
 
 _FLOAT: dict[str, Expansion] = {
     "multiply_add": lambda a, b, c: a * b + c,
+    "accumulate": multiply_add,
     "larger": lambda a, b: te.where(a > b, a, b),
     "smaller": lambda a, b: te.where(a < b, a, b),
     "max": lambda a, b: te.where(te.isnan(a), a, binary("larger", a, b)),

@@ -19,7 +19,7 @@ def selected(node: Apply, target: Target) -> tuple[Apply, Expansion] | None:
 
     if node.op in ("lt", "le", "eq") and exists(node.op):
         return node, lambda a, b: Apply(f"raw_{node.op}", (a, b), BOOL, a.lanes)
-    if node.op == "multiply_add" and exists("scalar_multiply_add"):
+    if node.op in ("multiply_add", "accumulate") and exists("scalar_multiply_add"):
         scalar, vector = sorted(node.args[:2], key=lambda factor: factor.lanes)
         if scalar.lanes == 1:
             operands = (scalar, vector, node.args[2])

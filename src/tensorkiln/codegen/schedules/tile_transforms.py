@@ -7,13 +7,12 @@ from typing import NamedTuple
 
 from tensorkiln.codegen.schedules.cook_toom import Transform
 from tensorkiln.codegen.schedules.machine import Machine
+from tensorkiln.codegen.targets import Target
 from tensorkiln.loops import Builder, tiles
 from tensorkiln.loops.sharing import share
 from tensorkiln.loops.vectorize import store, vectorize
 from tensorkiln.te import Axis, Dim, Expr
 from tensorkiln.te.expr import Load
-
-_MOST_HELD = 20
 
 
 class Places(NamedTuple):
@@ -45,8 +44,7 @@ def transform_tile(
     outer, inner = sides[0], sides[-1]
     if len(sides) == 1:
         line(inner, lambda x: places.source([x]), lambda x: places.result([x]))
-    elif not machine.target.core.has_memory_operands and outer.size * inner.size > _MOST_HELD:
-        # The tile would spill, and each spill would take instructions of its own.
+    elif outer.size * inner.size > _most_held(machine.target):
         with code.over(Axis("column", inner.size)) as x:
             rows = line(outer, lambda y: places.source([y, x]), lambda y: places.between([y, x]))
         with code.over(Axis("row", rows)) as y:
@@ -64,3 +62,8 @@ def transform_tile(
                 for write in store(places.result([row, column]), value, span)
             ]
             code.add(*share(writes))
+
+
+def _most_held(target: Target) -> int:
+    """The points that are worth keeping in registers. A few may spill if that is cheap."""
+    return target.registers + 4 if target.core.has_memory_operands else target.registers * 5 // 8

@@ -24,6 +24,16 @@ class Instruction:
 Rows = dict[str, Instruction]
 
 
+def in_place(text: str, vector: str, spare: bool = False) -> str:
+    """x86 assembly that adds to its third operand where it is. `spare` asks for the register %1.
+
+    Given an intrinsic, gcc moves the sums of a full tile from register to register, and spills.
+    """
+    declared, temporary = (f"{vector} t; ", ', "=&v"(t)') if spare else ("", "")
+    statement = f'__asm__("{text}" : "+v"({{2}}){temporary} : "v"({{0}}), "vm"({{1}}))'
+    return f"__extension__({{{{ {declared}{statement}; {{2}}; }}}})"
+
+
 def intrinsics(condition: str, header: str, **calls: str) -> Rows:
     return {name: Instruction(call, condition, header) for name, call in calls.items()}
 

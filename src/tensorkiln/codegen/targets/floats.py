@@ -6,7 +6,13 @@
 
 from __future__ import annotations
 
-from tensorkiln.codegen.targets.description import Instruction, MultiplyAdd, Rows, intrinsics
+from tensorkiln.codegen.targets.description import (
+    Instruction,
+    MultiplyAdd,
+    Rows,
+    in_place,
+    intrinsics,
+)
 from tensorkiln.dtypes import FLOAT32
 
 _ROUNDING_MODES = {"rint": 8, "floor": 9, "ceil": 10}
@@ -76,6 +82,9 @@ AVX2 = SCALAR | _on_vectors(
             for op, mode in _ROUNDING_MODES.items()
         },
     ),
+)
+AVX2["accumulate_f32x8"] = Instruction(
+    in_place("vfmadd231ps %2, %1, %0", "f32x8"), "defined(__FMA__) && !defined(__clang__)"
 )
 
 # The builtins end in a mask of all lanes, and the current rounding mode.

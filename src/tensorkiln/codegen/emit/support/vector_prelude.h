@@ -12,8 +12,6 @@
    registers that the tile needs. */
 #if defined(__GNUC__) && !defined(__clang__)
 #pragma GCC optimize("no-predictive-commoning", "no-tree-ter", "no-tree-reassoc")
-/* The copies of an unrolled step would share their temporaries, which then seem to live long. */
-#pragma GCC optimize("web")
 /* These find nothing in scheduled code on a core that reorders, and take a quarter of the build. */
 #ifdef __x86_64__
 #pragma GCC optimize("no-tree-bit-ccp", "no-tree-vrp", "no-tree-dse", "no-tree-loop-ivcanon")
