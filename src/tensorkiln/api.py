@@ -54,6 +54,7 @@ def compile(
     target: str = "native",
     threads: int = 1,
     exact: bool = False,
+    precision: str = "full",
     optimize_for: str = "speed",
     max_ram: int | None = None,
     max_flash: int | None = None,
@@ -74,6 +75,7 @@ def compile(
     `tune` chooses each kernel's plan by measuring it, and `tuning` names a record of such choices.
     `optimize_for="ram"` gives up some speed for the least memory. `max_ram` and `max_flash` give up
     only what it takes to fit into so many bytes, or else raise `BudgetError`.
+    `precision="half"` lets products be as coarse as those of float16, where that is faster.
     A PyTorch module needs example inputs: `args`, `kwargs` and `dynamic_shapes` are `export`'s.
     """
     options = _options(
@@ -88,6 +90,7 @@ def compile(
         target=target,
         threads=threads,
         exact=exact,
+        precision=precision,
         optimize_for=optimize_for,
         max_ram=max_ram,
         max_flash=max_flash,
@@ -150,6 +153,7 @@ def _options(
     target: str = "native",
     threads: int = 1,
     exact: bool = False,
+    precision: str = "full",
     optimize_for: str = "speed",
     max_ram: int | None = None,
     max_flash: int | None = None,
@@ -160,7 +164,7 @@ def _options(
 ) -> Options:
     return Options(
         name=model_name(model, name),
-        machine=Machine.of(target, threads, exact),
+        machine=Machine.of(target, threads, exact, precision),
         bindings=Bindings(dims or {}, shapes or {}, consts or {}, states=states or {}, **bounds),
         weights=weights,
         patterns=tuple(dict.fromkeys((*patterns, *rewrite.BUILT_IN))),
@@ -247,12 +251,13 @@ def build(
     target: str = "native",
     threads: int = 1,
     exact: bool = False,
+    precision: str = "full",
     name: str | None = None,
     weights: str | None = None,
     dump: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Compile tensor expressions over `te.placeholder`s into a model. A dict names the outputs."""
-    machine = Machine.of(target, threads, exact)
+    machine = Machine.of(target, threads, exact, precision)
     options = Options(model_name(None, name), machine, weights=weights)
     program, observer = extending.program_of(inputs, outputs), _observer(dump)
     folder = cache.entry(None, lambda place: compile_program(program, options, place, observer))

@@ -83,7 +83,12 @@ def compile_program(
         record = machine.choices.record(machine.target.name)
         (folder / f"{options.name}_tuning.json").write_text(record, newline="\n")
     emit = EmitOptions(
-        options.name, machine.target, machine.threads, options.weights, options.profile
+        options.name,
+        machine.target,
+        machine.threads,
+        options.weights,
+        options.profile,
+        machine.precision,
     )
     manifest, calls = write_folder(scheduled, arena, emit, folder)
     observer.planned(Plan(scheduled, arena, calls))

@@ -98,6 +98,15 @@ class Build:
     exact: Annotated[
         bool, typer.Option("--exact", help="Change no arithmetic but the order of sums.")
     ] = False
+    precision: Annotated[
+        str,
+        valued(
+            "--precision",
+            "full|half",
+            "With half, products may be as coarse as float16's.",
+            autocompletion=one_of("full", "half"),
+        ),
+    ] = "full"
     optimize_for: Annotated[
         str,
         valued(
@@ -154,7 +163,7 @@ class Build:
         )
         return Options(
             model_name(model, name),
-            Machine.of(self.target, self.threads, self.exact),
+            Machine.of(self.target, self.threads, self.exact, self.precision),
             bindings,
             weights,
             patterns=tuple(patterns_with(self.plugins)) if self.plugins else None,

@@ -31,6 +31,11 @@ class Buffer(Tensor):
 class Argument(Buffer):
     """Memory that the caller owns: an input, an output or a state."""
 
+    def __init__(self, capacity: int, dtype: DType, name: str, varies: bool = True) -> None:
+        super().__init__(capacity, dtype, name)
+        # Whether a call may pass less than the capacity.
+        self.varies = varies
+
 
 class Persistent(Buffer):
     """Arena memory whose contents pass from one iteration to the next, or out of a branch."""

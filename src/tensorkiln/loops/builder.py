@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from tensorkiln import te
@@ -26,6 +26,8 @@ from tensorkiln.te import Axis, Dim, Expr, Operand, Status, Tensor
 from tensorkiln.te.expr import Const, Load, Var
 from tensorkiln.te.scalar import as_expr
 from tensorkiln.te.tensor import Placeholder, position_on
+
+Formula = Callable[[Sequence[Expr]], Expr]
 
 
 class Builder:
@@ -169,11 +171,17 @@ class Procedure(Builder):
         what reads neither is computed once, ahead. Fusion may delay a formula until its last
         reader, so the elements that it reads must not be overwritten before then.
         """
-        axes = tuple(Axis(f"i{number}", size) for number, size in enumerate(source.shape))
+        self.update(
+            source.shape, lambda i: Load(tensor, [*map(te.as_index, at), *i]), source.__getitem__
+        )
+
+    def update(self, shape: Sequence[Dim], place: Formula, value: Formula) -> None:
+        """`place(i) = value(i)` at every point `i` of a shape, in no particular order."""
+        axes = tuple(Axis(f"i{number}", size) for number, size in enumerate(shape))
         if all(te.upper(axis.extent) > 0 for axis in axes):
-            position = [position_on(axis) for axis in axes]
-            target = Load(tensor, [*map(te.as_index, at), *position])
-            self.add(Nest(axes, target, _converted(source[position], tensor.dtype)))
+            target = place(position := [position_on(axis) for axis in axes])
+            assert isinstance(target, Load)
+            self.add(Nest(axes, target, _converted(value(position), target.dtype)))
 
 
 class Result(Placeholder):

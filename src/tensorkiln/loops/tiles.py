@@ -241,6 +241,8 @@ def _run_length(reduction: Reduce) -> int | None:
 def _step(op: str, term: Expr, total: Expr) -> Expr:
     if op == "add" and is_op(term, "mul") and term.dtype.is_float:
         return Apply("accumulate", (*term.args, total), total.dtype, total.lanes)
+    if op == "add" and is_op(term, "pairs"):
+        return Apply("accumulate_pairs", (*term.args, total), total.dtype, total.lanes)
     return binary(op, term, total)
 
 

@@ -12,28 +12,42 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tensorkiln import te
-from tensorkiln.dtypes import BOOL, FLOAT32, INDEX, INT32, UINT8, UINT16, UINT32, DType
-from tensorkiln.loops.buffers import Scratch, Weights
+from tensorkiln.dtypes import (
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INDEX,
+    INT32,
+    UINT8,
+    UINT16,
+    UINT32,
+    DType,
+)
+from tensorkiln.loops.buffers import Argument, Scratch, Weights
 from tensorkiln.loops.promotion import SMALL_INTEGERS, promoted
 from tensorkiln.loops.statements import If, Statement, Store
-from tensorkiln.te import Axis, Dim, Expr, fixed, index, narrow
+from tensorkiln.te import Axis, Dim, Expr, fixed, index, narrow, semantics
 from tensorkiln.te.expr import Apply, Const, Load, Reduce, is_op
 from tensorkiln.te.reductions import neutral
-from tensorkiln.te.scalar import apply, binary
+from tensorkiln.te.scalar import COMPARISONS, apply, binary
 from tensorkiln.te.traverse import loads, replace, substitute, unguarded, walk
 
 VECTOR_TYPES = (FLOAT32, INT32, UINT32)
 
 _FEWEST_LANES_SHUFFLED = 4
-_VECTOR_CASTS = ({INT32, FLOAT32}, {UINT8, UINT32}, {UINT16, UINT32})
+# Sixteen times as much still fits into an int32.
+_SMALL_INDEX = 1 << 26
+_VECTOR_CASTS = ({INT32, FLOAT32}, {FLOAT16, FLOAT32}, {UINT8, UINT32}, {UINT16, UINT32})
 _COMMON = {"add", "sub", "mul", "min", "max", "lt", "le", "eq", "bitcast"}
 _BITWISE = {"and", "or", "xor", "not"}
-_FLOAT = {"div", "neg", "abs", "smaller", "larger", "sqrt", "exp", "log", "erf", "tanh"}
+_FLOAT = {"div", "rem", "neg", "abs", "smaller", "larger", "multiply_add", "encode"}
 _VECTOR_OPERATIONS: dict[DType, set[str]] = {
-    FLOAT32: _COMMON | _FLOAT | {"multiply_add", "sin", "cos", "floor", "ceil", "rint", "encode"},
-    INT32: _COMMON | _BITWISE | {"decode", "rescale", "saturate"},
+    FLOAT32: _COMMON | _FLOAT | set(semantics.LIBRARY),
+    INT32: _COMMON | _BITWISE | {"decode", "rescale", "saturate", "pairs"},
     UINT32: _COMMON | _BITWISE,
     BOOL: _BITWISE,
+    FLOAT64: {"add", "sub", "mul", "div"},
 }
 
 
@@ -45,6 +59,11 @@ class Span:
     start: Dim
     count: Dim
     lanes: int
+    # Whether there are so few lanes that doubles fit into a vector too.
+    has_doubles: bool = False
+
+    def holds(self, dtype: DType) -> bool:
+        return dtype in VECTOR_TYPES or (self.has_doubles and dtype is FLOAT64)
 
     def at(self, expr: Expr, number: int) -> Expr:
         """The scalar in one lane. Lanes past the count repeat the last one, which is in bounds."""
@@ -52,7 +71,8 @@ class Span:
 
     def contiguous(self, load: Load, overread: bool = False) -> Expr | None:
         """The vector load that `load` becomes, if its elements are neighbours in memory."""
-        if self.lanes == 1 or not _moves_as_vector(load.dtype) or len(load.args) != 1:
+        moves = self.holds(load.dtype) or is_converted(load.dtype)
+        if self.lanes == 1 or not moves or len(load.args) != 1:
             return None
         offset, step = load.args[0], self.axis
         if index.stride(offset, step) == 1:
@@ -108,7 +128,7 @@ def _vectorizer(span: Span) -> Callable[[Expr], Expr]:
     def is_vector_sum(node: Expr) -> bool:
         if not isinstance(node, Reduce) or span.axis not in node.free:
             return False
-        return node.dtype in VECTOR_TYPES and _in_step(node, span.axis)
+        return span.holds(node.dtype) and _in_step(node, span.axis)
 
     def scalarized(node: Expr) -> Expr:
         """Lane by lane, but for the reductions inside it, which are nearly all of its work."""
@@ -128,7 +148,10 @@ def _vectorizer(span: Span) -> Callable[[Expr], Expr]:
             return node
         if isinstance(node, Load):
             vector = span.contiguous(node, overread=isinstance(node.tensor, Weights | Scratch))
+            vector = _strided(node, span) if vector is None else vector
             return gathered(node) if vector is None else vector
+        if (counted := _on_lane_numbers(node, span)) is not None:
+            return counted
         if is_op(node, "dot"):
             return _dot_across(node, span)
         if is_vector_sum(node):
@@ -136,7 +159,7 @@ def _vectorizer(span: Span) -> Callable[[Expr], Expr]:
         if not isinstance(node, Apply) or goes_lane_by_lane(node, span):
             return scalarized(node)
         args = [visit(arg) for arg in node.args]
-        if _has_vector_form(node, args):
+        if _has_vector_form(node, args) and (span.has_doubles or node.dtype is not FLOAT64):
             return apply(node.op, args, node.dtype, max(arg.lanes for arg in args))
         return pack([node.rebuild([lane(arg, number) for arg in args]) for number in numbers])
 
@@ -155,9 +178,46 @@ def _vectorizer(span: Span) -> Callable[[Expr], Expr]:
 def goes_lane_by_lane(node: Expr, span: Span) -> bool:
     """Whether each lane computes the whole of it, arguments and all."""
     if isinstance(node, Load):
-        return span.contiguous(node) is None and _looked_up_code(node) is None
+        forms = (span.contiguous(node), _strided(node, span), _looked_up_code(node))
+        return all(form is None for form in forms)
+    if _on_lane_numbers(node, span) is not None:
+        return False
     is_on_indices = not node.args or INDEX in (node.dtype, node.args[0].dtype)
     return is_on_indices or (isinstance(node, Apply) and _guards_loads(node, span.axis))
+
+
+def _strided(load: Load, span: Span) -> Expr | None:
+    """Elements that lie backwards or two apart are shuffled out of whole vectors."""
+    lanes = span.lanes
+    if load.dtype not in VECTOR_TYPES or len(load.args) != 1 or span.count != lanes:
+        return None
+    match index.stride(load.args[0], span.axis):
+        case -1:
+            whole = vector_at(span.at(load, lanes - 1), lanes)
+            return pack([lane(whole, number) for number in reversed(range(lanes))])
+        case 2:
+            # The second vector ends at the last element that is wanted.
+            first = span.at(load, 0)
+            second = Load(load.tensor, [first.args[0] + lanes - 1])
+            even = (lane(vector_at(first, lanes), number) for number in range(0, lanes, 2))
+            odd = (lane(vector_at(second, lanes), number) for number in range(1, lanes, 2))
+            return pack([*even, *odd])
+    return None
+
+
+def _on_lane_numbers(node: Expr, span: Span) -> Expr | None:
+    """A comparison or a conversion of indices that grow evenly from lane to lane."""
+    is_cast = is_op(node, "cast") and node.dtype in (INT32, FLOAT32)
+    if not (is_cast or is_op(node, *COMPARISONS)) or node.args[0].dtype is not INDEX:
+        return None
+    value = node.args[0] if is_cast else node.args[0] - node.args[1]
+    stride = index.stride(value, span.axis)
+    if not isinstance(stride, int) or max(-value.lo, value.hi, abs(stride)) > _SMALL_INDEX:
+        return None
+    ramp = pack([te.const(number * stride, INT32) for number in range(span.lanes)])
+    vector = ramp + te.cast(span.at(value, 0), INT32)
+    assert isinstance(node, Apply)
+    return te.cast(vector, node.dtype) if is_cast else binary(node.op, vector, 0)
 
 
 def _looked_up_code(load: Load) -> Expr | None:
@@ -232,8 +292,9 @@ def _in_step(reduction: Reduce, axis: Axis) -> bool:
     return all(axis not in te.as_index(each.extent).free for each in reduction.axes)
 
 
-def _moves_as_vector(dtype: DType) -> bool:
-    return (dtype.is_float and dtype.is_narrow) or dtype in (*VECTOR_TYPES, *SMALL_INTEGERS)
+def is_converted(dtype: DType) -> bool:
+    """Whether vectors of it are read and written, though they are computed in a wider type."""
+    return (dtype.is_float and dtype.is_narrow) or dtype in SMALL_INTEGERS
 
 
 def _has_vector_form(node: Apply, vectors: Sequence[Expr]) -> bool:
@@ -255,10 +316,19 @@ def _guards_loads(node: Apply, axis: Axis) -> bool:
     if node.op != "where" or axis not in node.args[0].free:
         return False
     read_anyway = unguarded(node.args[0])
-    guarded = [load for load in loads(*node.args[1:]) if load not in read_anyway]
+    guarded = [x for x in loads(*node.args[1:]) if x not in read_anyway and not _is_inside(x)]
     if any(position.reads_memory for load in guarded for position in load.args):
         return True
     return bool(guarded) and any(
         isinstance(test, Apply) and test.dtype is not INDEX and test.args[0].dtype is INDEX
         for test in walk(node.args[0])
     )
+
+
+def _is_inside(load: Load) -> bool:
+    """Whether it is in bounds at every point. A varying size may make its buffer smaller."""
+    if len(load.args) != 1 or not (offset := load.args[0]).is_linear:
+        return False
+    if isinstance(load.tensor, Argument) and load.tensor.varies:
+        return False
+    return offset.lo >= 0 and offset.hi < load.tensor.capacity

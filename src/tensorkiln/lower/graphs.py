@@ -14,6 +14,7 @@ from tensorkiln import limits, te
 from tensorkiln.errors import Error, ModelError, UnsupportedError
 from tensorkiln.graph import constant_array, describe, reference
 from tensorkiln.graph.naming import node_name
+from tensorkiln.graph.rounding import node_showing_rounding
 from tensorkiln.graph.signatures import NEWEST_OPSET, opset_of, schema_of, subgraphs
 from tensorkiln.graph.traits import is_deterministic
 from tensorkiln.lower import functions, narrow, nodes, ops
@@ -35,8 +36,10 @@ class Lowering:
         max_size: int | None,
         max_sequence: int | None = None,
         integers: Integers | None = None,
+        exact: bool = False,
     ) -> None:
-        self._integers = integers
+        self._integers, self._exact = integers, exact
+        self._unrounded: dict[Tensor, Tensor] = {}
         self.opsets, self.max_size = opsets, max_size
         self.region = Region(max_sequence)
         self.values: dict[ir.Value, Any] = {}
@@ -147,7 +150,10 @@ class Lowering:
             attributes["region"] = self.region
         start = next(serial_numbers)
         with tracing(self.max_size, self.region.sizes) as trace:
-            results = narrow.call_widened(definition, schema, inputs, attributes, context)
+            unrounded = {} if node.op_type == "Cast" else self._unrounded
+            results, wide = narrow.call_widened(
+                definition, schema, inputs, attributes, context, unrounded
+            )
         results = results[: len(node.outputs)]
         for result in (each for each in results if isinstance(each, Tensor)):
             limits.check_shape(list(map(te.upper, result.shape)), "its result")
@@ -162,6 +168,9 @@ class Lowering:
             if isinstance(result, Tensor) and result.serial > start:
                 result.name = output.name or result.name
                 self.region.realize([result])
+                if result in wide and not self._exact and not node_showing_rounding([output]):
+                    self._unrounded[result] = wide[result]
+                    self.region.realize([wide[result]])
         return results
 
     def _is_dequantized(self, result: Any) -> bool:

@@ -43,7 +43,9 @@ def _lower(
 ) -> Program:
     graph = model.graph
     integers = Integers(exact) if is_quantized(graph) else None
-    lowering = Lowering(model.opset_imports, bindings.max_size, bindings.max_sequence, integers)
+    lowering = Lowering(
+        model.opset_imports, bindings.max_size, bindings.max_sequence, integers, exact
+    )
     region = lowering.region
     states = States(model, bindings, region)
     inputs: list[Port] = []

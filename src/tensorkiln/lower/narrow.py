@@ -1,7 +1,8 @@
 """Keeping narrow element types away from operators.
 
 An operator sees float32 for any narrow float and 8-bit integers for the smaller ones. Its results
-are rounded to the narrow type once, and one that only moves data never converts at all.
+are rounded to the narrow type once, and one that only moves data never converts at all. A 16-bit
+float goes on to the next operator unrounded, unless the difference would show.
 """
 
 from __future__ import annotations
@@ -27,19 +28,24 @@ def call_widened(
     inputs: Sequence[Any],
     attributes: Mapping[str, Any],
     context: Mapping[str, Any],
-) -> list[Any]:
+    unrounded: Mapping[Tensor, Tensor],
+) -> tuple[list[Any], dict[Tensor, Tensor]]:
+    """The results, and what each 16-bit one was rounded from. `unrounded` has that for inputs."""
     narrow = [x for x in inputs if isinstance(x, Tensor) and x.dtype.is_narrow]
     if not narrow or not definition.widens or _handles_containers(schema):
-        return definition(inputs, attributes, context)
-    wide = {x: _converted(x, x.dtype.wide) for x in narrow}
+        return definition(inputs, attributes, context), {}
+    wide = {x: unrounded[x] if x in unrounded else _converted(x, x.dtype.wide) for x in narrow}
     given = [wide.get(x, x) if isinstance(x, Tensor) else x for x in inputs]
     results = definition(given, attributes, context)
-    origins = {widened: original for original, widened in wide.items()}
+    origins, sources = {widened: original for original, widened in wide.items()}, {}
     for position, result in enumerate(results):
         dtype = _type_of_output(position, schema, inputs, attributes)
         if isinstance(result, Tensor) and dtype and dtype.is_narrow and result.dtype is dtype.wide:
-            results[position] = _narrowed(result, dtype, origins)
-    return results
+            results[position] = narrowed = _narrowed(result, dtype, origins)
+            rounds = isinstance(narrowed, Compute) and is_op(narrowed.body, "cast")
+            if dtype.bits == 16 and (rounds or any(x in unrounded for x in narrow)):
+                sources[narrowed] = result
+    return results, sources
 
 
 def _handles_containers(schema: onnx.defs.OpSchema | None) -> bool:

@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from tensorkiln.graph import Inference, describe
+from tensorkiln.graph.rounding import node_showing_rounding
 from tensorkiln.graph.symbolic import Dim, broadcast_shapes, symbols
 from tensorkiln.graph.traits import Trait, has_trait
-from tensorkiln.rewrite.constants import FLOATS, uniform
+from tensorkiln.rewrite.constants import FLOATS
 from tensorkiln.rewrite.editor import Editor, can_become_output
 from tensorkiln.rewrite.matcher import Match
 from tensorkiln.rewrite.rule import Mismatch, require
 from tensorkiln.rewrite.terms import Literal
-
-_PASSES_ROUNDING_ON = Trait.EXACT | Trait.MOVES | Trait.BROADCASTS | Trait.CLAMP | Trait.HOMOGENEOUS
-_MOST_FOLLOWED = 64
 
 
 def check_enclosed(match: Match, shares: bool) -> None:
@@ -54,25 +51,9 @@ def check_numbers(match: Match, facts: Inference) -> None:
 
 def check_rounding_unseen(match: Match, facts: Inference) -> None:
     """No node downstream would show a change in the last bit, as floor(41 * (1 / 41)) does."""
-    reached = [value for value in match.outputs if facts[value].dtype in (*FLOATS, None)]
-    for value in itertools.islice(reached, _MOST_FOLLOWED):
-        for node, position in value.uses():
-            if _shows_rounding(node, position, facts):
-                raise Mismatch(f"{describe(node)} would show a change in rounding")
-            if has_trait(node, _PASSES_ROUNDING_ON):
-                reached += [each for each in node.outputs if each not in reached]
-
-
-def _shows_rounding(node: ir.Node, position: int, facts: Inference) -> bool:
-    match node.op_type, node.inputs:
-        case "Div", _:
-            return position == 1
-        case "Cast", _:
-            return facts[node.outputs[0]].dtype not in FLOATS
-        case "Pow", (_, ir.Value() as exponent):
-            power = uniform(facts[exponent].tensor)
-            return position == 0 and (power is None or power < 0 or power % 1 != 0)
-    return has_trait(node, Trait.ABRUPT)
+    floats = (value for value in match.outputs if facts[value].dtype in (*FLOATS, None))
+    if (node := node_showing_rounding(floats)) is not None:
+        raise Mismatch(f"{describe(node)} would show a change in rounding")
 
 
 def insertion_point(

@@ -93,15 +93,13 @@ def bind_sizes(
     shape: tuple[int, ...], port: PortInfo, dims: dict[str, DimInfo], sizes: dict[str, int]
 ) -> None:
     """Check an input's shape, and record its varying sizes in `sizes`."""
-    pairs = list(zip(port.shape, shape, strict=False))
-    if len(shape) != len(port.shape) or any(isinstance(a, int) and a != b for a, b in pairs):
-        wanted = ", ".join(map(str, port.shape))
-        raise InputError(
-            f"the input {port.name!r} must have shape [{wanted}], not {list(shape)}",
-            "Reshape it, or compile for that shape with --shape or --dim.",
-        )
-    for name, size in pairs:
-        if isinstance(name, str):
+    if len(shape) != len(port.shape):
+        raise _wrong_shape(shape, port)
+    for name, size in zip(port.shape, shape, strict=True):
+        if not isinstance(name, str):
+            if name != size:
+                raise _wrong_shape(shape, port)
+        else:
             dim = dims[name]
             if not dim.min <= size <= dim.max:
                 raise InputError(
@@ -115,3 +113,11 @@ def bind_sizes(
                     "earlier one",
                     "They must agree.",
                 )
+
+
+def _wrong_shape(shape: tuple[int, ...], port: PortInfo) -> InputError:
+    wanted = ", ".join(map(str, port.shape))
+    return InputError(
+        f"the input {port.name!r} must have shape [{wanted}], not {list(shape)}",
+        "Reshape it, or compile for that shape with --shape or --dim.",
+    )

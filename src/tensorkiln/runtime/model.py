@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import math
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,12 +12,12 @@ import numpy as np
 
 from tensorkiln.codegen import targets
 from tensorkiln.codegen.emit import Manifest, containers, encoding
-from tensorkiln.codegen.emit.manifest import PortInfo
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import Bound, InputError
 from tensorkiln.runtime import arguments, forks, notebook, webassembly
 from tensorkiln.runtime.guest import Guest, Image
 from tensorkiln.runtime.memory import Memory
+from tensorkiln.runtime.outputs import Outputs
 from tensorkiln.runtime.publishing import publish
 from tensorkiln.runtime.snapshot import Snapshot
 from tensorkiln.runtime.workspace import Library, Workspace
@@ -43,13 +42,14 @@ class Model:
         self._input_names = [port.name for port in manifest.inputs]
         self._output_names = [port.name for port in manifest.outputs]
         self._input_types = [(x.element_type.numpy, tuple(x.shape)) for x in manifest.inputs]
-        self._output_types = [_output_buffer(port, manifest) for port in manifest.outputs]
+        self._outputs = Outputs(manifest)
         self._encodes = any(
             port.container or encoding.is_encoded(port.element_type) for port in manifest.ports
         )
         self._memory = Memory(manifest)
         self._is_random = "seed" in manifest.context
         self._has_memory = self._is_random or bool(manifest.states)
+        self._is_simple = not (manifest.dims or self._encodes or self._has_memory)
         self._idle: list[Workspace | Guest] = []
         self._code: Library | Image | None = None
         forks.register(self, self._memory.lock, self._idle)
@@ -103,12 +103,14 @@ class Model:
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs by name, in the model's order."""
-        if not isinstance(inputs, Mapping):
+        if type(inputs) is not dict and not isinstance(inputs, Mapping):
             raise InputError("run takes a dict from name to array; call the model to pass arrays")
-        if list(inputs) != self._input_names:
+        if [*inputs] == self._input_names:
+            values = [*inputs.values()]
+        else:
             arguments.check_names(inputs, self._manifest.inputs)
-        outputs = self._invoke([inputs[name] for name in self._input_names])
-        return dict(zip(self._output_names, outputs, strict=True))
+            values = [inputs[name] for name in self._input_names]
+        return dict(zip(self._output_names, self._invoke(values)))  # noqa: B905
 
     def __call__(self, *inputs: Any) -> Any:
         """The output for inputs in the model's order, or a tuple if there are several."""
@@ -143,6 +145,26 @@ class Model:
         publish(*webassembly.packaged(self.folder, self._manifest), Path(folder))
 
     def _invoke(self, values: Sequence[Any]) -> list[Array]:
+        """A tiny model takes less time than the general path here, so the commonest call is apart."""
+        if not self._is_simple:
+            return self._invoke_generally(values)
+        for value, (dtype, shape) in zip(values, self._input_types):  # noqa: B905
+            is_alike = type(value) is np.ndarray and value.dtype is dtype and value.shape == shape
+            if not is_alike or not value.flags.carray:
+                return self._invoke_generally(values)
+        try:
+            workspace = self._idle.pop()
+        except IndexError:
+            workspace = self.code.workspace()
+        try:
+            outputs = [np.empty(shape, dtype) for shape, dtype in self._outputs.largest]
+            if status := workspace.run(None, [*values, *outputs]):
+                raise self._failure(status)
+            return outputs
+        finally:
+            self._idle.append(workspace)
+
+    def _invoke_generally(self, values: Sequence[Any]) -> list[Array]:
         sizes: dict[str, int] = {}
         arrays = []
         ports = self._manifest.inputs
@@ -156,54 +178,49 @@ class Model:
             if value.shape != shape:
                 arguments.bind_sizes(value.shape, port, self._dims, sizes)
             arrays.append(encoding.encode(value, port.element_type) if self._encodes else value)
-        outputs = [np.empty(shape, dtype) for shape, dtype in self._output_types]
         try:
             workspace = self._idle.pop()
         except IndexError:
             workspace = self.code.workspace()
         call = self._call_with_memory if self._has_memory else self._call
         try:
-            sizes = call(workspace, sizes, arrays + outputs)
+            outputs, sizes = call(workspace, sizes, arrays)
         finally:
             self._idle.append(workspace)
-        return self._trimmed(outputs, sizes) if sizes or self._encodes else outputs
+        return (
+            self._outputs.trimmed(outputs, sizes, self._encodes)
+            if sizes or self._encodes
+            else outputs
+        )
 
     def _call(
         self, workspace: Workspace | Guest, sizes: dict[str, int], arrays: list[Array]
-    ) -> dict[str, int]:
-        """Run the C. Returns the sizes after the call."""
+    ) -> tuple[list[Array], dict[str, int]]:
+        """Run the C. Returns the outputs, and the sizes after the call."""
         dims = self._dims_type(*[sizes.get(name, 0) for name in self._dims]) if self._dims else None
-        if status := workspace.run(dims, arrays):
+        # An emulator exchanges whole buffers.
+        key = self._outputs.key(sizes) if dims and isinstance(workspace, Workspace) else None
+        outputs = self._outputs.allocate(key)
+        if status := workspace.run(dims, arrays + outputs):
             raise self._failure(status)
-        return dict(zip(self._dims, dims, strict=True)) if dims else sizes
+        sizes = dict(zip(self._dims, dims[:], strict=True)) if dims else sizes
+        if key is not None:
+            self._outputs.remember(key, sizes)
+        return outputs, sizes
 
     def _call_with_memory(
         self, workspace: Workspace | Guest, sizes: dict[str, int], arrays: list[Array]
-    ) -> dict[str, int]:
+    ) -> tuple[list[Array], dict[str, int]]:
         memory = self._memory
         with memory.lock:
             memory.add_sizes(sizes)
             if self._is_random:
                 workspace.context.seed, workspace.context.counter = memory.seed, memory.counter
-            sizes = self._call(workspace, sizes, memory.buffers + arrays)
+            outputs, sizes = self._call(workspace, sizes, memory.buffers + arrays)
             memory.keep_sizes(sizes)
             if self._is_random:
                 memory.counter = workspace.context.counter
-        return sizes
-
-    def _trimmed(self, outputs: list[Array], sizes: dict[str, int]) -> list[Any]:
-        results = []
-        for output, port in zip(outputs, self._manifest.outputs, strict=True):
-            if port.container:
-                results.append(containers.unpack(output, port))
-                continue
-            shape = [size if isinstance(size, int) else sizes[size] for size in port.shape]
-            if self._encodes and encoding.is_encoded(port.element_type):
-                output = encoding.decode(output, port.element_type, shape)
-            elif port.varies:
-                output.resize(math.prod(shape), refcheck=False)
-            results.append(output.reshape(shape) if port.varies else output)
-        return results
+        return outputs, sizes
 
     def _failure(self, status: int) -> InputError:
         error = next(error for error in self._manifest.errors if error.code == status)
@@ -212,15 +229,3 @@ class Model:
         heading = error.meaning + ". The model requires:" * bool(shown)
         cause = "\n  ".join([heading, *shown, *more])
         return InputError(cause, bounds=map(Bound, error.bounds))
-
-
-def _output_buffer(
-    port: PortInfo, manifest: Manifest
-) -> tuple[int | tuple[int, ...], np.dtype[Any]]:
-    """The shape and the type of the array that an output is written to."""
-    dtype = port.element_type
-    if port.container:
-        return (), containers.struct_of(port)
-    if encoding.is_encoded(dtype):
-        return encoding.encoded_bytes(port.capacity, dtype), np.dtype(np.uint8)
-    return port.capacity if port.varies else tuple(manifest.largest_shape(port)), dtype.numpy

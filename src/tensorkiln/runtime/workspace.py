@@ -6,11 +6,11 @@ import _ctypes
 import ctypes
 import sys
 import weakref
-from typing import TypeAlias
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorkiln.codegen.emit import convention
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import ToolchainError
 from tensorkiln.runtime import cache, forks
@@ -18,20 +18,14 @@ from tensorkiln.runtime.snapshot import Snapshot
 from tensorkiln.runtime.toolchain import find_toolchain
 
 Dims: TypeAlias = "ctypes.Array[ctypes.c_int64]"
+# Viewing an array as this is the quickest way to its address.
+_as_pointer: Callable[[Any], object] = (ctypes.c_char * 0).from_buffer
 _NUMBERS: dict[str, type] = {"seed": ctypes.c_uint64, "counter": ctypes.c_uint64}
 
 
 def aligned_bytes(size: int, alignment: int) -> Array:
     room = np.zeros(size + alignment, np.uint8)
     return room[-room.ctypes.data % alignment :][:size]
-
-
-def _address(array: Array) -> int:
-    try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
-    except (TypeError, ValueError):
-        # Slower, but takes read-only and empty arrays, and every element type.
-        return int(array.ctypes.data)
 
 
 def _unload(handle: int) -> None:
@@ -76,14 +70,13 @@ class Workspace:
     def __init__(self, library: Library) -> None:
         self._library, manifest = library, library.manifest
         self._run = library.symbols[f"{manifest.name}_run"]
-        self._run.argtypes = [ctypes.c_void_p] * len(convention.parameters(manifest))
         self._arena = aligned_bytes(manifest.arena_bytes, manifest.arena_align)
-        self._first = [self._arena.ctypes.data]
+        self._first = [_as_pointer(self._arena)]
         if not manifest.context:
             return
         fields = [(field, _NUMBERS.get(field, ctypes.c_void_p)) for field in manifest.context]
         self.context = type("Context", (ctypes.Structure,), {"_fields_": fields})()
-        self._first.append(ctypes.addressof(self.context))
+        self._first.append(ctypes.byref(self.context))
         if "weights" in manifest.context:
             self.context.weights = library.weights.ctypes.data
         if "pool" in manifest.context:
@@ -92,7 +85,11 @@ class Workspace:
     def run(self, dims: Dims | None, arrays: list[Array]) -> int:
         """The status of one call, with an array for each parameter after `dims`."""
         first = self._first if dims is None else [*self._first, dims]
-        status: int = self._run(*first, *map(_address, arrays))
+        try:
+            status: int = self._run(*first, *map(_as_pointer, arrays))
+        except (TypeError, ValueError):
+            # Slower, but takes read-only arrays, and every element type.
+            status = self._run(*first, *(ctypes.c_void_p(x.ctypes.data) for x in arrays))
         return status
 
     def _start_threads(self, library: Library, prefix: str) -> None:

@@ -54,3 +54,8 @@ def dot(a: Expr, b: Expr) -> Expr:
 def part(vector: Expr, number: Expr, lanes: int) -> Expr:
     """One of the runs of `lanes` lanes in a vector, as the first operand of a dot product."""
     return Apply("part", [vector, number], vector.dtype, lanes)
+
+
+def pairs(a: Expr, b: Expr) -> Expr:
+    """Each int32 holds two int16. The product of the low ones plus that of the high ones."""
+    return apply("pairs", [a, b], INT32, max(a.lanes, b.lanes))

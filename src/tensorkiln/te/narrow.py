@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensorkiln import te
-from tensorkiln.dtypes import FLOAT8E8M0, FLOAT32, INDEX, INT32, UINT32, DType, type_info
+from tensorkiln.dtypes import FLOAT8E8M0, FLOAT16, FLOAT32, INDEX, INT32, UINT32, DType, type_info
 from tensorkiln.te import Expr
 from tensorkiln.te.expr import is_op
 from tensorkiln.te.traverse import rewrite
@@ -41,10 +41,13 @@ def bit_pattern(value: float, dtype: DType) -> int:
 
 
 def spelled_out(root: Expr) -> Expr:
-    """With each conversion between float32 and a narrow float replaced by its arithmetic."""
+    """With each conversion between float32 and a narrow float replaced by its arithmetic.
+
+    Those of float16 stay, since many processors have instructions for them.
+    """
 
     def visit(node: Expr) -> Expr | None:
-        if not is_op(node, "cast"):
+        if not is_op(node, "cast") or FLOAT16 in (node.dtype, node.args[0].dtype):
             return node if node.dtype is INDEX and node.is_linear else None
         source, dtype = node.args[0].dtype, node.dtype
         if source.is_narrow and dtype is FLOAT32:

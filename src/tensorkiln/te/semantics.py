@@ -57,6 +57,10 @@ def _rescale(x: Array, multiplier: Array, addend: Array) -> Any:
     return ((x.astype(np.int64) * multiplier + (1 << 31)) >> 32).astype(np.int32) + addend
 
 
+def _pairs(a: Array, b: Array) -> Any:
+    return (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16)
+
+
 # Operations that the C library has under the same name.
 LIBRARY: dict[str, Callable[..., Any]] = {
     "sqrt": np.sqrt,
@@ -115,6 +119,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "decode": lambda steps: steps,
     "encode": _encode,
     "rescale": _rescale,
+    "pairs": _pairs,
+    "accumulate_pairs": lambda a, b, c: _pairs(a, b) + c,
     **LIBRARY,
 }
 

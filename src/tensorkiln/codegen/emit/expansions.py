@@ -10,7 +10,8 @@ import operator
 from collections.abc import Callable
 
 from tensorkiln import dtypes, te
-from tensorkiln.codegen.emit.approximations import APPROXIMATIONS, LARGEST_ANGLE, wave
+from tensorkiln.codegen.emit import approximations
+from tensorkiln.codegen.emit.approximations import APPROXIMATIONS
 from tensorkiln.dtypes import BOOL, FLOAT32, INDEX, DType
 from tensorkiln.loops.vectorize import lane
 from tensorkiln.te import Expr, narrow, semantics
@@ -59,10 +60,14 @@ def expansion(node: Apply) -> Expansion | None:
         return lambda x: _truncate(x, dtype)
     if dtype is FLOAT32 and op in APPROXIMATIONS:
         return APPROXIMATIONS[op]
-    if node.lanes > 1 and op in ("sin", "cos"):
+    if node.lanes > 1 and op in ("sin", "cos", "tan"):
         return lambda x: _vector_wave(op, x)
+    if node.lanes > 1 and op == "rem" and dtype is FLOAT32:
+        return _vector_remainder
     if node.lanes > 1 and op in semantics.LIBRARY:
         return lambda *args: _lane_by_lane(op, *args)
+    if node.lanes > 1 and dtype is FLOAT32 and op in _KEEPING_NAN:
+        return lambda a, b: _with_nan_of(a, binary(_KEEPING_NAN[op], a, b))
     if node.lanes > 1 and op in _VECTOR:
         return _VECTOR[op]
     if dtype.is_float:
@@ -76,18 +81,30 @@ def _lane_by_lane(op: str, *args: Expr) -> Expr:
     return Apply("pack", scalars, dtype, lanes)
 
 
-def _vector_wave(op: str, x: Expr) -> Expr:
-    """The polynomial, and the C library for the rare angle that is beyond it."""
-    far, near = abs(x) > LARGEST_ANGLE, wave(op, x)
+def _unless_far(far: Expr, near: Expr, op: str, *args: Expr) -> Expr:
+    """A formula, and the C library for the rare lanes that are beyond it."""
     flags = raw("bitcast", far, dtype=dtypes.INT32)
-    any_far = functools.reduce(operator.or_, (lane(flags, n) for n in range(x.lanes))) < 0
-    return te.where(any_far, te.where(far, _lane_by_lane(op, x), near), near)
+    any_far = functools.reduce(operator.or_, (lane(flags, n) for n in range(far.lanes))) < 0
+    return te.where(any_far, te.where(far, _lane_by_lane(op, *args), near), near)
+
+
+def _vector_wave(op: str, x: Expr) -> Expr:
+    return _unless_far(abs(x) > approximations.LARGEST_ANGLE, approximations.wave(op, x), op, x)
+
+
+def _vector_remainder(a: Expr, b: Expr) -> Expr:
+    is_ordinary = (abs(b) > 2.0**-100) & (abs(b) < 2.0**100)
+    is_near = is_ordinary & (abs(a) < abs(b) * approximations.LARGEST_QUOTIENT)
+    return _unless_far(~is_near, approximations.remainder(a, b), "rem", a, b)
 
 
 def _truncate(x: Expr, dtype: DType) -> Expr:
     limits = dtypes.INT32 if dtype is INDEX else dtype
     lowest, highest = te.const(limits.lowest, dtype), te.const(limits.highest, dtype)
     inside = (x > limits.lowest) & (x < limits.highest)
+    if x.lanes == 1:
+        outside = te.where(x > 0, highest, te.where(x < 0, lowest, 0))
+        return te.where(inside, raw("cast", x, dtype=dtype), outside)
     whole = raw("cast", te.where(inside, x, 0), dtype=dtype)
     return te.where(x >= limits.highest, highest, te.where(x <= limits.lowest, lowest, whole))
 
@@ -95,6 +112,12 @@ def _truncate(x: Expr, dtype: DType) -> Expr:
 def _blend(mask: Expr, a: Expr, b: Expr) -> Expr:
     bits = raw("bitcast", mask, dtype=dtypes.INT32)
     return te.bitcast((bits & te.bitcast(a, "int32")) | (~bits & te.bitcast(b, "int32")), a.dtype)
+
+
+def _with_nan_of(x: Expr, result: Expr) -> Expr:
+    """A mask of all ones is a NaN."""
+    mask = raw("bitcast", te.isnan(x), dtype=dtypes.INT32)
+    return te.bitcast(te.bitcast(result, "int32") | mask, x.dtype)
 
 
 def _divide(a: Expr, b: Expr) -> Expr:
@@ -121,6 +144,12 @@ def _shift(op: str) -> Expansion:
     return shifted
 
 
+def _pairs(a: Expr, b: Expr) -> Expr:
+    return (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16)
+
+
+_KEEPING_NAN = {"max": "larger", "min": "smaller"}
+
 _VECTOR: dict[str, Expansion] = {
     "where": _blend,
     "abs": lambda x: te.bitcast(te.bitcast(x, "int32") & 0x7FFFFFFF, x.dtype),
@@ -144,4 +173,6 @@ _INTEGER: dict[str, Expansion] = {
     "mod": lambda a, b: a - (a // b) * b,
     "shl": _shift("shl"),
     "shr": _shift("shr"),
+    "pairs": _pairs,
+    "accumulate_pairs": lambda a, b, c: _pairs(a, b) + c,
 }

@@ -41,6 +41,8 @@ class Helpers(Protocol):
 
     def narrow(self, dtype: DType, lanes: int) -> str: ...
 
+    def load_part(self, dtype: DType, lanes: int) -> str | None: ...
+
 
 class _Compound(str):
     """Text that needs parentheses to be an operand."""
@@ -218,6 +220,8 @@ class ExpressionPrinter:
         first, count = node.args
         if count.lo == node.lanes:
             return f"*(const {kind} *){self.address(first)}"
+        if name := self.helpers.load_part(node.dtype, node.lanes):
+            return f"{name}({self.address(first)}, {self(count)})"
         return self(Apply("pack", _elements(node), node.dtype, node.lanes))
 
 

@@ -33,6 +33,7 @@ class EmitOptions:
     threads: int = 1
     weights: str | None = None
     profile: bool = False
+    precision: str = "full"
 
 
 def write_folder(
@@ -110,6 +111,7 @@ def write_folder(
         files=sorted([*texts, *others]),
         float_nodes=list(program.float_nodes),
         weights_layout=layout,
+        precision=options.precision,
     )
     if target.is_bare:
         _require_small_addresses(manifest)

@@ -17,7 +17,8 @@ from tensorkiln.codegen.emit.manifest import ContainerInfo, DimInfo, ErrorInfo, 
 from tensorkiln.codegen.emit.text import identifiers
 from tensorkiln.loops import statements as ir
 from tensorkiln.loops.program import Port, Program
-from tensorkiln.te import Size, Status
+from tensorkiln.te import Expr, Size, Status
+from tensorkiln.te.expr import Var
 
 _MEANINGS = {
     Status.DIMS: "a size in dims is outside its range, or is not the state's",
@@ -89,6 +90,7 @@ class Interface:
                 dim in program.input_dims,
                 dim in program.updated_dims,
                 dim in program.updated_dims and dim not in callers_sizes,
+                _is_derived(dim, program),
             )
             for dim, field in zip(program.dims, fields, strict=True)
         ]
@@ -129,6 +131,18 @@ class Interface:
 
     def element_type(self, port: PortInfo) -> str:
         return f"{self.name}_string" if port.max_string else c_type(port.element_type)
+
+
+def _is_derived(dim: Size, program: Program) -> bool:
+    def follows(size: Expr) -> bool:
+        if not isinstance(size, Size):
+            return (
+                not isinstance(size, Var) and not size.reads_memory and all(map(follows, size.free))
+            )
+        return size in program.input_dims if size.definition is None else follows(size.definition)
+
+    values = [x.value for x in program.body if isinstance(x, ir.Assign) and x.variable is dim]
+    return len(values) == 1 and follows(values[0])
 
 
 def _describe(port: Port, c_name: str, quantization: tuple[float, int] | None) -> PortInfo:

@@ -85,6 +85,8 @@ class DimInfo:
     updated: bool = False
     # Whether the call reads it from `net_state`: it changes, and no other argument has it.
     in_struct: bool = False
+    # Whether it is a size of outputs that follows from the given sizes, whatever the data are.
+    derived: bool = False
 
 
 @dataclass(frozen=True)
@@ -143,6 +145,7 @@ class Manifest:
     float_nodes: list[str] = dataclasses.field(default_factory=list)
     # A hash of the code that reads the weights file, in hexadecimal. The file ends in it too.
     weights_layout: str = ""
+    precision: str = "full"
 
     @property
     def ports(self) -> list[PortInfo]:

@@ -105,6 +105,19 @@ class Preamble:
             self._functions[name] = _function(signature, lines)
         return name
 
+    def load_part(self, dtype: DType, lanes: int) -> str | None:
+        """The function that reads the first lanes of a vector, if the target has masked loads."""
+        vector = self.type(dtype, lanes)
+        if (name := f"load_part_{vector}") not in self.target.instructions:
+            return None
+        if name not in self._functions:
+            self.type(INT32, lanes)
+            plain = [f"{vector} x = {{0}};", "memcpy(&x, p, n * sizeof *p);", "return x;"]
+            lines = self._preferring(name, "pn", [INDENT + line for line in plain])
+            signature = f"{vector} {name}(const {c_type(dtype)} *p, ptrdiff_t n)"
+            self._functions[name] = _function(signature, lines)
+        return name
+
     def _preferring(
         self, row: str, operands: Iterable[str], plain: list[str], verb: str = "return "
     ) -> list[str]:

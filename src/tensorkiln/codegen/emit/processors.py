@@ -13,6 +13,7 @@ from tensorkiln.codegen.targets import Target
 _AVX = {"leaf1_ecx": 1 << 28, "xcr0": 0x06}
 _BITS = {
     "FMA3": {"leaf1_ecx": 1 << 12},
+    "F16C": {"leaf1_ecx": 1 << 29},
     "AVX2": {"leaf7_ebx": 1 << 5, **_AVX},
     "AVX512F": {"leaf7_ebx": 1 << 16, "xcr0": 0xE6},
     "AVX512DQ": {"leaf7_ebx": 1 << 17},

@@ -11,9 +11,11 @@ from tensorkiln.codegen.plan.chains import gather_chains
 from tensorkiln.codegen.plan.kernels import form_kernels
 from tensorkiln.codegen.plan.layout import lay_out
 from tensorkiln.codegen.plan.memory import Arena, allocate, footprint
+from tensorkiln.codegen.plan.precision import halve_products
 from tensorkiln.codegen.plan.ram import IN_PLACE, IN_STRIPS, save_ram
 from tensorkiln.codegen.plan.sizes import name_sizes
 from tensorkiln.codegen.plan.tying import tie_weights
+from tensorkiln.codegen.plan.variants import add_variants
 from tensorkiln.codegen.schedules import Machine
 from tensorkiln.errors import ModelError
 from tensorkiln.loops.buffers import ALIGNMENT, Scratch, Weights
@@ -48,7 +50,7 @@ class Attempt:
     @cached_property
     def scheduled(self) -> Program:
         program = name_sizes(tie_weights(self.laid_out, self.machine))
-        return form_kernels(program, self.machine)
+        return form_kernels(add_variants(program, self.machine), self.machine)
 
     @cached_property
     def arena(self) -> Arena:
@@ -88,9 +90,9 @@ def pursue(fused: Program, machine: Machine, goal: Goal) -> Attempt:
 def _attempts(fused: Program, machine: Machine, goal: Goal) -> Iterator[Attempt]:
     """From the fastest to the smallest."""
     if not machine.target.is_microcontroller:
-        yield Attempt(gather_chains(lay_out(fused, machine), machine), machine)
+        yield Attempt(_laid_out(fused, machine), machine)
     machine = dataclasses.replace(machine, frugal=True)
-    laid_out = gather_chains(lay_out(fused, machine), machine)
+    laid_out = _laid_out(fused, machine)
     in_place = Attempt(save_ram(laid_out, IN_PLACE), machine)
     yield in_place
     if goal.optimize_for == "speed" and not in_place.lacks_ram(goal):
@@ -100,3 +102,7 @@ def _attempts(fused: Program, machine: Machine, goal: Goal) -> Iterator[Attempt]
         room = goal.max_ram - in_place.argument_bytes - max(scratch, default=0) * machine.threads
         yield Attempt(save_ram(laid_out, IN_STRIPS, room), machine)
     yield Attempt(save_ram(laid_out, IN_STRIPS), machine)
+
+
+def _laid_out(fused: Program, machine: Machine) -> Program:
+    return halve_products(gather_chains(lay_out(fused, machine), machine), machine)

@@ -46,7 +46,7 @@ def replaceable(nest: Nest) -> list[Tensor]:
     ]
 
 
-def _count_uses(block: Sequence[Statement]) -> Counter[Tensor]:
+def count_uses(block: Sequence[Statement]) -> Counter[Tensor]:
     """How many statements touch each buffer."""
     touched = ({load.tensor for load in loads(*each.expressions)} for each in statements(block))
     return Counter(tensor for tensors in touched for tensor in tensors)
@@ -56,7 +56,7 @@ class _Kernels:
     def __init__(self, body: Block, machine: Machine) -> None:
         self._machine = machine
         self._known = schedules.Kernels()
-        self._uses = _count_uses(body)
+        self._uses = count_uses(body)
         self._aliases: dict[Tensor, Tensor] = {}
 
     def visit(self, block: Block) -> Block:
@@ -69,7 +69,7 @@ class _Kernels:
             if isinstance(statement, Nest):
                 nests = _nests_from(block, position)
                 group = schedules.leading_group(nests, self._private, self._machine)
-                seen.update(_count_uses(group.nests if group else [statement]))
+                seen.update(count_uses(group.nests if group else [statement]))
                 group = group or schedules.alone(self._in_place(statement, seen))
                 call = schedules.schedule(group, self._machine, self._known)
                 buffers = {formal: self.alias(actual) for formal, actual in call.buffers.items()}
@@ -80,7 +80,7 @@ class _Kernels:
                 statement = schedules.plain(dataclasses.replace(statement, body=body))
             else:
                 if isinstance(statement, For) and self._machine.frugal:
-                    seen.update(_count_uses([statement]))
+                    seen.update(count_uses([statement]))
                 statement = statement.with_expressions(lambda expr: self._renamed(packed(expr)))
                 statement = statement.with_blocks(self.visit)
             result.append(statement)
@@ -91,7 +91,7 @@ class _Kernels:
         return self._aliases.get(tensor, tensor)
 
     def _private(self, nests: Sequence[Nest]) -> set[Tensor]:
-        uses = _count_uses(nests)
+        uses = count_uses(nests)
         return {x for x in uses if uses[x] == self._uses[x] and type(x) is Buffer}
 
     def _in_place(self, nest: Nest, seen: Counter[Tensor]) -> Nest:

@@ -81,7 +81,7 @@ def _without_idle_stores(block: Block) -> Block:
 
 class _Layout:
     def __init__(self, program: Program, machine: Machine) -> None:
-        self._machine = machine
+        self._machine, self._body = machine, program.body
         self._storage: dict[Tensor, Storage] = {}
         self._homes: dict[Tensor, tuple[Tensor, Shape]] = {}
         nests = [each for each in statements(program.body) if isinstance(each, Nest)]
@@ -103,7 +103,7 @@ class _Layout:
         return tuple(bound)
 
     def _argument(self, tensor: Tensor, name: str) -> Buffer:
-        buffer = Argument(tensor.capacity, tensor.dtype, name)
+        buffer = Argument(tensor.capacity, tensor.dtype, name, not isinstance(tensor.size, int))
         return self._storage.setdefault(tensor, Storage.dense(buffer, tensor.shape)).buffer
 
     def visit(self, block: Block) -> Block:
@@ -128,7 +128,9 @@ class _Layout:
                 continue
             whole, part = nest.target.tensor, source.tensor
             settled = isinstance(whole, Assembly) or whole in self._final
-            if not settled or part not in made or not isinstance(part, Compute | Assembly):
+            is_formula = part in made and isinstance(part, Compute | Assembly)
+            is_finished = isinstance(part, Result) and block is self._body and whole in self._final
+            if not settled or not (is_formula or (is_finished and part.home is None)):
                 continue
             spanned = tuple(i.extent if isinstance(i, Axis) else 1 for i in source.args)
             if spanned == part.shape and part.rank == whole.rank:

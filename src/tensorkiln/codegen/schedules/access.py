@@ -11,6 +11,8 @@ from tensorkiln.te.expr import Apply, Load, Reduce
 from tensorkiln.te.tensor import Constant, points
 from tensorkiln.te.traverse import loads, substitute, walk
 
+_COUNTS = {"cast": 0, "pairs": 3}
+
 
 def activations(expr: Expr) -> list[Load]:
     """The loads whose layout is given; constants are laid out to suit."""
@@ -49,7 +51,7 @@ def operations(nest: Nest) -> int:
             if isinstance(node, Reduce) and node not in inner:
                 total += points(node.axes) * (1 + count(node.body))
             elif isinstance(node, Apply) and node not in inner and node.reads_memory:
-                total += node.op != "cast" and bool(activations(node))
+                total += _COUNTS.get(node.op, 1) * bool(activations(node))
         return total
 
     return points(nest.axes) * count(nest.value)

@@ -1,6 +1,6 @@
 """Working out at compile time whatever depends on constants alone, in the order it is read.
 
-Quantized weights are the exception: they keep their size, and kernels decode them.
+Quantized and 16-bit weights are the exception: they keep their size, and kernels decode them.
 """
 
 from __future__ import annotations
@@ -45,7 +45,8 @@ def is_worth_a_table(expr: Expr, axes: Sequence[Axis]) -> bool:
 def code_bits(expr: Expr) -> int | None:
     """If it widens the codes of a large constant: how many bits they have."""
     codes = (node.args[0] for node in walk(expr) if is_op(node, "cast"))
-    narrower = (x for x in codes if x.dtype.is_integer and x.dtype.bits < min(expr.dtype.bits, 32))
+    stored = (x for x in codes if x.dtype.is_integer or x.dtype.bits == 16)
+    narrower = (x for x in stored if x.dtype.bits < min(expr.dtype.bits, 32))
     # Decoding a few floats ahead saves more time than it takes room.
     few = _FREE_ELEMENTS * expr.dtype.is_float
     large = (x for x in narrower if any(y.tensor.capacity > few for y in loads(x)))

@@ -27,7 +27,7 @@ from tensorkiln.codegen.schedules.prefetch import LINE, epilogue_data
 from tensorkiln.codegen.schedules.products import Contraction
 from tensorkiln.codegen.schedules.register_tiles import RegisterTiles
 from tensorkiln.codegen.schedules.tiling import Tile
-from tensorkiln.dtypes import FLOAT32
+from tensorkiln.dtypes import FLOAT32, FLOAT64
 from tensorkiln.loops import Builder, steps, tiles
 from tensorkiln.loops.buffers import Scratch
 from tensorkiln.loops.statements import Nest, Prefetch, Schedule, Statement
@@ -77,7 +77,7 @@ def emit(code: Builder, products: Mapping[Contraction, Tile], machine: Machine) 
             _Loops(code, product, tile, machine).write()
     width = tile.vectors * instructions.select(product, machine.target).lanes
     choices = tuple((str(each), str(plan)) for each, plan in products.items())
-    kind = "integer" if product.is_integer else "contraction"
+    kind = "integer" if product.is_integer else "half" if product.has_pairs else "contraction"
     return Schedule(kind, f"{tile.rows}x{width}", choices)
 
 
@@ -96,7 +96,12 @@ def can_share_rows(product: Contraction, tile: Tile, machine: Machine) -> bool:
 def _outgrows_cache(product: Contraction, tile: Tile, machine: Machine) -> bool:
     """Whether the sum is so long that one panel and a few tiles of rows do not fit together."""
     rows, terms = points(product.rows), points(product.terms)
-    if product.is_integer or product.blocks or machine.frugal or rows <= 2 * tile.rows:
+    if (
+        product.sum.dtype is not FLOAT32
+        or product.blocks
+        or machine.frugal
+        or rows <= 2 * tile.rows
+    ):
         return False
     block = min(_row_elements(product), _FEWEST_PASSES * tile.rows * terms)
     needed = (block + terms * tile.vectors * machine.lanes) * FLOAT32.size
@@ -217,6 +222,11 @@ class _Loops:
         return max(min(-(-for_cache // threads) * threads, panels), 1)
 
     def _panels(self, block: Dim = 0, blocks: int = 1) -> Iterator[list[Span]]:
+        has_doubles = self._operands.instruction.operand is FLOAT64
+        for spans in self._strips(block, blocks):
+            yield [dataclasses.replace(span, has_doubles=has_doubles) for span in spans]
+
+    def _strips(self, block: Dim, blocks: int) -> Iterator[list[Span]]:
         code, column, width = self._code, self._column, self._operands.width
         lanes = self._operands.instruction.lanes
         if blocks == 1:

@@ -7,7 +7,14 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from tensorkiln import te
-from tensorkiln.codegen.schedules import attention, contraction, gathered, rows, vectors
+from tensorkiln.codegen.schedules import (
+    attention,
+    attention_kernel,
+    contraction,
+    gathered,
+    rows,
+    vectors,
+)
 from tensorkiln.codegen.schedules.access import activations
 from tensorkiln.codegen.schedules.machine import Machine
 from tensorkiln.codegen.schedules.products import Contraction, best_contraction
@@ -50,7 +57,7 @@ def leading_group(nests: Sequence[Nest], private: Private, machine: Machine) -> 
     nests = list(itertools.takewhile(lambda nest: nest.schedule is None, nests))
     if machine.plain or not nests:
         return None
-    for recognizer in (_borders, _gathered, _attention, _siblings, _rows, _bands):
+    for recognizer in (_planes, _borders, _gathered, _attention, _siblings, _rows, _bands):
         if found := recognizer(nests, private, machine):
             run = nests[: found[0]]
             return Group(run, recognizer, private(run))
@@ -87,7 +94,7 @@ def _attention(nests: Sequence[Nest], private: Private, machine: Machine) -> Fou
         return None
     if (found := attention.recognize(run, machine)) is None:
         return None
-    return len(run), lambda code: attention.emit(code, found, machine)
+    return len(run), lambda code: attention_kernel.emit(code, found, machine)
 
 
 def _siblings(nests: Sequence[Nest], private: Private, machine: Machine) -> Found:
@@ -152,6 +159,23 @@ def _bands(nests: Sequence[Nest], private: Private, machine: Machine) -> Found:
         count, pixels = te.product(x.extent for x in axes[:depth]), points(axes[depth:])
         if pixels >= _FEWEST_PIXELS_IN_A_BAND and (found := rows.recognize(pair, count)):
             return _by_rows(nests, found, private, machine, "bands")
+    return None
+
+
+def _planes(nests: Sequence[Nest], private: Private, machine: Machine) -> Found:
+    """Padding an image and sliding a window over it, a plane at a time, so that it stays in cache."""
+    image = nests[0].target.tensor
+    pieces = itertools.takewhile(lambda x: x.target.tensor is image and not x.reductions, nests)
+    *padding, reader = run = nests[: sum(1 for _ in pieces) + 1]
+    if len(padding) < 2 or not reader.reductions or machine.frugal or image not in private(run):
+        return None
+    if image.capacity * image.dtype.size <= machine.target.level1_bytes:
+        return None
+    if best_contraction(reader := vectors.in_memory_order(reader), machine):
+        return None
+    for depth in reversed(range(1, len(reader.axes) - 1)):
+        if found := rows.recognize(run, te.product(x.extent for x in reader.axes[:depth])):
+            return _by_rows(nests, found, private, machine, "planes") if found.row.hi else None
     return None
 
 

@@ -16,7 +16,7 @@ from tensorkiln.codegen.targets import MultiplyAdd, Target
 from tensorkiln.dtypes import FLOAT32, INT8, INT32, Array
 from tensorkiln.loops.vectorize import vector_at
 from tensorkiln.te import Axis, Expr, fixed
-from tensorkiln.te.expr import Reduce
+from tensorkiln.te.expr import Reduce, is_op
 from tensorkiln.te.interpret import tabulate
 from tensorkiln.te.tensor import points, position_on
 from tensorkiln.te.traverse import substitute
@@ -24,7 +24,7 @@ from tensorkiln.te.traverse import substitute
 
 def stored(factor: Expr) -> Expr:
     """A factor as it lies in memory: an integer one is widened only to be multiplied."""
-    return factor.args[0] if factor.dtype is INT32 else factor
+    return factor.args[0] if factor.dtype is INT32 and is_op(factor, "cast") else factor
 
 
 def for_floats(target: Target) -> MultiplyAdd:
@@ -33,7 +33,7 @@ def for_floats(target: Target) -> MultiplyAdd:
 
 def select(product: Contraction, target: Target) -> MultiplyAdd:
     if not product.is_integer:
-        return for_floats(target)
+        return target.multiplies(product.sum.dtype) or for_floats(target)
     operand, weight = stored(product.broadcast).dtype, stored(product.panel).dtype
     for each in (each for each in target.multiply_adds if each.weight is weight):
         shift = staging.shift(operand, each.operand)

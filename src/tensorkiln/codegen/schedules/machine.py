@@ -17,6 +17,8 @@ class Machine:
     threads: int = 1
     # Forbids whatever changes the arithmetic beyond the order of sums.
     exact: bool = False
+    # Lets products be as coarse as those of float16 operands.
+    half: bool = False
     # Plain loops only: what the tuned schedules are tested against.
     plain: bool = False
     # Forbids whatever buys speed with larger weights or more memory.
@@ -24,14 +26,27 @@ class Machine:
     choices: Choices = field(default_factory=Choices)
 
     @classmethod
-    def of(cls, target: str = "native", threads: int = 1, exact: bool = False) -> Machine:
+    def of(
+        cls, target: str = "native", threads: int = 1, exact: bool = False, precision: str = "full"
+    ) -> Machine:
+        if precision not in ("full", "half"):
+            raise ModelError(f"the precision is full or half, not {precision!r}")
+        if exact and precision == "half":
+            raise ModelError(
+                "half precision changes the arithmetic, so it cannot be exact",
+                "Choose one of the two.",
+            )
         if not isinstance(threads, int) or not 1 <= threads <= _MOST_THREADS:
             raise ModelError(f"threads must be a whole number from 1 to {_MOST_THREADS}")
         chosen = resolve(target)
         if threads > 1 and chosen.is_bare:
             raise ModelError(f"{chosen.name} has no threads", "Compile for one.")
-        return cls(chosen, threads, exact)
+        return cls(chosen, threads, exact, half=precision == "half")
 
     @property
     def lanes(self) -> int:
         return self.target.lanes
+
+    @property
+    def precision(self) -> str:
+        return "half" if self.half else "full"

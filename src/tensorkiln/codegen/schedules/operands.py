@@ -87,7 +87,7 @@ class Operands:
             product = product.scaled_by_block
         self.stepped = Steps.of(product, self.instruction)
         weight = self._weight(product)
-        term = product.broadcast * te.cast(weight, product.sum.dtype)
+        term = product.sum.body.rebuild([product.broadcast, te.cast(weight, product.sum.dtype)])
         nest = product.with_sum(product.sum.rebuild([term, self._initial(product)]))
 
         keep = [*given.batch, self.column]

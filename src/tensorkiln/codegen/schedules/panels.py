@@ -16,8 +16,9 @@ from tensorkiln.codegen.targets import MultiplyAdd, Target
 from tensorkiln.loops import Builder, tiles
 from tensorkiln.loops.buffers import Scratch
 from tensorkiln.loops.statements import Nest
-from tensorkiln.loops.vectorize import Span, vector_at, vectorize
-from tensorkiln.te import Axis, Dim, Expr
+from tensorkiln.loops.transposing import copy_transposed, side_of
+from tensorkiln.loops.vectorize import VECTOR_TYPES, Span, vector_at, vectorize
+from tensorkiln.te import Axis, Dim, Expr, index
 from tensorkiln.te.expr import Load
 from tensorkiln.te.tensor import points
 from tensorkiln.te.traverse import substitute
@@ -74,6 +75,9 @@ class Panels:
         element = packed(self.element)
         if points(self.part) == 1:
             element = substitute(element, dict.fromkeys(self.part, 0))
+            if self._runs_along_terms(element, spans):
+                self._transpose(code, place, element, spans)
+                return
             with code.nested(self.terms):
                 for span in spans:
                     # A vector that is partly filled is stored whole.
@@ -89,3 +93,19 @@ class Panels:
         ]
         with code.nested([*self.terms, lane]):
             tiles.register_tile(code, copy, parts)
+
+    def _runs_along_terms(self, element: Expr, spans: Sequence[Span]) -> bool:
+        lanes, term = spans[0].lanes, self.terms[-1]
+        if not isinstance(element, Load) or len(element.args) != 1 or spans[0].has_doubles:
+            return False
+        is_full = all(span.count == lanes for span in spans) and te.upper(term.extent) >= lanes
+        in_squares = lanes == side_of(element.dtype, lanes) > 1 and element.dtype in VECTOR_TYPES
+        return is_full and in_squares and index.stride(element.args[0], term) == 1
+
+    def _transpose(self, code: Builder, place: Load, element: Expr, spans: Sequence[Span]) -> None:
+        lane = Axis("lane", len(spans) * spans[0].lanes)
+        target, source = (
+            substitute(x, {self.column: spans[0].start + lane}) for x in (place, element)
+        )
+        with code.nested(self.terms[:-1]):
+            copy_transposed(code, target, source, self.terms[-1], lane, spans[0].lanes)

@@ -11,13 +11,15 @@ from tensorkiln import te
 from tensorkiln.codegen.schedules.access import activations, step
 from tensorkiln.codegen.schedules.constants import fits_a_table
 from tensorkiln.codegen.schedules.machine import Machine
-from tensorkiln.dtypes import FLOAT32, INT32
+from tensorkiln.dtypes import FLOAT32, FLOAT64, INT32
 from tensorkiln.loops.promotion import SMALL_INTEGERS
 from tensorkiln.loops.statements import Nest
 from tensorkiln.te import Axis, Expr
 from tensorkiln.te.expr import Reduce, is_op
 from tensorkiln.te.tensor import points
 from tensorkiln.te.traverse import replace, unguarded
+
+_WIDE = 256
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,12 @@ class Contraction:
 
     @property
     def is_integer(self) -> bool:
-        return self.sum.dtype is INT32
+        return self.sum.dtype is INT32 and not self.has_pairs
+
+    @property
+    def has_pairs(self) -> bool:
+        """Whether each term is `fixed.pairs`. Its operands move just as floats do."""
+        return is_op(self.sum.body, "pairs")
 
     @cached_property
     def has_constant_panel(self) -> bool:
@@ -82,14 +89,15 @@ class Contraction:
         sizes = {name: "x".join(str(points([x])) for x in axes) for name, axes in groups.items()}
         panel = "constant" if self.has_constant_panel else "varying"
         parts = [*(f"{name} {size}" for name, size in sizes.items() if size), panel]
-        return "integer " * self.is_integer + ", ".join(parts)
+        return "integer " * self.is_integer + "half " * self.has_pairs + ", ".join(parts)
 
     @property
     def swapped(self) -> Contraction:
         return self.with_factors(self.panel, self.broadcast)
 
     def with_factors(self, broadcast: Expr, panel: Expr) -> Contraction:
-        return Contraction(self.with_sum(self.sum.rebuild([broadcast * panel, self.sum.initial])))
+        term = self.sum.body.rebuild([broadcast, panel])
+        return Contraction(self.with_sum(self.sum.rebuild([term, self.sum.initial])))
 
     def with_sum(self, total: Expr) -> Nest:
         return dataclasses.replace(self.nest, value=replace(self.nest.value, {self.sum: total}))
@@ -113,9 +121,13 @@ def as_contraction(nest: Nest) -> Contraction | None:
     total, *around = nest.reductions
     if not all(outer.op == "add" and total in unguarded(outer.body) for outer in around):
         return None
-    if total.op != "add" or not is_op(total.body, "mul"):
+    if total.op != "add" or not is_op(total.body, "mul", "pairs"):
         return None
-    fitting = (x.reads_memory and (x.dtype is FLOAT32 or _is_code(x)) for x in total.body.args)
+    if is_op(total.body, "pairs"):
+        return Contraction(nest)
+    fitting = (
+        x.reads_memory and (x.dtype in (FLOAT32, FLOAT64) or _is_code(x)) for x in total.body.args
+    )
     return Contraction(nest) if all(fitting) else None
 
 
@@ -127,15 +139,27 @@ def _is_code(factor: Expr) -> bool:
 def best_contraction(nest: Nest, machine: Machine) -> Contraction | None:
     """The cheaper way to see the nest as a contraction, if its vectors would be filled."""
     given = as_contraction(nest)
-    if given is None:
+    if given is None or (given.sum.dtype is FLOAT64 and not machine.target.multiplies(FLOAT64)):
         return None
     best = min(given, given.swapped, key=lambda each: _relative_cost(each, machine.lanes))
+    if best.sum.dtype is FLOAT32 and _gains_nothing_from_panels(best):
+        return None
     along_sum = all(
         any(step(load, axis) == 1 and te.upper(axis.extent) >= 8 for axis in best.sum.axes)
         for load in activations(best.sum.body)
     )
     worth = _relative_cost(best, machine.lanes) < (3 if along_sum else 2 * machine.lanes)
     return best if worth and best.columns else None
+
+
+def _gains_nothing_from_panels(product: Contraction) -> bool:
+    """With one row, a sliding window is better as a stencil, and a wide matrix read line by line."""
+    if product.has_constant_panel or points(product.rows) > 1:
+        return False
+    read = activations(product.panel)
+    size = points([*product.batch, *product.columns, *product.terms])
+    is_wide = any(step(load, product.terms[-1]) >= _WIDE for load in read)
+    return is_wide or size > sum(load.tensor.capacity for load in read)
 
 
 def _relative_cost(contraction: Contraction, lanes: int) -> float:

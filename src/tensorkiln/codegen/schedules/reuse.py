@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from tensorkiln import te
-from tensorkiln.loops.buffers import Scratch, Weights
+from tensorkiln.loops.buffers import Argument, Scratch, Weights
 from tensorkiln.loops.statements import Kernel, Nest
 from tensorkiln.te import Axis, Expr, Tensor
 from tensorkiln.te.expr import Apply, Load, Reduce, Sum
@@ -121,7 +121,8 @@ def _canonical(nests: Sequence[Nest]) -> tuple[Hashable, list[Tensor]]:
                 return node.op, args, tuple(map(number, node.axes))
             case Load(tensor=tensor):
                 slot = tensors.setdefault(tensor, len(tensors))
-                return slot, type(tensor).__name__, tensor.dtype, tensor.shape, args
+                varies = isinstance(tensor, Argument) and tensor.varies
+                return slot, type(tensor).__name__, tensor.dtype, tensor.shape, varies, args
         # A number, or a variable from outside the nests.
         return node
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from tensorkiln import te
@@ -15,7 +15,6 @@ from tensorkiln.loops.buffers import Scratch
 from tensorkiln.loops.statements import Nest, Schedule
 from tensorkiln.te import Axis, Dim, Expr, Tensor, index
 from tensorkiln.te.expr import Load
-from tensorkiln.te.tensor import points
 from tensorkiln.te.traverse import loads, replace_loads
 
 
@@ -25,6 +24,8 @@ class Rows:
 
     row: Axis
     stages: tuple[Nest, ...]
+    # The length of a row in each buffer that they write.
+    lengths: Mapping[Tensor, Dim]
 
 
 def one_row(nest: Nest, row: Axis) -> Nest | None:
@@ -47,8 +48,10 @@ def within_row(load: Load, row: Axis, length: Dim) -> Expr | None:
     return position if inside and row not in position.free else None
 
 
-def row_length(stage: Nest) -> Dim:
-    return te.product(axis.extent for axis in stage.axes)
+def row_length(stage: Nest, row: Axis) -> Dim:
+    """Of the buffer that the stage writes. A padded image has more than the stage's own points."""
+    stride = index.stride(stage.target.args[0], row)
+    return te.product(x.extent for x in stage.axes) if stride is None or stride == 0 else stride
 
 
 def recognize(nests: Sequence[Nest], rows: Dim) -> Rows | None:
@@ -57,30 +60,31 @@ def recognize(nests: Sequence[Nest], rows: Dim) -> Rows | None:
     stages: list[Nest] = []
     lengths: dict[Tensor, Dim] = {}
     for nest in nests:
-        if (stage := one_row(nest, row)) is None or stage.target.tensor in lengths:
+        if (stage := one_row(nest, row)) is None:
             return None
         for load in loads(stage.value):
             if load.tensor in lengths and within_row(load, row, lengths[load.tensor]) is None:
                 return None
         stages.append(stage)
-        lengths[stage.target.tensor] = row_length(stage)
-    dense = (within_row(stage.target, row, row_length(stage)) for stage in stages[:-1])
-    return Rows(row, tuple(stages)) if all(place is not None for place in dense) else None
+        lengths.setdefault(stage.target.tensor, row_length(stage, row))
+    earlier = [x.target for x in stages[:-1]]
+    inside = all(within_row(x, row, lengths[x.tensor]) is not None for x in earlier)
+    is_apart = all(x.tensor is not stages[-1].target.tensor for x in earlier)
+    return Rows(row, tuple(stages), lengths) if inside and is_apart else None
 
 
 def in_scratch(rows: Rows, private: Collection[Tensor]) -> list[Nest]:
     """The stages, with one row of scratch memory for each buffer that only they use."""
     moved = {
-        buffer: (Scratch(points(stage.axes), buffer.dtype, buffer.name), row_length(stage))
-        for stage in rows.stages[:-1]
-        if (buffer := stage.target.tensor) in private
+        buffer: Scratch(te.upper(length), buffer.dtype, buffer.name)
+        for buffer, length in rows.lengths.items()
+        if buffer in private and buffer is not rows.stages[-1].target.tensor
     }
 
     def move(load: Load) -> Expr | None:
         if load.tensor not in moved:
             return None
-        scratch, length = moved[load.tensor]
-        return Load(scratch, [load.args[0] - rows.row * length])
+        return Load(moved[load.tensor], [load.args[0] - rows.row * rows.lengths[load.tensor]])
 
     return [stage.with_expressions(lambda expr: replace_loads(expr, move)) for stage in rows.stages]
 

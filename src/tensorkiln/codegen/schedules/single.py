@@ -33,16 +33,22 @@ def emit_nest(code: Builder, nest: Nest, machine: Machine) -> Schedule:
     return contraction.emit(code, {product: plan}, machine)
 
 
-def choose(product: Contraction, machine: Machine) -> Tile | winograd.Plan:
+def plans(product: Contraction, machine: Machine) -> dict[Tile | winograd.Plan, float]:
+    """Each way to compute the product, with the cycles that it is expected to take."""
     costs: dict[Tile | winograd.Plan, float] = {}
     costs.update(contraction.candidates(product, machine).items())
     for plan in winograd.candidates(product, machine):
         costs[plan] = winograd.cycles(plan, machine) * points(product.batch) / _WINOGRAD_MARGIN
+    return costs
+
+
+def choose(product: Contraction, machine: Machine) -> Tile | winograd.Plan:
+    costs = plans(product, machine)
     ranked = sorted(costs, key=costs.__getitem__)
     # The cost model is least sure between algorithms, so the best of each come first.
     leaders = {type(plan): plan for plan in reversed(ranked)}.values()
-    plans = {str(plan): plan for plan in (ranked[0], *leaders, *ranked)}
-    return plans[machine.choices.pick(str(product), list(plans))]
+    named = {str(plan): plan for plan in (ranked[0], *leaders, *ranked)}
+    return named[machine.choices.pick(str(product), list(named))]
 
 
 def is_cheap_to_repeat(nest: Nest, machine: Machine) -> bool:

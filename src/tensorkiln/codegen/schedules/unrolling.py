@@ -76,7 +76,7 @@ def _tile_work(block: Block, times: int) -> Iterator[tuple[Statement, int]]:
 
 def _sums(loop: For) -> int:
     values = (each.value for each in loop.body if isinstance(each, Assign))
-    return sum(each.lanes > 1 and is_op(each, "accumulate") for each in values)
+    return sum(each.lanes > 1 and is_op(each, "accumulate", "accumulate_pairs") for each in values)
 
 
 def _is_tile(loop: For) -> bool:

@@ -142,8 +142,8 @@ class Plan:
 
 def candidates(product: Contraction, machine: Machine) -> Iterator[Plan]:
     source = product.broadcast
-    # Its weights are floats, and four times as many.
-    if machine.frugal or product.is_integer or code_bits(product.panel):
+    # Its weights are float32, and four times as many, which would undo a quantization.
+    if machine.frugal or product.sum.dtype is not FLOAT32 or (code_bits(product.panel) or 16) < 16:
         return
     if product.blocks or product.nest.exposure is Exposure.DIRECT:
         return
@@ -270,7 +270,7 @@ class _Writer:
             first, panels = share_of(self.panels, share_number, slices)
             with code.over(Axis("panel", panels)) as number:
                 panel = code.let("panel", te.minimum(first + number, self.panels - 1))
-                self._multiply(panel)
+                self._multiply(panel, count)
                 with code.over(Axis("tile", count)) as tile:
                     corner = self._corner(block * plan.block + tile)
                     with code.if_(self.is_even[tile] > 0):
@@ -330,7 +330,7 @@ class _Writer:
     def _compute_directly(self, corner: dict[Axis, Expr], panel: Expr) -> None:
         plan, product, lane = self.plan, self.product, Axis("lane", self.width)
         panels = Panels(product.panel, plan.product.batch, self.column, product.terms)
-        weight = panels.table(product.panel, self.width)
+        weight = panels.tables(self.machine.target.strip, self.machine.lanes)
         where: dict[Axis, Dim] = {**corner, self.column: panel * self.width + lane}
         for slide, position in zip(plan.slides, self.position, strict=True):
             reached = corner[slide.axis] + position * slide.dilation
@@ -371,7 +371,7 @@ class _Writer:
         places = Places(product, product, result)
         transform_tile(self.code, sides, Transform.of_output, places, lane, self.machine)
 
-    def _multiply(self, panel: Expr) -> None:
+    def _multiply(self, panel: Expr, present: Expr) -> None:
         plan, width = self.plan, self.width
         point, row, lane = Axis("point", self.size), Axis("m", plan.block), Axis("lane", width)
         batch, c = plan.product.batch, Axis("c", self.depth)
@@ -390,7 +390,8 @@ class _Writer:
                 number = te.ceildiv(start, height)
                 hints = writer.prefetches(spans[0], 1, self.depth * width, number, passes)
                 rows = [{row: start + n} for n in range(count)]
-                writer.write(self.code, rows, spans, hints if target.core.prefetches else [])
+                with self.code.if_(start < present):
+                    writer.write(self.code, rows, spans, hints * target.core.prefetches)
 
     def _finish(self, corner: dict[Axis, Expr], panel: Expr) -> None:
         """Apply the epilogue to the results of one tile that are inside the image."""

@@ -49,7 +49,7 @@ class MultiplyAdd:
     tiles: tuple[tuple[int, int], ...]
     weight: DType = INT8
     # The machine instructions that it takes, and those that each operand takes once it is loaded.
-    cost: int = 1
+    cost: float = 1
     unpacking: int = 0
     # The most steps of a sum that are worth writing out.
     unroll: int = 1
@@ -110,6 +110,14 @@ class Target:
     def is_iso_c(self) -> bool:
         """Whether the output must do without the extensions of gcc and clang."""
         return self.machine is None
+
+    def multiplies(self, dtype: DType) -> MultiplyAdd | None:
+        """The instruction for two operands of a float type, or for pairs of int16 in an int32."""
+        return next((x for x in self.multiply_adds if x.operand is x.weight is dtype), None)
+
+    @property
+    def converts_float16(self) -> bool:
+        return f"cast_float16x{self.lanes}_f32x{self.lanes}" in self.instructions
 
     @property
     def cflags(self) -> list[str]:

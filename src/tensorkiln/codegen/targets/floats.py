@@ -2,6 +2,7 @@
 
 `larger(a, b)` is `a > b ? a : b`, and `max(a, b)` is NaN if either is. `multiply_add(a, b, c)` is
 `a * b + c`, and in `scalar_multiply_add` `a` is a scalar. `ldexp(x, n)` is `x * 2**n`.
+`accumulate` is `multiply_add` as a step of a sum. `load_part(p, n)` reads only `n` lanes.
 """
 
 from __future__ import annotations
@@ -13,16 +14,20 @@ from tensorkiln.codegen.targets.description import (
     in_place,
     intrinsics,
 )
-from tensorkiln.dtypes import FLOAT32
+from tensorkiln.dtypes import FLOAT32, FLOAT64, DType
 
 _ROUNDING_MODES = {"rint": 8, "floor": 9, "ceil": 10}
 
 
-def multiply_add(lanes: int, registers: int, spare: int = 1) -> MultiplyAdd:
+def multiply_add(lanes: int, registers: int, spare: int = 1, dtype: DType = FLOAT32) -> MultiplyAdd:
     """A tile keeps its sums and a row of the panel in registers, and `spare` more values."""
     shapes = ((rows, (registers - spare) // (rows + (rows > 1))) for rows in range(1, 9))
     tiles = tuple((rows, min(vectors, 8)) for rows, vectors in shapes)
-    return MultiplyAdd(FLOAT32, 1, lanes, tiles, weight=FLOAT32)
+    return MultiplyAdd(dtype, 1, lanes, tiles, weight=dtype)
+
+
+def of_doubles(lanes: int, registers: int, spare: int = 1) -> MultiplyAdd:
+    return multiply_add(lanes, registers, spare, FLOAT64)
 
 
 # Each row takes a register too, and over four steps at once gcc needs a few to spare.
@@ -37,14 +42,14 @@ def _on_vectors(lanes: int, rows: Rows) -> Rows:
     return {f"{op}_f32x{lanes}": row for op, row in rows.items()}
 
 
-def _x86(macro: str, **calls: tuple[str, str]) -> Rows:
+def _x86(macro: str, result: str = "", **calls: tuple[str, str]) -> Rows:
     """A builtin, or else an intrinsic: its header takes longer to compile than a small model."""
     rows = {}
     for op, (builtin, intrinsic) in calls.items():
         known = f"HAS_BUILTIN(__builtin_ia32_{builtin.partition('(')[0]})"
-        otherwise = Instruction(intrinsic, f"defined({macro}) && !{known}", "immintrin.h")
+        otherwise = Instruction(result + intrinsic, f"defined({macro}) && !{known}", "immintrin.h")
         condition = f"defined({macro}) && {known}"
-        rows[op] = Instruction(f"__builtin_ia32_{builtin}", condition, otherwise=otherwise)
+        rows[op] = Instruction(f"{result}__builtin_ia32_{builtin}", condition, otherwise=otherwise)
     return rows
 
 
@@ -86,6 +91,26 @@ AVX2 = SCALAR | _on_vectors(
 AVX2["accumulate_f32x8"] = Instruction(
     in_place("vfmadd231ps %2, %1, %0", "f32x8"), "defined(__FMA__) && !defined(__clang__)"
 )
+_SHORTS = "(short __attribute__((vector_size({}))))"
+AVX2 |= _x86(
+    "__F16C__",
+    cast_float16x8_f32x8=(
+        f"vcvtph2ps256({_SHORTS.format(16)}{{0}})",
+        "_mm256_cvtph_ps((__m128i){0})",
+    ),
+)
+AVX2 |= _x86(
+    "__F16C__", "(u16x8)", cast_f32x8_float16x8=("vcvtps2ph256({0}, 8)", "_mm256_cvtps_ph({0}, 8)")
+)
+_FIRST_LANES = "((i32x8){{0, 1, 2, 3, 4, 5, 6, 7}} < (int){1})"
+AVX2 |= _x86(
+    "__AVX2__",
+    multiply_add_f64x4=("vfmaddpd256({0}, {1}, {2})", "_mm256_fmadd_pd({0}, {1}, {2})"),
+    load_part_f32x8=(
+        f"maskloadps256((const void *){{0}}, {_FIRST_LANES})",
+        f"_mm256_maskload_ps({{0}}, (__m256i){_FIRST_LANES})",
+    ),
+)
 
 # The builtins end in a mask of all lanes, and the current rounding mode.
 AVX512 = SCALAR | _on_vectors(
@@ -106,6 +131,30 @@ AVX512 = SCALAR | _on_vectors(
         },
     ),
 )
+AVX512["accumulate_f32x16"] = Instruction(
+    in_place("vfmadd231ps %2, %1, %0", "f32x16"),
+    "defined(__AVX512F__) && HAS_BUILTIN(__builtin_ia32_vfmaddps512_mask) && !defined(__clang__)",
+)
+AVX512 |= _x86(
+    "__AVX512F__",
+    cast_float16x16_f32x16=(
+        f"vcvtph2ps512_mask({_SHORTS.format(32)}{{0}}, (f32x16){{{{0}}}}, -1, 4)",
+        "_mm512_cvtph_ps((__m256i){0})",
+    ),
+    multiply_add_f64x8=("vfmaddpd512_mask({0}, {1}, {2}, -1, 4)", "_mm512_fmadd_pd({0}, {1}, {2})"),
+    load_part_f32x16=(
+        "loadups512_mask({0}, (f32x16){{0}}, (1 << {1}) - 1)",
+        "_mm512_maskz_loadu_ps((1 << {1}) - 1, {0})",
+    ),
+)
+AVX512 |= _x86(
+    "__AVX512F__",
+    "(u16x16)",
+    cast_f32x16_float16x16=(
+        f"vcvtps2ph512_mask({{0}}, 8, {_SHORTS.format(32)}{{{{0}}}}, -1)",
+        "_mm512_cvtps_ph({0}, 8)",
+    ),
+)
 
 # `larger` is used only where a NaN in its first operand spoils the result anyway, as in a softmax.
 NEON = SCALAR | _on_vectors(
@@ -123,6 +172,13 @@ NEON = SCALAR | _on_vectors(
         floor="vrndmq_f32({0})",
         ceil="vrndpq_f32({0})",
     ),
+)
+NEON |= intrinsics(
+    "defined(__aarch64__)",
+    "arm_neon.h",
+    cast_float16x4_f32x4="vcvt_f32_f16((float16x4_t){0})",
+    cast_f32x4_float16x4="(u16x4)vcvt_f16_f32({0})",
+    multiply_add_f64x2="vfmaq_f64({2}, {0}, {1})",
 )
 
 WASM = _on_vectors(

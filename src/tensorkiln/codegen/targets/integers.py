@@ -1,14 +1,15 @@
 """The instructions for quantized arithmetic, by the name of the C function that they stand for.
 
-`dot(a, b, c)` and `rescale(a, b, c)` are those of `te.fixed`. `widen(p)` reads small integers into
-32-bit lanes, and `narrow(p, x)` writes them back, saturating. Every dot product is exact: AVX2's
-`vpmaddubsw` serves only for weights with which it cannot saturate.
+`dot(a, b, c)` and `rescale(a, b, c)` are those of `te.fixed`, and `accumulate_pairs(a, b, c)` adds
+its `pairs(a, b)` to `c`. `widen(p)` reads small integers into 32-bit lanes, and `narrow(p, x)`
+writes them back, saturating. Every dot product is exact: AVX2's `vpmaddubsw` is used only for
+weights with which it cannot saturate.
 """
 
 from __future__ import annotations
 
-from tensorkiln.codegen.targets.description import MultiplyAdd, intrinsics
-from tensorkiln.dtypes import INT8, INT16, UINT8, DType
+from tensorkiln.codegen.targets.description import Instruction, MultiplyAdd, in_place, intrinsics
+from tensorkiln.dtypes import INT8, INT16, INT32, UINT8, DType
 
 
 def _x86(bits: int) -> dict[str, str]:
@@ -36,14 +37,23 @@ def _x86(bits: int) -> dict[str, str]:
     }
 
 
+def _pairs(lanes: int, cost: float, *tiles: tuple[int, int]) -> MultiplyAdd:
+    return MultiplyAdd(INT32, 1, lanes, tiles, weight=INT32, cost=cost)
+
+
 _SSE2_WEIGHTS = "_mm_unpacklo_epi8(_mm_setzero_si128(), _mm_set1_epi64x((long long){1}))"
 SSE2 = intrinsics(
     "defined(__SSE2__)",
     "emmintrin.h",
     dot_i16x2_i32x4="(i32x4)_mm_add_epi32((__m128i){2}, "
     f"_mm_madd_epi16(_mm_set1_epi32((int){{0}}), _mm_srai_epi16({_SSE2_WEIGHTS}, 8)))",
+    accumulate_pairs_i32x4="{2} + (i32x4)_mm_madd_epi16((__m128i){0}, (__m128i){1})",
 )
-SSE2_DOTS = (MultiplyAdd(INT16, depth=2, lanes=4, tiles=((5, 2), (3, 3), (1, 8)), cost=2),)
+SSE2_DOTS = (
+    MultiplyAdd(INT16, depth=2, lanes=4, tiles=((5, 2), (3, 3), (1, 8)), cost=2),
+    # Floats take two instructions here too.
+    _pairs(4, 1, (5, 2), (3, 3), (1, 8)),
+)
 
 _HALVES = "_mm256_castsi256_si128((__m256i){1}), _mm256_extracti128_si256((__m256i){1}, 1)"
 _SHORTS = f"_mm_packs_epi32({_HALVES})"
@@ -60,12 +70,23 @@ AVX2 = intrinsics(
     narrow_i16x8=f"_mm_storeu_si128((void *){{0}}, {_SHORTS})",
     narrow_u16x8=f"_mm_storeu_si128((void *){{0}}, _mm_packus_epi32({_HALVES}))",
 )
+AVX2["accumulate_pairs_i32x8"] = Instruction(
+    in_place(r"vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0", "i32x8", spare=True),
+    "defined(__AVX2__) && !defined(__clang__)",
+    otherwise=Instruction(
+        "{2} + (i32x8)_mm256_madd_epi16((__m256i){0}, (__m256i){1})",
+        "defined(__AVX2__) && defined(__clang__)",
+        "immintrin.h",
+    ),
+)
 AVX2_DOTS = (
     # 255 * 128 fits in 16 bits.
     MultiplyAdd(
         UINT8, depth=4, lanes=8, tiles=((8, 1), (5, 2), (3, 3), (1, 8)), cost=3, pair_limit=128
     ),
     MultiplyAdd(INT16, depth=2, lanes=8, tiles=((8, 1), (6, 2), (3, 3), (1, 8)), cost=2),
+    # Its two instructions have three or four ports between them.
+    _pairs(8, 4 / 3, (8, 1), (6, 2), (3, 3), (1, 8)),
 )
 
 _POSITIVE = "_mm512_max_epi32((__m512i){1}, _mm512_setzero_si512())"
@@ -80,8 +101,22 @@ AVX512 = intrinsics(
     narrow_i8x16="_mm_storeu_si128((void *){0}, _mm512_cvtsepi32_epi8((__m512i){1}))",
     narrow_u8x16=f"_mm_storeu_si128((void *){{0}}, _mm512_cvtusepi32_epi8({_POSITIVE}))",
 )
+_VNNI_BUILTIN = "HAS_BUILTIN(__builtin_ia32_vpdpwssd_v16si)"
+AVX512["accumulate_pairs_i32x16"] = Instruction(
+    in_place("vpdpwssd %2, %1, %0", "i32x16"),
+    f"defined(__AVX512VNNI__) && {_VNNI_BUILTIN}",
+    otherwise=Instruction(
+        "(i32x16)_mm512_dpwssd_epi32((__m512i){2}, (__m512i){0}, (__m512i){1})",
+        f"defined(__AVX512VNNI__) && !{_VNNI_BUILTIN}",
+        "immintrin.h",
+    ),
+)
 _LARGE_TILES = ((8, 2), (6, 4), (1, 8))
-AVX512_DOTS = (MultiplyAdd(UINT8, 4, 16, _LARGE_TILES), MultiplyAdd(INT16, 2, 16, _LARGE_TILES))
+AVX512_DOTS = (
+    MultiplyAdd(UINT8, 4, 16, _LARGE_TILES),
+    MultiplyAdd(INT16, 2, 16, _LARGE_TILES),
+    _pairs(16, 1, *_LARGE_TILES),
+)
 
 _A, _B, _C = (f"(int32x4_t){{{number}}}" for number in range(3))
 _WORD = "vdup_n_s32((int32_t)*(const i8x4 *){0})"
@@ -139,6 +174,7 @@ WASM = intrinsics(
     rescale_i32x4=f"wasm_i32x4_add(wasm_i32x4_shuffle({', '.join(_PRODUCTS)}, 1, 3, 5, 7), {{2}})",
     min_i32x4="wasm_i32x4_min({0}, {1})",
     max_i32x4="wasm_i32x4_max({0}, {1})",
+    accumulate_pairs_i32x4="wasm_i32x4_add({2}, wasm_i32x4_dot_i16x8({0}, {1}))",
     dot_i16x2_i32x4="wasm_i32x4_add({2}, wasm_i32x4_dot_i16x8(wasm_i32x4_splat((int){0}), "
     "(v128_t)__builtin_convertvector({1}, __i16x8)))",
     **{
@@ -147,7 +183,10 @@ WASM = intrinsics(
         for kind in ("i8", "u8")
     },
 )
-WASM_DOTS = (MultiplyAdd(INT16, depth=2, lanes=4, tiles=((4, 2), (1, 8)), cost=2),)
+WASM_DOTS = (
+    MultiplyAdd(INT16, depth=2, lanes=4, tiles=((4, 2), (1, 8)), cost=2),
+    _pairs(4, 1, (4, 2), (1, 8)),
+)
 
 
 def _assembly(text: str, *operands: str) -> str:

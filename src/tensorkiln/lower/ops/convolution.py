@@ -29,12 +29,13 @@ def conv(
     window = Window(x, kernel, strides=strides, dilations=dilations, pads=pads, auto_pad=auto_pad)
     filters, depth = w.shape[:2]
     te.require_equal(x.shape[1], depth * group, "the channels of the input and of the weights")
-    source = window.pad(x, 0)
+    window.slides = [slide.trimmed() for slide in window.slides]
+    source, taps = window.pad(x, 0), [slide.tap + slide.skipped for slide in window.slides]
     c = te.reduce_axis(depth, "c")
 
     def element(n: Expr, m: Expr, *position: Expr) -> Expr:
         channel = m // te.maximum(filters // group, 1) * depth + c
-        term = source[n, channel, *window.source(position)] * w[m, c, *window.taps]
+        term = source[n, channel, *window.source(position)] * w[m, c, *taps]
         return te.sum(term, [c, *window.taps])
 
     return with_bias(te.compute((x.shape[0], filters, *window.shape), element), bias)

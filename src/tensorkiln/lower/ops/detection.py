@@ -12,13 +12,15 @@ from tensorkiln.lower.ops.indexing import require_between
 from tensorkiln.lower.ops.interpolation import FARTHEST, require_images, whole
 from tensorkiln.lower.ops.registry import operator
 from tensorkiln.lower.ops.selection import counted
-from tensorkiln.lower.ops.sorting import Queue, by_value
+from tensorkiln.lower.ops.sorting import Queue, Ranking
 from tensorkiln.lower.ops.windows import per_axis
 from tensorkiln.te import Dim, Expr, Tensor
 from tensorkiln.te.checks import LARGEST_SIZE, is_size
+from tensorkiln.te.scalar import binary
 
 # The low and the high edge on each of two axes.
-Box = list[tuple[Expr, Expr]]
+Box = Sequence[Sequence[Expr]]
+_RIVALS = 8
 
 
 def _optional(tensor: Tensor | None, what: str) -> Expr | None:
@@ -33,7 +35,7 @@ def _overlap(a: Box, b: Box) -> Expr:
         return height * width
 
     pairs = zip(a, b, strict=True)
-    shared = area([(te.maximum(p[0], q[0]), te.minimum(p[1], q[1])) for p, q in pairs])
+    shared = area([(binary("larger", p[0], q[0]), binary("smaller", p[1], q[1])) for p, q in pairs])
     return shared / (area(a) + area(b) - shared)
 
 
@@ -65,24 +67,37 @@ def non_max_suppression(
 
     code = Procedure()
     selected = code.tensor((batch * classes * most, 3), "int64", "selected")
+    # The edges of the boxes that this class has kept. They lie side by side, so gcc and clang can
+    # compare a vector of them at a time.
+    kept_edges = code.tensor((2, 2, te.ceildiv(most, _RIVALS) * _RIVALS), boxes.dtype, "edges")
     count = code.variable("count", 0)
     with code.grid((batch, classes)) as (n, label):
-        queue = Queue(code, candidates, by_value(lambda k: scores[n, label, k], largest=True))
+        order = Ranking(lambda k: scores[n, label, k], scores.dtype, largest=True)
+        queue = Queue(code, candidates, order.precedes)
         with code.loop(candidates) as k:
             eligible = True if least_score is None else scores[n, label, k] > least_score
             with code.if_(eligible):
-                queue.add(k)
+                queue.add(order.item(k))
         queue.arrange()
         start = code.let("start", count)
         with code.while_((queue.count > 0) & (count - start < limit)):
-            best = queue.pop()
+            best = code.let("best", order.position(queue.pop()))
             edges = [(code.let("low", low), code.let("high", high)) for low, high in box(n, best)]
-            rival = code.variable("rival", start)
-            with code.while_(rival < count):
-                overlap = _overlap(edges, box(n, selected[rival, 2]))
-                code.break_if(overlap > (0 if most_overlap is None else most_overlap))
-                code.assign(rival, rival + 1)
-            with code.if_(te.equal(rival, count)):
+            beaten = code.variable("beaten", 0, "int32")
+            with code.loop(te.ceildiv(count - start, _RIVALS)) as group:
+                with code.loop(_RIVALS) as k:
+                    rival = [
+                        tuple(kept_edges[axis, end, group * _RIVALS + k] for end in (0, 1))
+                        for axis in (0, 1)
+                    ]
+                    hit = _overlap(edges, rival) > (0 if most_overlap is None else most_overlap)
+                    code.assign(beaten, beaten | te.cast(hit, "int32"))
+                code.break_if(beaten > 0)
+            with code.if_(te.equal(beaten, 0)):
+                # It also fills the rest of its group.
+                with code.loop(_RIVALS - (count - start) % _RIVALS) as k:
+                    for axis, end in itertools.product((0, 1), repeat=2):
+                        code.store(kept_edges[axis, end, count - start + k], edges[axis][end])
                 for column, value in enumerate((n, label, best)):
                     code.store(selected[count, column], value)
                 code.assign(count, count + 1)

@@ -184,7 +184,7 @@ def bit_shift(x: Tensor, y: Tensor, *, direction: str) -> Tensor:
     return elementwise(python.lshift if direction == "LEFT" else python.rshift, x, y)
 
 
-@operator("IsInf")
+@operator("IsInf", traits=Trait.ABRUPT)
 def is_inf(x: Tensor, *, detect_negative: bool = True, detect_positive: bool = True) -> Tensor:
     def element(value: Expr) -> Expr:
         negative = te.equal(value, -math.inf) & bool(detect_negative)

@@ -41,7 +41,7 @@ def padded(x: Tensor, before: Sequence[Dim], after: Sequence[Dim], value: Operan
 
 def mirrored(position: Expr, size: Dim) -> Expr:
     """Reflected at the first and the last element, as often as it takes."""
-    folded = abs(position) % te.maximum(2 * size - 2, 1)
+    folded = te.maximum(position, -position) % te.maximum(2 * size - 2, 1)
     return te.minimum(folded, 2 * size - 2 - folded)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensorkiln import te
@@ -23,11 +23,9 @@ def max_pool(
     window = Window(x, kernel_shape, **geometry)
     source = window.pad(x, x.dtype.lowest)
     shape = (*x.shape[:2], *window.shape)
-
-    def largest(n: Expr, c: Expr, *position: Expr) -> Expr:
-        return te.max(source[n, c, *window.source(position)], window.taps)
-
-    y = te.compute(shape, largest)
+    y = source
+    for slides in _passes(window):
+        y = _largest(y, slides)
 
     def first_place(n: Expr, c: Expr, *position: Expr) -> Expr:
         at = [
@@ -48,6 +46,25 @@ def max_pool(
         return te.ravel(i[:2], x.shape[:2]) * te.product(x.shape[2:]) + spatial
 
     return y, te.compute(shape, place)
+
+
+def _passes(window: Window) -> list[dict[int, Slide]]:
+    """A large window is taken one axis at a time."""
+    slides = dict(enumerate(window.slides, 2))
+    taps = [te.upper(slide.tap.extent) for slide in window.slides]
+    is_dense = all(slide.stride <= 2 for slide in window.slides)
+    if is_dense and 2 * math.prod(taps) >= 5 * sum(taps):
+        return [{axis: slide} for axis, slide in slides.items()]
+    return [slides]
+
+
+def _largest(x: Tensor, slides: Mapping[int, Slide]) -> Tensor:
+    def element(*i: Expr) -> Expr:
+        source = [slides[axis].source(k) if axis in slides else k for axis, k in enumerate(i)]
+        return te.max(x[source], [slide.tap for slide in slides.values()])
+
+    sizes = [slides[axis].count if axis in slides else size for axis, size in enumerate(x.shape)]
+    return te.compute(sizes, element)
 
 
 @operator("AveragePool", traits=Trait.ARITHMETIC | Trait.HOMOGENEOUS)

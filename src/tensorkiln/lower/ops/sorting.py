@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from tensorkiln import te
+from tensorkiln.dtypes import FLOAT32, DType
 from tensorkiln.graph.traits import Trait
 from tensorkiln.loops import Procedure
 from tensorkiln.lower.ops.axes import number, put, resolve
@@ -13,6 +14,8 @@ from tensorkiln.lower.ops.registry import operator
 from tensorkiln.lower.ops.selection import counted
 from tensorkiln.lower.ops.shapes import reshaped
 from tensorkiln.te import Dim, Expr, Tensor
+
+_MAGNITUDE = 0x7FFFFFFF
 
 
 class Queue:
@@ -25,7 +28,7 @@ class Queue:
         self, code: Procedure, capacity: Dim, precedes: Callable[[Expr, Expr], Expr]
     ) -> None:
         self._code, self._precedes = code, precedes
-        self._items = code.tensor([capacity], "int32", "queue")
+        self._items = code.tensor([capacity], "int64", "queue")
         self.count = code.variable("waiting", 0)
 
     def add(self, item: Expr) -> None:
@@ -52,16 +55,16 @@ class Queue:
         return first
 
     def _item(self, slot: Dim) -> Expr:
-        return te.as_index(self._items[slot])
+        return self._items[slot]
 
     def _sink(self, start: Dim, value: Expr) -> None:
         code = self._code
-        item, slot = code.let("item", value), code.variable("slot", start)
+        item, slot = code.let("item", te.cast(value, "int64")), code.variable("slot", start)
         with code.while_(2 * slot + 1 < self.count):
             child = code.variable("child", 2 * slot + 1)
             with code.if_(child + 1 < self.count):
                 second = self._precedes(self._item(child + 1), self._item(child))
-                code.assign(child, child + te.where(second, 1, 0))
+                code.assign(child, child + te.as_index(te.cast(second, "uint8")))
             code.break_if(self._precedes(item, self._item(child)))
             code.store(self._items[slot], self._items[child])
             code.assign(slot, child)
@@ -72,14 +75,33 @@ def below(a: Expr, b: Expr) -> Expr:
     return ~(b <= a) & ~te.isnan(a) if a.dtype.is_float else a < b
 
 
-def by_value(key: Callable[[Expr], Expr], largest: bool) -> Callable[[Expr, Expr], Expr]:
-    """The order of positions by their values. Ties go to the lower position."""
+class Ranking:
+    """The order of positions by their values, as items of a queue. Ties go to the lower position.
 
-    def precedes(a: Expr, b: Expr) -> Expr:
-        low, high = (key(b), key(a)) if largest else (key(a), key(b))
+    An item holds a float32 as an integer of the same order, above its position, so that comparing
+    two takes one instruction. For other types it is only the position.
+    """
+
+    def __init__(self, key: Callable[[Expr], Expr], dtype: DType, largest: bool) -> None:
+        self._key, self._largest, self._is_packed = key, largest, dtype is FLOAT32
+
+    def item(self, position: Expr) -> Expr:
+        if not self._is_packed:
+            return te.cast(position, "int64")
+        value = self._key(position)
+        bits = te.bitcast(value, "int32")
+        ordered = te.where(bits < 0, -(bits & _MAGNITUDE), bits)
+        rank = te.cast(te.where(te.isnan(value), _MAGNITUDE, ordered), "int64")
+        return (-rank if self._largest else rank) << 32 | te.cast(position, "int64")
+
+    def position(self, item: Expr) -> Expr:
+        return te.as_index(item & _MAGNITUDE if self._is_packed else item)
+
+    def precedes(self, a: Expr, b: Expr) -> Expr:
+        if self._is_packed:
+            return a < b
+        low, high = (self._key(self.position(x)) for x in ((b, a) if self._largest else (a, b)))
         return below(low, high) | (~below(high, low) & (a < b))
-
-    return precedes
 
 
 @operator("TopK", traits=Trait.ABRUPT)
@@ -98,19 +120,19 @@ def top_k(
             return x[put(i, axis, j)]
 
         # The best so far wait with the worst of them first, which few later ones can beat.
-        precedes = by_value(key, largest)
-        best = Queue(code, count, lambda a, b: precedes(b, a))
+        order = Ranking(key, x.dtype, largest)
+        best = Queue(code, count, lambda a, b: order.precedes(b, a))
         with code.loop(count) as j:
-            best.add(j)
+            best.add(order.item(j))
         best.arrange()
-        bar = code.variable("bar", key(best.first))
+        bar = code.variable("bar", key(order.position(best.first)))
         with code.loop(length - count) as j:
             value = key(count + j)
             with code.if_(below(bar, value) if largest else below(value, bar)):
-                best.replace_first(count + j)
-                code.assign(bar, key(best.first))
+                best.replace_first(order.item(count + j))
+                code.assign(bar, key(order.position(best.first)))
         with code.loop(count) as j:
-            code.store(places[put(i, axis, count - 1 - j)], best.pop())
+            code.store(places[put(i, axis, count - 1 - j)], order.position(best.pop()))
     return te.compute(places.shape, lambda *i: x[put(i, axis, places[i])]), places
 
 
@@ -164,7 +186,7 @@ def unique(x: Tensor, *, axis: int | None = None, sorted: bool = True) -> tuple[
     )
 
     def precedes(a: Expr, b: Expr) -> Expr:
-        sign = _compare_slices(code, x, along, a, b)
+        sign = _compare_slices(code, x, along, te.as_index(a), te.as_index(b))
         return (sign < 0) | (te.equal(sign, 0) & (a < b))
 
     queue = Queue(code, length, precedes)
@@ -175,7 +197,7 @@ def unique(x: Tensor, *, axis: int | None = None, sorted: bool = True) -> tuple[
     # Equal slices leave the queue together, led by the one that occurs first.
     leader = code.variable("leader", 0)
     with code.loop(length) as k:
-        item = queue.pop()
+        item = te.as_index(queue.pop())
         differs = ~te.equal(_compare_slices(code, x, along, leader, item), 0)
         code.assign(leader, te.where(differs | te.equal(k, 0), item, leader))
         code.store(order[k], item)

@@ -12,7 +12,7 @@ from tensorkiln.lower.ops.registry import operator
 from tensorkiln.lower.ops.scatter import scattered
 from tensorkiln.lower.ops.shapes import reshaped, sizes_in
 from tensorkiln.lower.ops.windows import Window, per_axis
-from tensorkiln.te import Tensor
+from tensorkiln.te import Expr, Tensor
 
 
 @operator("MaxUnpool")
@@ -62,11 +62,21 @@ def col_to_im(
     window = Window(image, block, strides=strides, dilations=dilations, pads=pads)
     te.require_equal(te.product(window.shape), columns, "the numbers of windows and of columns")
 
-    code = Procedure()
-    y = code.copy(image)
-    with code.grid(y.shape[:2]) as (n, c), code.nested(window.taps), code.grid(window.shape) as i:
-        at = [slide.source(k) - slide.before for slide, k in zip(window.slides, i, strict=True)]
-        value = x[n, c * area + te.ravel(window.taps, block), te.ravel(i, window.shape)]
-        with code.if_(te.is_inside(at, y.shape[2:])):
-            code.store(y[n, c, *at], y[n, c, *at] + value)
+    code, whole = Procedure(), window.pad(image, 0).shape
+    plane, y = code.tensor(whole[2:], x.dtype, "plane"), code.tensor(image.shape, x.dtype)
+    corner = [slide.before for slide in window.slides]
+
+    def at(position: Sequence[Expr]) -> Expr:
+        return plane[[i + before for i, before in zip(position, corner, strict=True)]]
+
+    with code.grid(y.shape[:2]) as (n, c):
+        code.fill(plane, te.full(plane.shape, 0, x.dtype))
+        with code.nested(window.taps):
+            row = c * area + te.ravel(window.taps, block)
+            code.update(
+                window.shape,
+                lambda i: plane[window.source(i)],
+                lambda i: plane[window.source(i)] + x[n, row, te.ravel(i, window.shape)],
+            )
+        code.update(y.shape[2:], lambda i: y[n, c, *i], at)
     return y

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -24,6 +25,21 @@ class Slide:
     before: Dim
     after: Dim
     count: Dim
+    # The taps of the kernel that come before `tap`, and were left out.
+    skipped: int = 0
+
+    def trimmed(self) -> Slide:
+        """Without the taps at either end that only ever read padding."""
+        size, count, before, taps = self.size, self.count, self.before, self.tap.extent
+        if not (isinstance(before, int) and isinstance(taps, int)):
+            return self
+        unreached = before - (te.upper(count) - 1) * self.stride
+        first = min(max(-(-unreached // self.dilation), 0), before // self.dilation)
+        end = min(-(-(before + te.upper(size)) // self.dilation), taps)
+        if not 0 < end - first < taps or not isinstance(count, int):
+            return self
+        tap, before = te.reduce_axis(end - first, "tap"), before - first * self.dilation
+        return dataclasses.replace(self, tap=tap, before=before, skipped=first)
 
     @property
     def overhang(self) -> Dim:

@@ -71,7 +71,7 @@ class _Probe:
         self._options = subject.final_options
         self._sources = [port.source for port in subject.compiled.manifest.states]
         self._inputs = inputs
-        self._precisions = precisions(subject.graph)
+        self._precisions = precisions(subject.graph, subject.options.machine.half)
         self._model = to_proto(subject.load())
         owners = {
             value.name: graph.describe(node)

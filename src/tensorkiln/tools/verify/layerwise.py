@@ -49,7 +49,7 @@ class Layers:
 
     def __init__(self, subject: Subject, oracle: Oracle) -> None:
         self._subject, self._oracle = subject, oracle
-        known = precisions(subject.graph)
+        known = precisions(subject.graph, subject.options.machine.half)
         codes = {
             value.name: node
             for node in subject.graph

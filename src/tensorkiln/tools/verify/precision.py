@@ -19,26 +19,32 @@ _FLOAT_TYPES: dict[int, str] = {
     ir.DataType.DOUBLE: "float64",
 }
 _NARROW_FLOATS = {x for x in ir.DataType if x.is_floating_point() and x not in _FLOAT_TYPES}
+_WITHOUT_PRODUCTS = Trait.MOVES | Trait.BROADCASTS | Trait.CLAMP | Trait.TABLE | Trait.ABRUPT
 # They quantize, and give floats.
 _ROUNDING_INSIDE = frozenset({"DynamicQuantizeLSTM", "DynamicQuantizeMatMul", "QAttention"})
 
 
-def precisions(graph: ir.Graph) -> dict[str, Precision]:
-    """The precision of each value that depends on an input or on chance, by name."""
+def precisions(graph: ir.Graph, half: bool = False) -> dict[str, Precision]:
+    """The precision of each value that depends on an input or on chance, by name.
+
+    With `half`, any operator that may hold a sum of products counts as one of float16.
+    """
     known = {value: _stored_as(value.dtype) for value in graph.inputs}
-    _follow(graph, known)
+    _follow(graph, known, half)
     return {x.name: precision for x, precision in known.items() if x.name and x.graph is graph}
 
 
-def _follow(graph: ir.Graph, known: dict[ir.Value, Precision]) -> None:
+def _follow(graph: ir.Graph, known: dict[ir.Value, Precision], half: bool) -> None:
     for node in graph:
         sources = [known[value] for value in node.inputs if value in known]
         for body in subgraphs(node):
             known.update(dict.fromkeys(body.inputs, _joined(sources)))
-            _follow(body, known)
+            _follow(body, known, half)
             sources += [known[value] for value in body.outputs if value in known]
         if not is_deterministic(node):
             sources.append(Precision(random=True))
+        if half and sources and not has_trait(node, _WITHOUT_PRODUCTS):
+            sources.append(Precision("float16"))
         if sources:
             known.update(dict.fromkeys(node.outputs, _after(node, sources)))
         for body in subgraphs(node):

@@ -170,7 +170,7 @@ def performed(subject: Subject, oracle: Oracle, run: Run) -> list[Call]:
         done.append(replace(call, got=got))
         call = run.follow(state)
     nearby = nearby_results(oracle, [subject.feeds(each.inputs) for each in done])
-    known = precisions(subject.graph)
+    known = precisions(subject.graph, subject.options.machine.half)
     return [
         replace(x, differences=compare_all(x.got, x.wanted, known, functools.partial(nearby, n)))
         for n, x in enumerate(done)

@@ -118,7 +118,13 @@ def add_testbench(subject: Subject, folder: Path, inputs: Values | None) -> Mode
     """A copy of the compiled model with a testbench that expects the oracle's results."""
     model = subject.compiled
     call = next(_runs(subject, graph_oracle(subject), inputs, seed=0)).first
-    return with_testbench(model, folder, call.inputs, call.wanted, precisions(subject.graph))
+    return with_testbench(
+        model,
+        folder,
+        call.inputs,
+        call.wanted,
+        precisions(subject.graph, subject.options.machine.half),
+    )
 
 
 def _runs(subject: Subject, oracle: Oracle, inputs: Values | None, seed: int) -> Iterator[Run]:
@@ -179,7 +185,7 @@ def _worst_of(calls: Sequence[Call]) -> list[Difference]:
 
 
 def _remarks(subject: Subject, trial: Trial, call: Call) -> Iterator[str]:
-    known = precisions(subject.graph)
+    known = precisions(subject.graph, subject.options.machine.half)
     for name, value in call.wanted.items():
         if _is_floats(value) and value.size and not np.isfinite(value).any():
             yield f"{name!r} has no finite element for these inputs; --inputs gives better ones"
