@@ -33,7 +33,7 @@ def copy_transposed(
     is_large = (te.as_index(y.extent) >= side) & (te.as_index(x.extent) >= side)
     with (
         code.collecting() as squares,
-        code.grid(te.ceildiv(each.extent, side) for each in (x, y)) as (m, n),
+        code.grid(te.ceildiv(each.extent, side) for each in (y, x)) as (n, m),
     ):
         # The last square along each axis overlaps the one before it.
         left, top = (

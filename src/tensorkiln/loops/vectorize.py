@@ -35,13 +35,14 @@ from tensorkiln.te.traverse import loads, replace, substitute, unguarded, walk
 
 VECTOR_TYPES = (FLOAT32, INT32, UINT32)
 
-_FEWEST_LANES_SHUFFLED = 4
+_SHORT_VECTOR = 4
 # Sixteen times as much still fits into an int32.
 _SMALL_INDEX = 1 << 26
 _VECTOR_CASTS = ({INT32, FLOAT32}, {FLOAT16, FLOAT32}, {UINT8, UINT32}, {UINT16, UINT32})
 _COMMON = {"add", "sub", "mul", "min", "max", "lt", "le", "eq", "bitcast"}
 _BITWISE = {"and", "or", "xor", "not"}
 _FLOAT = {"div", "rem", "neg", "abs", "smaller", "larger", "multiply_add", "encode"}
+_FLOAT |= {"exp_of_nonpositive"}
 _VECTOR_OPERATIONS: dict[DType, set[str]] = {
     FLOAT32: _COMMON | _FLOAT | set(semantics.LIBRARY),
     INT32: _COMMON | _BITWISE | {"decode", "rescale", "saturate", "pairs"},
@@ -189,7 +190,7 @@ def goes_lane_by_lane(node: Expr, span: Span) -> bool:
 def _strided(load: Load, span: Span) -> Expr | None:
     """Elements that lie backwards or two apart are shuffled out of whole vectors."""
     lanes = span.lanes
-    if load.dtype not in VECTOR_TYPES or len(load.args) != 1 or span.count != lanes:
+    if load.dtype not in VECTOR_TYPES or len(load.args) != 1 or span.count != lanes or lanes % 4:
         return None
     match index.stride(load.args[0], span.axis):
         case -1:
@@ -199,9 +200,23 @@ def _strided(load: Load, span: Span) -> Expr | None:
             # The second vector ends at the last element that is wanted.
             first = span.at(load, 0)
             second = Load(load.tensor, [first.args[0] + lanes - 1])
-            even = (lane(vector_at(first, lanes), number) for number in range(0, lanes, 2))
-            odd = (lane(vector_at(second, lanes), number) for number in range(1, lanes, 2))
-            return pack([*even, *odd])
+            low, high = vector_at(first, lanes), vector_at(second, lanes)
+            # x86 shuffles two vectors quickly only within groups of four lanes.
+            picks = ((low, 0), (low, 2), (high, 1), (high, 3))
+            mixed = pack([lane(x, group + n) for group in range(0, lanes, 4) for x, n in picks])
+            order = (
+                group + half + n for half in (0, 2) for group in range(0, lanes, 4) for n in (0, 1)
+            )
+            return (
+                Apply(
+                    "pack",
+                    [Apply("lane", (mixed, te.as_index(n)), load.dtype) for n in order],
+                    load.dtype,
+                    lanes,
+                )
+                if lanes > 4
+                else mixed
+            )
     return None
 
 
@@ -271,9 +286,9 @@ def across_lanes(reduction: Reduce, lanes: int, ways: int) -> Expr:
 
 
 def horizontal(op: str, vector: Expr, lanes: int) -> Expr:
-    """The lanes combined into a scalar. C compilers turn each exchange into one shuffle."""
+    """The lanes combined into a scalar. Not every target with short vectors can shuffle them."""
     width = lanes
-    while width > _FEWEST_LANES_SHUFFLED:
+    while width > 1 and lanes > _SHORT_VECTOR:
         width //= 2
         exchanged = pack([lane(vector, number ^ width) for number in range(lanes)])
         vector = binary(op, vector, exchanged)

@@ -17,7 +17,7 @@ from tensorkiln.errors import Bound, InputError
 from tensorkiln.runtime import arguments, forks, notebook, webassembly
 from tensorkiln.runtime.guest import Guest, Image
 from tensorkiln.runtime.memory import Memory
-from tensorkiln.runtime.outputs import Outputs
+from tensorkiln.runtime.outputs import MOST_REMEMBERED, Layout, Outputs
 from tensorkiln.runtime.publishing import publish
 from tensorkiln.runtime.snapshot import Snapshot
 from tensorkiln.runtime.workspace import Library, Workspace
@@ -49,7 +49,8 @@ class Model:
         self._memory = Memory(manifest)
         self._is_random = "seed" in manifest.context
         self._has_memory = self._is_random or bool(manifest.states)
-        self._is_simple = not (manifest.dims or self._encodes or self._has_memory)
+        # By the shapes of the inputs: the sizes as C takes them, and the outputs.
+        self._earlier_calls: dict[tuple[object, ...], tuple[bytes, list[Layout]]] = {}
         self._idle: list[Workspace | Guest] = []
         self._code: Library | Image | None = None
         forks.register(self, self._memory.lock, self._idle)
@@ -145,26 +146,29 @@ class Model:
         publish(*webassembly.packaged(self.folder, self._manifest), Path(folder))
 
     def _invoke(self, values: Sequence[Any]) -> list[Array]:
-        """A tiny model takes less time than the general path here, so the commonest call is apart."""
-        if not self._is_simple:
-            return self._invoke_generally(values)
-        for value, (dtype, shape) in zip(values, self._input_types):  # noqa: B905
-            is_alike = type(value) is np.ndarray and value.dtype is dtype and value.shape == shape
-            if not is_alike or not value.flags.carray:
-                return self._invoke_generally(values)
+        """Checking a call takes longer than a small model does, so one like an earlier is quick."""
+        shapes = []
+        for value, (dtype, _) in zip(values, self._input_types):  # noqa: B905
+            if type(value) is not np.ndarray or value.dtype is not dtype or not value.flags.carray:
+                return self._invoke_checked(values)
+            shapes.append(value.shape)
+        if (earlier := self._earlier_calls.get(tuple(shapes))) is None:
+            return self._invoke_checked(values)
         try:
             workspace = self._idle.pop()
         except IndexError:
             workspace = self.code.workspace()
         try:
-            outputs = [np.empty(shape, dtype) for shape, dtype in self._outputs.largest]
-            if status := workspace.run(None, [*values, *outputs]):
+            sizes, layouts = earlier
+            outputs = [np.empty(shape, dtype) for shape, dtype in layouts]
+            dims = self._dims_type.from_buffer_copy(sizes) if sizes else None
+            if status := workspace.run(dims, [*values, *outputs]):
                 raise self._failure(status)
             return outputs
         finally:
             self._idle.append(workspace)
 
-    def _invoke_generally(self, values: Sequence[Any]) -> list[Array]:
+    def _invoke_checked(self, values: Sequence[Any]) -> list[Array]:
         sizes: dict[str, int] = {}
         arrays = []
         ports = self._manifest.inputs
@@ -187,11 +191,18 @@ class Model:
             outputs, sizes = call(workspace, sizes, arrays)
         finally:
             self._idle.append(workspace)
-        return (
-            self._outputs.trimmed(outputs, sizes, self._encodes)
-            if sizes or self._encodes
-            else outputs
-        )
+        if sizes or self._encodes:
+            outputs = self._outputs.trimmed(outputs, sizes, self._encodes)
+        is_repeatable = self._outputs.are_known and not (self._encodes or self._has_memory)
+        if (
+            is_repeatable
+            and isinstance(workspace, Workspace)
+            and len(self._earlier_calls) < MOST_REMEMBERED
+        ):
+            dims = self._dims_type(*[sizes[name] for name in self._dims])
+            layouts: list[Layout] = [(x.shape, x.dtype) for x in outputs]
+            self._earlier_calls[tuple(x.shape for x in arrays)] = bytes(dims), layouts
+        return outputs
 
     def _call(
         self, workspace: Workspace | Guest, sizes: dict[str, int], arrays: list[Array]

@@ -12,7 +12,7 @@ from tensorkiln.codegen.emit import Manifest, containers, encoding
 from tensorkiln.codegen.emit.manifest import PortInfo
 from tensorkiln.dtypes import Array
 
-_MOST_REMEMBERED = 4096
+MOST_REMEMBERED = 4096
 
 Sizes = Mapping[str, int]
 Layout = tuple[int | tuple[int, ...], np.dtype[Any]]
@@ -21,30 +21,31 @@ Layout = tuple[int | tuple[int, ...], np.dtype[Any]]
 class Outputs:
     """An output has its own size where that is known ahead, and else room for the largest.
 
-    Only the C computes a derived size, so it is remembered from an earlier call with the same sizes.
+    Only the C computes a derived size, so it is remembered from an earlier call like this one.
     """
 
     def __init__(self, manifest: Manifest) -> None:
         self._ports = manifest.outputs
-        self.largest = [_room_for(port, manifest) for port in manifest.outputs]
+        self._largest = [_room_for(port, manifest) for port in manifest.outputs]
         self._given = [dim.name for dim in manifest.dims if dim.given]
         self._known = {x.name for x in manifest.dims if x.derived or (x.given and not x.updated)}
+        self.are_known = all(map(self._is_known, manifest.outputs))
         self._remembered: dict[tuple[int | None, ...], list[Layout]] = {}
 
     def key(self, sizes: Sizes) -> tuple[int | None, ...]:
         return tuple(map(sizes.get, self._given))
 
     def allocate(self, key: tuple[int | None, ...] | None) -> list[Array]:
-        layouts = self.largest if key is None else self._remembered.get(key, self.largest)
+        layouts = self._largest if key is None else self._remembered.get(key, self._largest)
         return [np.empty(shape, dtype) for shape, dtype in layouts]
 
     def remember(self, key: tuple[int | None, ...], sizes: Sizes) -> None:
         if key not in self._remembered:
-            if len(self._remembered) >= _MOST_REMEMBERED:
+            if len(self._remembered) >= MOST_REMEMBERED:
                 self._remembered.clear()
             self._remembered[key] = [
                 (_shape_of(port, sizes), room[1]) if self._is_known(port) else room
-                for port, room in zip(self._ports, self.largest, strict=True)
+                for port, room in zip(self._ports, self._largest, strict=True)
             ]
 
     def _is_known(self, port: PortInfo) -> bool:

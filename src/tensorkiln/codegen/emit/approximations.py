@@ -57,11 +57,22 @@ def exp(x: Expr) -> Expr:
 
 
 def exp_of_nonpositive(x: Expr) -> Expr:
-    """With n <= 0, 2^(n + 64) is a normal number, and the coefficients can take the 2^-64."""
-    x, bias = te.maximum(x, _EXP_IS_ZERO), ROUNDER + 127 + 64
+    """With n <= 0, 2^(n + 64) is a normal number, and the coefficients can take the 2^-64.
+
+    At the lower limit its exponent is 0, so that a masked score gives zero without underflowing.
+    """
+    x, bias = te.maximum(x, -(127 + 64) * math.log(2)), ROUNDER + 127 + 64
     biased = multiply_add(x, math.log2(math.e), bias)
     small = [coefficient * 2.0**-64 for coefficient in _EXP]
     return horner(_reduced(x, biased - bias), small) * _as_exponent(te.bitcast(biased, "uint32"))
+
+
+def one_plus_exp(x: Expr) -> Expr:
+    """Beside 1, no small power matters. So 2^(n - 1) is a normal number."""
+    x, bias = te.clamp(x, -32, _EXP_IS_INFINITE), ROUNDER + 127 - 1
+    biased = multiply_add(x, math.log2(math.e), bias)
+    doubled = horner(_reduced(x, biased - bias), [2 * coefficient for coefficient in _EXP])
+    return multiply_add(doubled, _as_exponent(te.bitcast(biased, "uint32")), 1)
 
 
 def _reduced(x: Expr, n: Expr) -> Expr:
@@ -203,6 +214,7 @@ def remainder(a: Expr, b: Expr) -> Expr:
 APPROXIMATIONS: dict[str, Callable[..., Expr]] = {
     "exp": exp,
     "exp_of_nonpositive": exp_of_nonpositive,
+    "one_plus_exp": one_plus_exp,
     "ldexp": ldexp,
     "log": log,
     "expm1": expm1,

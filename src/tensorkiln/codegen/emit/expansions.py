@@ -15,7 +15,7 @@ from tensorkiln.codegen.emit.approximations import APPROXIMATIONS
 from tensorkiln.dtypes import BOOL, FLOAT32, INDEX, DType
 from tensorkiln.loops.vectorize import lane
 from tensorkiln.te import Expr, narrow, semantics
-from tensorkiln.te.expr import Apply, Const
+from tensorkiln.te.expr import Apply, Const, is_op
 from tensorkiln.te.functions import multiply_add
 from tensorkiln.te.scalar import binary
 
@@ -31,7 +31,7 @@ def unsigned(dtype: DType) -> DType:
 
 
 def safe_form(node: Apply) -> Expr | None:
-    """C's own operation, if the ranges of the arguments make it right."""
+    """C's own operation, or a cheaper one of ours, if the arguments make it right."""
     op, first, last = node.op, node.args[0], node.args[-1]
     if op in ("floordiv", "mod") and first.lo >= 0 and last.lo > 0:
         return raw("div" if op == "floordiv" else "rem", first, last)
@@ -39,6 +39,13 @@ def safe_form(node: Apply) -> Expr | None:
         return None
     if op in ("cast", "decode") and (node.dtype.is_float or not first.dtype.is_float):
         return raw("cast", first, dtype=node.dtype)
+    if (
+        op == "add"
+        and node.dtype is FLOAT32
+        and first is Const(1.0, FLOAT32)
+        and is_op(last, "exp")
+    ):
+        return Apply("one_plus_exp", last.args, FLOAT32, node.lanes)
     if op == "div" and node.dtype.is_float:
         return raw(op, first, last)
     if isinstance(last, Const) and node.dtype.is_integer:
@@ -66,8 +73,6 @@ def expansion(node: Apply) -> Expansion | None:
         return _vector_remainder
     if node.lanes > 1 and op in semantics.LIBRARY:
         return lambda *args: _lane_by_lane(op, *args)
-    if node.lanes > 1 and dtype is FLOAT32 and op in _KEEPING_NAN:
-        return lambda a, b: _with_nan_of(a, binary(_KEEPING_NAN[op], a, b))
     if node.lanes > 1 and op in _VECTOR:
         return _VECTOR[op]
     if dtype.is_float:
@@ -114,12 +119,6 @@ def _blend(mask: Expr, a: Expr, b: Expr) -> Expr:
     return te.bitcast((bits & te.bitcast(a, "int32")) | (~bits & te.bitcast(b, "int32")), a.dtype)
 
 
-def _with_nan_of(x: Expr, result: Expr) -> Expr:
-    """A mask of all ones is a NaN."""
-    mask = raw("bitcast", te.isnan(x), dtype=dtypes.INT32)
-    return te.bitcast(te.bitcast(result, "int32") | mask, x.dtype)
-
-
 def _divide(a: Expr, b: Expr) -> Expr:
     quotient = raw("div", a, b)
     if a.dtype.kind == "int":
@@ -147,8 +146,6 @@ def _shift(op: str) -> Expansion:
 def _pairs(a: Expr, b: Expr) -> Expr:
     return (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16)
 
-
-_KEEPING_NAN = {"max": "larger", "min": "smaller"}
 
 _VECTOR: dict[str, Expansion] = {
     "where": _blend,

@@ -12,7 +12,7 @@ from tensorkiln.codegen.targets import Target
 from tensorkiln.dtypes import BOOL, FLOAT32, INDEX, DType
 from tensorkiln.loops.show import Names
 from tensorkiln.te import Expr, Tensor, semantics
-from tensorkiln.te.expr import Apply, Const, Load, Sum, Var
+from tensorkiln.te.expr import Apply, Const, Load, Sum, Var, is_op
 from tensorkiln.te.show import polynomial_text
 
 _OPERATORS = {
@@ -150,6 +150,10 @@ class ExpressionPrinter:
                 return f"({kind}){self.operand(args[0])}"
             case "lane":
                 return self._lane(node)
+            case "pack" if sources := _shuffled(node):
+                picks = (sources.index(x.args[0]) * lanes + x.args[1].lo for x in args)
+                operands = [self(sources[0]), self(sources[-1]), *map(str, picks)]
+                return f"SHUFFLE({', '.join(operands)})"
             case "pack":
                 sign = "-" * (node.dtype is BOOL)
                 items = [f"-(int){self.operand(x)}" if sign else self(x) for x in args]
@@ -223,6 +227,16 @@ class ExpressionPrinter:
         if name := self.helpers.load_part(node.dtype, node.lanes):
             return f"{name}({self.address(first)}, {self(count)})"
         return self(Apply("pack", _elements(node), node.dtype, node.lanes))
+
+
+def _shuffled(pack: Apply) -> list[Expr]:
+    """The one or two vectors that all its lanes come from, if there are no more."""
+    if pack.dtype is BOOL or not all(
+        is_op(x, "lane") and isinstance(x.args[1], Const) for x in pack.args
+    ):
+        return []
+    sources = list(dict.fromkeys(x.args[0] for x in pack.args))
+    return sources if len(sources) <= 2 and all(x.lanes == pack.lanes for x in sources) else []
 
 
 def _elements(load: Expr) -> list[Expr]:

@@ -26,23 +26,26 @@ from tensorkiln.te.traverse import replace_loads, substitute
 
 _FEWEST_WEIGHTS = 1 << 14
 
+# Statements, and the nests that they replace.
+Choice = tuple[Block, Sequence[Nest]]
+
 
 def add_variants(program: Program, machine: Machine) -> Program:
     if machine.plain or machine.frugal or machine.lanes == 1 or not program.dims:
         return program
     uses = count_uses(program.body)
 
-    def of_attention(nests: list[Nest]) -> If | None:
+    def of_attention(nests: list[Nest]) -> Choice | None:
         run = nests[: attention.chain_length(nests) or 0]
         own, inner = count_uses(run), [nest.target.tensor for nest in run[:-1]]
         is_enclosed = all(type(x) is Buffer and own[x] == uses[x] for x in inner)
         found = attention.recognize(run, machine) if run and is_enclosed else None
-        return found and _choice(run, found.query.extent, machine.lanes // 2 - 1, inner)
+        return found and _choice(run, found.query.extent, [1, machine.lanes // 2 - 1], inner)
 
-    def of_products(nests: list[Nest]) -> If | None:
+    def of_products(nests: list[Nest]) -> Choice | None:
         size = _rows_of(nests[0], machine)
         run = itertools.takewhile(lambda nest: _rows_of(nest, machine) is size, nests)
-        return None if size is None else _choice(list(run), size, 1, [])
+        return None if size is None else _choice(list(run), size, [1], [])
 
     def visit(block: Block) -> Block:
         result: list[Statement] = []
@@ -53,10 +56,10 @@ def add_variants(program: Program, machine: Machine) -> Program:
                 _leading_nests(block[position : position + LONGEST_GROUP]),
             )
             if choice := nests and (of_attention(nests) or of_products(nests)):
-                result.append(choice)
+                result += choice[0]
             else:
                 result.append(each if isinstance(each, Kernel) else each.with_blocks(visit))
-            position += len(choice.otherwise) if choice else 1
+            position += len(choice[1]) if choice else 1
         return tuple(result)
 
     return dataclasses.replace(program, body=visit(program.body))
@@ -77,23 +80,32 @@ def _rows_of(nest: Nest, machine: Machine) -> Dim | None:
     return rows if is_large and isinstance(rows, Size) else None
 
 
-def _choice(run: Sequence[Nest], size: Dim, most: int, inner: Sequence[Tensor]) -> If | None:
-    """Only the run uses the buffers in `inner`, so its copy can have smaller ones."""
-    if not isinstance(size, Size) or not size.lo <= most < size.hi // 2:
+def _choice(
+    run: Sequence[Nest], size: Dim, limits: Sequence[int], inner: Sequence[Tensor]
+) -> Choice | None:
+    """A variant for the sizes up to each limit. Only the run uses the buffers in `inner`."""
+    if not isinstance(size, Size):
         return None
+    useful = sorted({most for most in limits if size.lo <= most < size.hi // 2}, reverse=True)
+    block: Block = tuple(run)
+    for most in useful:
+        block = (If(size <= most, _variant(run, size, most, inner), block),)
+    return (block, run) if useful else None
+
+
+def _variant(run: Sequence[Nest], size: Size, most: int, inner: Sequence[Tensor]) -> Block:
     few = Size(size.name, size.lo, most, size)
     nests = [_resized(nest, {size: te.as_dim(few)}) for nest in run]
     smaller: dict[Tensor, Tensor] = {}
-    for nest in nests[: len(inner)]:
-        buffer, end = nest.target.tensor, nest.target.args[0].hi + 1
-        smaller[buffer] = Buffer(min(buffer.capacity, end), buffer.dtype, buffer.name)
+    for buffer, nest in zip(inner, nests, strict=False):
+        capacity = min(buffer.capacity, nest.target.args[0].hi + 1)
+        smaller[buffer] = Buffer(capacity, buffer.dtype, buffer.name)
 
     def moved(expr: Expr) -> Expr:
         return replace_loads(expr, lambda x: Load(smaller.get(x.tensor, x.tensor), x.args))
 
-    copies = (nest.with_expressions(moved) for nest in nests)
-    definition = [Let(few, size)] * (few.lo < few.hi)
-    return If(size <= most, (*definition, *map(steps.drop_unit_axes, copies)), tuple(run))
+    copies = (steps.drop_unit_axes(nest.with_expressions(moved)) for nest in nests)
+    return (*[Let(few, size)] * (few.lo < few.hi), *copies)
 
 
 def _resized(nest: Nest, sizes: dict[Size, Dim]) -> Nest:

@@ -29,13 +29,13 @@ from tensorkiln.codegen.schedules.register_tiles import RegisterTiles
 from tensorkiln.codegen.schedules.tiling import Tile
 from tensorkiln.dtypes import FLOAT32, FLOAT64
 from tensorkiln.loops import Builder, steps, tiles
-from tensorkiln.loops.buffers import Scratch
+from tensorkiln.loops.buffers import Scratch, Weights
 from tensorkiln.loops.statements import Nest, Prefetch, Schedule, Statement
 from tensorkiln.loops.vectorize import Span
 from tensorkiln.te import Axis, Dim, Expr, index
 from tensorkiln.te.expr import Load
 from tensorkiln.te.tensor import points
-from tensorkiln.te.traverse import substitute
+from tensorkiln.te.traverse import loads, substitute
 
 # A panel that comes from memory must serve this many tiles to be worth the trip or the copy.
 _FEWEST_PASSES, _FEWEST_PASSES_STAGED = 8, 48
@@ -270,7 +270,7 @@ class _Loops:
         self._tiles.write(self._code, places, spans, beside)
 
     def _prefetches(self, first: Span, number: Dim, passes: Dim) -> list[Statement]:
-        weight, target = self._tiles.weight, self._machine.target
+        weight, target = self._packed_weight, self._machine.target
         if not target.core.prefetches:
             return []
         if weight is None:
@@ -278,7 +278,17 @@ class _Loops:
         strip = strip_for(weight, points([self._column]), self._operands.instruction, target)
         starts = [substitute(weight.args[0], {self._column: n}) for n in (0, strip)]
         strips = -(-self._operands.width // strip)
-        return self._tiles.prefetches(first, strips, starts[1] - starts[0], number, passes)
+        return self._tiles.prefetches(weight, first, strips, starts[1] - starts[0], number, passes)
+
+    @property
+    def _packed_weight(self) -> Load | None:
+        """What the tiles read, or what their panels are decoded from."""
+        staged = self._operands.staged_panels
+        if staged is None or list(staged.panels.terms) != list(self._tiles.nest.reductions[0].axes):
+            return self._tiles.weight
+        packed = (x for x in loads(staged.panels.element) if isinstance(x.tensor, Weights))
+        summed = (x for x in packed if staged.panels.terms[-1] in x.free)
+        return max(summed, key=lambda load: load.tensor.capacity, default=None)
 
     def _source_prefetches(self, first: Span, number: Dim) -> list[Statement]:
         """Each pass fetches one cache line of each term of the panel that is staged next."""

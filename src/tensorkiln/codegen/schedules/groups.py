@@ -163,7 +163,7 @@ def _bands(nests: Sequence[Nest], private: Private, machine: Machine) -> Found:
 
 
 def _planes(nests: Sequence[Nest], private: Private, machine: Machine) -> Found:
-    """Padding an image and sliding a window over it, a plane at a time, so that it stays in cache."""
+    """Padding an image and sliding a window over it, one plane at a time, within the cache."""
     image = nests[0].target.tensor
     pieces = itertools.takewhile(lambda x: x.target.tensor is image and not x.reductions, nests)
     *padding, reader = run = nests[: sum(1 for _ in pieces) + 1]

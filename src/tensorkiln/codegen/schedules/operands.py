@@ -24,7 +24,7 @@ from tensorkiln.te.tensor import points
 from tensorkiln.te.traverse import substitute
 
 # With more rows, quantized weights are decoded once into scratch memory, not by each tile.
-_MOST_ROWS_DECODING = 4
+_MOST_ROWS_DECODING, _MOST_ROWS_WIDENING = 4, 64
 _FEWEST_PANELS_GATHERING = 4
 
 
@@ -97,7 +97,11 @@ class Operands:
 
     def _decodes_in_tiles(self, product: Contraction) -> bool:
         is_coded = not product.is_integer and code_bits(product.panel) is not None
-        few_rows = points(product.rows) <= _MOST_ROWS_DECODING
+        is_one_instruction = (
+            code_bits(product.panel) == 16 and self._machine.target.converts_float16
+        )
+        most = _MOST_ROWS_WIDENING if is_one_instruction else _MOST_ROWS_DECODING
+        few_rows = points(product.rows) <= most
         return is_coded and few_rows and product.has_constant_panel
 
     def _weight(self, product: Contraction) -> Expr:

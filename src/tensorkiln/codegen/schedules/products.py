@@ -16,6 +16,7 @@ from tensorkiln.loops.promotion import SMALL_INTEGERS
 from tensorkiln.loops.statements import Nest
 from tensorkiln.te import Axis, Expr
 from tensorkiln.te.expr import Reduce, is_op
+from tensorkiln.te.functions import multiply_add
 from tensorkiln.te.tensor import points
 from tensorkiln.te.traverse import replace, unguarded
 
@@ -108,9 +109,11 @@ class Contraction:
         axes, factors = self.sum.axes, self.panel.args if is_op(self.panel, "mul") else ()
         for weight, scale in itertools.permutations(factors, 2):
             count = max((n + 1 for n, axis in enumerate(axes) if axis in scale.free), default=0)
-            if not self.blocks and weight.reads_memory and 0 < count < len(axes):
+            if not self.blocks and weight.reads_memory and count < len(axes):
                 run = te.sum(self.broadcast * weight, axes[count:])
-                total = Reduce("add", run * scale, self.sum.initial, axes[:count])
+                total = multiply_add(run, scale, self.sum.initial)
+                if count:
+                    total = Reduce("add", run * scale, self.sum.initial, axes[:count])
                 return Contraction(self.with_sum(total))
         return self
 
@@ -153,7 +156,7 @@ def best_contraction(nest: Nest, machine: Machine) -> Contraction | None:
 
 
 def _gains_nothing_from_panels(product: Contraction) -> bool:
-    """With one row, a sliding window is better as a stencil, and a wide matrix read line by line."""
+    """With one row, a window is better as a stencil, and a wide matrix is read line by line."""
     if product.has_constant_panel or points(product.rows) > 1:
         return False
     read = activations(product.panel)

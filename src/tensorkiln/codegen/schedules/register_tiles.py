@@ -51,13 +51,13 @@ class RegisterTiles:
         return read if isinstance(read, Load) and isinstance(read.tensor, Weights) else None
 
     def prefetches(
-        self, first: Span, strips: int, pitch: Dim, number: Dim, passes: Dim
+        self, weight: Load, first: Span, strips: int, pitch: Dim, number: Dim, passes: Dim
     ) -> list[Statement]:
         """For pass `number` of `passes` over a panel of `strips` strips that lie `pitch` apart."""
         looped, unrolled = tiles.unrolling(self.nest.reductions[0].axes, self.unroll)
-        if self.weight is None or not looped:
+        if not looped:
             return []
-        here = first.at(substitute(self.weight, dict.fromkeys(unrolled, 0)), 0)
+        here = first.at(substitute(weight, dict.fromkeys(unrolled, 0)), 0)
         assert isinstance(here, Load)
         blocks = [axis for outer in self.nest.reductions[1:] for axis in outer.axes]
         return next_panel(here, [*blocks, *looped], strips, pitch, number, passes)

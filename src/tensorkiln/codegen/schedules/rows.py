@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -10,12 +11,14 @@ from tensorkiln.codegen.schedules import vectors
 from tensorkiln.codegen.schedules.machine import Machine
 from tensorkiln.codegen.schedules.parallel import in_order
 from tensorkiln.codegen.schedules.single import emit_nest
+from tensorkiln.dtypes import FLOAT32
 from tensorkiln.loops import Builder, steps
 from tensorkiln.loops.buffers import Scratch
 from tensorkiln.loops.statements import Nest, Schedule
 from tensorkiln.te import Axis, Dim, Expr, Tensor, index
-from tensorkiln.te.expr import Load
-from tensorkiln.te.traverse import loads, replace_loads
+from tensorkiln.te.expr import Load, Reduce, is_op
+from tensorkiln.te.scalar import unary
+from tensorkiln.te.traverse import loads, replace_loads, rewrite, substitute
 
 
 @dataclass(frozen=True)
@@ -93,5 +96,30 @@ def emit(
     code: Builder, rows: Rows, private: Collection[Tensor], machine: Machine, kind: str
 ) -> Schedule:
     with code.over(rows.row, parallel=True), in_order(code):
-        stages = [emit_nest(code, stage, machine) for stage in in_scratch(rows, private)]
+        nests = in_scratch(rows, private)
+        stages = [emit_nest(code, _below_peaks(nest, nests), machine) for nest in nests]
     return Schedule(kind, choices=tuple(choice for each in stages for choice in each.choices))
+
+
+def _below_peaks(nest: Nest, stages: Sequence[Nest]) -> Nest:
+    """In exp(x - max(x)) the power is never positive, which has a cheaper formula."""
+    peaks = {
+        x.target: x.value
+        for x in stages
+        if isinstance(x.value, Reduce) and x.value.op in ("max", "larger") and not x.axes
+    }
+
+    def visit(node: Expr) -> Expr | None:
+        if not is_op(node, "exp") or node.dtype is not FLOAT32 or not is_op(node.args[0], "sub"):
+            return None
+        x, peak = node.args[0].args
+        if not isinstance(peak, Load) or peak not in peaks:
+            return None
+        axes = peaks[peak].axes
+        own = [each for each in x.free - peaks[peak].free if isinstance(each, Axis)]
+        is_term = len(axes) == len(own) == 1 and own[0].extent == axes[0].extent
+        if is_term and substitute(peaks[peak].body, {axes[0]: own[0]}) is x:
+            return unary("exp_of_nonpositive", node.args[0])
+        return None
+
+    return dataclasses.replace(nest, value=rewrite(nest.value, visit)) if peaks else nest

@@ -15,8 +15,9 @@ from tensorkiln.codegen.schedules.constants import pack_constants
 from tensorkiln.codegen.schedules.machine import Machine
 from tensorkiln.codegen.schedules.parallel import in_order
 from tensorkiln.codegen.schedules.prefetch import LINE
+from tensorkiln.dtypes import FLOAT32
 from tensorkiln.loops import Builder, steps, tiles
-from tensorkiln.loops.buffers import ALIGNMENT, Scratch
+from tensorkiln.loops.buffers import Scratch
 from tensorkiln.loops.promotion import promoted
 from tensorkiln.loops.statements import Nest
 from tensorkiln.loops.transposing import copy_transposed, side_of
@@ -102,8 +103,10 @@ def _best_axis(nest: Nest, lanes: int) -> Axis | None:
 
 
 def _computed(value: Expr) -> Expr:
-    is_rounded = is_op(value, "cast") and value.dtype.is_narrow and value.dtype.is_float
-    return value.args[0] if is_rounded or is_op(value, "saturate") else value
+    is_converted = (
+        is_op(value, "cast") and value.args[0].dtype is FLOAT32 and not value.dtype.is_string
+    )
+    return value.args[0] if is_converted or is_op(value, "saturate") else value
 
 
 def _is_windowed(nest: Nest) -> bool:
@@ -167,12 +170,9 @@ def _crossed_loads(nest: Nest, machine: Machine) -> dict[Load, Axis]:
 
 
 def _in_squares(code: Builder, nest: Nest, crossed: dict[Load, Axis], machine: Machine) -> None:
-    """Transpose a block of each such load into scratch memory, and compute the nest from there.
-
-    A block takes whole cache lines of the loads, and writes longer runs of the result.
-    """
-    (first, down), across = next(iter(crossed.items())), nest.axes[-1]
-    height = min(ALIGNMENT // first.dtype.size, te.upper(down.extent))
+    """Transpose a block of each such load into scratch memory, and compute the nest from there."""
+    down, across = next(iter(crossed.values())), nest.axes[-1]
+    height = min(_TRANSPOSED_RUN, te.upper(down.extent))
     width = min(_TRANSPOSED_RUN, te.upper(across.extent))
     with (
         code.nested([x for x in nest.axes if x not in (down, across)], parallel=True),
@@ -183,6 +183,10 @@ def _in_squares(code: Builder, nest: Nest, crossed: dict[Load, Axis], machine: M
         y = Axis("y", te.clamp(down.extent - below * height, 0, height))
         x = Axis("x", te.clamp(across.extent - right * width, 0, width))
         where = {down: below * height + y, across: right * width + x}
+        if isinstance(nest.value, Load):
+            target, source = (substitute(each, where) for each in (nest.target, nest.value))
+            copy_transposed(code, target, source, y, x, machine.lanes)
+            return
         copies = {
             load: Load(Scratch(height * width, load.dtype, "block"), [y * width + x])
             for load in crossed

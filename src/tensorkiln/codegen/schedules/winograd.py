@@ -388,7 +388,7 @@ class _Writer:
         with self.code.over(point):
             for start, count in tiles.balanced_strips(self.code, plan.block, height, "m"):
                 number = te.ceildiv(start, height)
-                hints = writer.prefetches(spans[0], 1, self.depth * width, number, passes)
+                hints = writer.prefetches(weight, spans[0], 1, self.depth * width, number, passes)
                 rows = [{row: start + n} for n in range(count)]
                 with self.code.if_(start < present):
                     writer.write(self.code, rows, spans, hints * target.core.prefetches)

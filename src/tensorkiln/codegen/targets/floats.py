@@ -64,7 +64,15 @@ SCALAR = {
     ),
 }
 
-SSE2 = _on_vectors(
+# The instruction gives the lowest integer for whatever is out of range.
+_TRUNCATED = (
+    "__extension__({{ const int64_t r = "
+    "__builtin_ia32_cvttss2si64((float __attribute__((vector_size(16)))){{{0}}}); "
+    "__builtin_expect(r != INT64_MIN, 1) || {0} < 0 ? r : {0} > 0 ? INT64_MAX : 0; }})"
+)
+X86 = {"cast_f32_i64": Instruction(_TRUNCATED, "HAS_BUILTIN(__builtin_ia32_cvttss2si64)")}
+
+SSE2 = X86 | _on_vectors(
     4,
     _x86(
         "__SSE2__",
@@ -74,19 +82,32 @@ SSE2 = _on_vectors(
     ),
 )
 
-AVX2 = SCALAR | _on_vectors(
-    8,
-    _x86(
-        "__AVX2__",
-        multiply_add=("vfmaddps256({0}, {1}, {2})", "_mm256_fmadd_ps({0}, {1}, {2})"),
-        larger=("maxps256({0}, {1})", "_mm256_max_ps({0}, {1})"),
-        smaller=("minps256({0}, {1})", "_mm256_min_ps({0}, {1})"),
-        sqrt=("sqrtps256({0})", "_mm256_sqrt_ps({0})"),
-        **{
-            op: (f"roundps256({{0}}, {mode})", f"_mm256_round_ps({{0}}, {mode})")
-            for op, mode in _ROUNDING_MODES.items()
-        },
-    ),
+AVX2 = (
+    SCALAR
+    | X86
+    | _on_vectors(
+        8,
+        _x86(
+            "__AVX2__",
+            multiply_add=("vfmaddps256({0}, {1}, {2})", "_mm256_fmadd_ps({0}, {1}, {2})"),
+            larger=("maxps256({0}, {1})", "_mm256_max_ps({0}, {1})"),
+            smaller=("minps256({0}, {1})", "_mm256_min_ps({0}, {1})"),
+            **{
+                # The mask of a NaN is a NaN.
+                op: (
+                    f"orps256(__builtin_ia32_{op}ps256({{0}}, {{1}}), "
+                    "__builtin_ia32_cmpps256({0}, {0}, 3))",
+                    f"_mm256_or_ps(_mm256_{op}_ps({{0}}, {{1}}), _mm256_cmp_ps({{0}}, {{0}}, 3))",
+                )
+                for op in ("max", "min")
+            },
+            sqrt=("sqrtps256({0})", "_mm256_sqrt_ps({0})"),
+            **{
+                op: (f"roundps256({{0}}, {mode})", f"_mm256_round_ps({{0}}, {mode})")
+                for op, mode in _ROUNDING_MODES.items()
+            },
+        ),
+    )
 )
 AVX2["accumulate_f32x8"] = Instruction(
     in_place("vfmadd231ps %2, %1, %0", "f32x8"), "defined(__FMA__) && !defined(__clang__)"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from tensorkiln import te
 from tensorkiln.graph.traits import Trait
@@ -19,23 +19,29 @@ from tensorkiln.lower.ops.registry import operator
 from tensorkiln.lower.ops.shapes import sizes_in
 from tensorkiln.te import Dim, Expr, Operand, Shape, Tensor, index
 from tensorkiln.te.checks import is_size
-from tensorkiln.te.tensor import Assembly
+from tensorkiln.te.tensor import SMALL, Assembly
 
 _WIDEST = 1 << 61
 
 
 def padded(x: Tensor, before: Sequence[Dim], after: Sequence[Dim], value: Operand) -> Tensor:
     """`x` inside a constant border. Its producer writes into the whole, so nothing is copied."""
+    return _bordered(x, before, after, lambda corner, shape: te.full(shape, value, x.dtype))
+
+
+def _bordered(
+    x: Tensor, before: Sequence[Dim], after: Sequence[Dim], slab: Callable[[Shape, Shape], Tensor]
+) -> Tensor:
+    """`slab` gives the piece of the border that has a corner and a shape."""
     shape = tuple(te.as_dim(a + n + b) for a, n, b in zip(before, x.shape, after, strict=True))
     if shape == x.shape:
         return x
     pieces: list[tuple[Shape, Tensor]] = [(tuple(before), x)]
     for axis in range(x.rank):
-        corner = (*before[:axis], *[0] * (x.rank - axis))
         extent = (*x.shape[:axis], *shape[axis:])
         for start, width in ((0, before[axis]), (before[axis] + x.shape[axis], after[axis])):
-            slab = te.full(put(extent, axis, width), value, x.dtype)
-            pieces.append((put(corner, axis, start), slab))
+            corner = (*before[:axis], start, *[0] * (x.rank - axis - 1))
+            pieces.append((corner, slab(corner, put(extent, axis, width))))
     return Assembly(shape, pieces, f"{x.name} (padded)")
 
 
@@ -91,7 +97,12 @@ def pad(
         sources = (_SOURCES[mode](i[axis] - before[axis], x.shape[axis]) for axis in grown)
         return x[put_all(i, grown, sources)]
 
-    return te.compute([a + n + b for a, n, b in zip(before, x.shape, after, strict=True)], element)
+    def slab(corner: Shape, shape: Shape) -> Tensor:
+        return te.compute(shape, lambda *i: element(*map(index.add, corner, i)))
+
+    shape = tuple(a + n + b for a, n, b in zip(before, x.shape, after, strict=True))
+    # One formula takes a division for every element, but a small one folds into its readers.
+    return _bordered(x, before, after, slab) if x.capacity > SMALL else slab(zeros, shape)
 
 
 def _shifted(x: Tensor, pads: Mapping[int, tuple[Expr, Expr]], fill: Expr) -> Tensor:

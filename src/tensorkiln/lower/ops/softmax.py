@@ -80,14 +80,19 @@ def masked_softmax(x: Tensor, sink: Tensor | None = None) -> Tensor:
 @operator("LogSoftmax", traits=Trait.TABLE)
 def log_softmax(x: Tensor, *, axis: int | None = None, opset: int = 13) -> Tensor:
     axes = softmax_axes(x, axis, opset)
-    shifted = elementwise(python.sub, x, _largest(x, axes))
+    largest = _largest(x, axes)
+
+    def shifted() -> Tensor:
+        """Each reader gets its own, which is quicker to compute again than to store."""
+        return elementwise(python.sub, x, largest)
+
     # Summing the peaks' ones apart keeps a log probability near zero accurate.
-    peaks = sum_of(lambda v: te.where(te.equal(v, 0), te.const(1, x.dtype), 0), shifted, axes)
-    rest = sum_of(lambda v: te.where(te.equal(v, 0), 0, te.exp(v)), shifted, axes)
+    peaks = sum_of(lambda v: te.where(te.equal(v, 0), te.const(1, x.dtype), 0), shifted(), axes)
+    rest = sum_of(lambda v: te.where(te.equal(v, 0), 0, te.exp(v)), shifted(), axes)
     total = elementwise(lambda ones, small: log_one_plus(ones - 1 + small), peaks, rest)
     for stage in (peaks, rest, total):
         smooth(stage)
-    return Softmax(elementwise(python.sub, shifted, total), x, axes, log=True)
+    return Softmax(elementwise(python.sub, shifted(), total), x, axes, log=True)
 
 
 @operator("Hardmax", traits=Trait.ABRUPT)

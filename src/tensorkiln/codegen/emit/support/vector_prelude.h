@@ -8,6 +8,12 @@
 #define HAS_BUILTIN(name) 0
 #endif
 
+#if HAS_BUILTIN(__builtin_shufflevector)
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (__typeof__((a) == (b))){__VA_ARGS__})
+#endif
+
 /* gcc would carry a window's elements from step to step, or load them all before it adds any, in
    registers that the tile needs. */
 #if defined(__GNUC__) && !defined(__clang__)
