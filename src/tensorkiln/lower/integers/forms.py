@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from tensorkiln import te
 from tensorkiln.dtypes import FLOAT32, INT32
@@ -46,7 +46,9 @@ class Forms:
             return Affine(offset=expr)
         if is_op(expr, "where"):
             return self._of_leak(*expr.args)
-        return self._of_arithmetic(expr) if len(expr.args) == 2 else None
+        forms = [self.of(arg) for arg in expr.args]
+        form = _of_arithmetic(expr, *forms) if len(forms) == 2 else None
+        return form or _of_constants(expr, forms)
 
     def term(self, expr: Expr) -> Term | None:
         form = self.of(expr)
@@ -107,24 +109,32 @@ class Forms:
         below = Term(term.scale * slope.value, te.minimum(term.steps, 0), bound=term.bound)
         return Affine((above, below))
 
-    def _of_arithmetic(self, expr: Expr) -> Affine | None:
-        x, y = expr.args
-        a, b = self.of(x), self.of(y)
-        if is_op(expr, "larger", "smaller") and isinstance(x, Const) and b and b.terms:
-            return b.clamped(lo=x.value) if is_op(expr, "larger") else b.clamped(hi=x.value)
-        if is_op(expr, "sub"):
-            b = b and b.scaled(operator.mul, -ONE)
-        if is_op(expr, "add", "sub"):
-            return a and b and a.plus(b)
-        if is_op(expr, "mul") and a and b and a.terms and b.terms:
-            return a.times(b)
-        if is_op(expr, "mul") and not (a and a.terms):
-            a, b, y = b, a, x
-        # A factor that only the run knows may be a scale too, as in dynamic quantization.
-        if is_op(expr, "mul", "div") and a and (b or (a.only_term and not y.free)):
-            op = operator.mul if is_op(expr, "mul") else operator.truediv
-            return a.scaled(op, b.value if b else y)
-        return None
+
+def _of_arithmetic(expr: Expr, a: Affine | None, b: Affine | None) -> Affine | None:
+    x, y = expr.args
+    if is_op(expr, "larger", "smaller") and isinstance(x, Const) and b and b.terms:
+        return b.clamped(lo=x.value) if is_op(expr, "larger") else b.clamped(hi=x.value)
+    if is_op(expr, "sub"):
+        b = b and b.scaled(operator.mul, -ONE)
+    if is_op(expr, "add", "sub"):
+        return a and b and a.plus(b)
+    if is_op(expr, "mul") and a and b and a.terms and b.terms:
+        product = a.times(b)
+        return a.scaled(operator.mul, b.value) if not product and is_known(b.value) else product
+    if is_op(expr, "mul") and not (a and a.terms):
+        a, b, y = b, a, x
+    # A factor that only the run knows may be a scale too, as in dynamic quantization.
+    if is_op(expr, "mul", "div") and a and (b or (a.only_term and not y.free)):
+        op = operator.mul if is_op(expr, "mul") else operator.truediv
+        return a.scaled(op, b.value if b else y)
+    return None
+
+
+def _of_constants(expr: Expr, forms: Sequence[Affine | None]) -> Affine | None:
+    """Any function of constants is a constant, such as a batch normalization's factor."""
+    values = [form.value for form in forms if form is not None]
+    are_known = len(values) == len(forms) and all(map(is_known, values))
+    return Affine(offset=expr.rebuild(values)) if are_known else None
 
 
 def _encoding(term: Term) -> tuple[object, ...]:
