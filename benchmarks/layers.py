@@ -58,7 +58,7 @@ def _of(op: str, shape: str, *constants: Any, dtype: str = "float", **fields: An
     operands = ["x", *('""' if x is None else f"c{n}" for n, x in enumerate(constants))]
     sizes = (f"{name}={now} of {most}" for name, (now, most) in fields.get("sizes", {}).items())
     shown = (str(list(x) if isinstance(x, tuple) else x) for x in constants if _is_short(x))
-    name = " ".join([op, f"{dtype}[{shape}]".removeprefix("float"), *shown, *sizes])
+    name = " ".join([op, f"{dtype * (dtype != 'float')}[{shape}]", *shown, *sizes])
     return Layer(name, f"{dtype}[{shape}] x", f"y = {op}({', '.join(operands)})", named, **fields)
 
 
@@ -272,6 +272,11 @@ def _movement() -> Iterator[Layer]:
     yield _of_two("GridSample", "1,16,64,64", "1,64,64,2", values={"z": np.tanh})
 
 
+def _boxes(x: np.ndarray) -> np.ndarray:
+    """Squares of side 3, all over a field of 20 by 20."""
+    return (x % 1 * 20)[..., [0, 1, 0, 1]] + [0, 0, 3, 3]
+
+
 def _selection() -> Iterator[Layer]:
     places = {"i": lambda x: abs(x) * 1e6 % 512}
     for name, indices in [
@@ -292,11 +297,7 @@ def _selection() -> Iterator[Layer]:
             f"TopK {count} of [{shape}]", f"float[{shape}] x", "y, i = TopK(x, k)", {"k": [count]}
         )
     body = "y = NonMaxSuppression(b, x, most, overlap, least)"
-    boxes = {
-        "b": lambda x: (
-            x % 1 * [20, 20, 0, 0] + (x % 1 * 20)[..., [0, 1, 0, 1]] * [0, 0, 1, 1] + [0, 0, 3, 3]
-        )
-    }
+    boxes = {"b": _boxes}
     for classes, most, least in [(1, 1000, -9), (80, 100, 2)]:
         constants = {"most": [most], "overlap": np.float32([0.5]), "least": np.float32([least])}
         inputs = f"float[1,5000,4] b, float[1,{classes},5000] x"
@@ -315,17 +316,15 @@ def _quantized() -> Iterator[Layer]:
     constants = {"s": np.float32(0.03), "z": np.uint8(128), "t": np.float32(0.001)}
     yield _of("QuantizeLinear", "256,1024", constants["s"], constants["z"])
     values = {"x": lambda x: (128 + 30 * x).clip(0, 255)}
-    norm = "n = BatchNormalization(c, g, g, g, g)"
+    norm = "n = BatchNormalization({}, g, g, g, g) r = Relu(n)".format
+    rounding = "q = QuantizeLinear(c, s, z) d = DequantizeLinear(q, s, z)"
     for name, between in [
         ("int8 Conv", "r = Identity(c)"),
-        ("int8 Conv, BatchNormalization", f"{norm} r = Relu(n)"),
-        (
-            "int8 Conv, quantizer, BatchNormalization",
-            f"q = QuantizeLinear(c, s, z) d = DequantizeLinear(q, s, z) {norm.replace('(c', '(d')} r = Relu(n)",
-        ),
+        ("int8 Conv, BatchNormalization", norm("c")),
+        ("int8 Conv, quantizer, BatchNormalization", f"{rounding} {norm('d')}"),
     ]:
-        body = "a = DequantizeLinear(x, s, z) b = DequantizeLinear(w, t) c = Conv<pads=[1,1,1,1]>(a, b)"
-        body += f" {between} y = QuantizeLinear(r, s, z)"
+        body = "a = DequantizeLinear(x, s, z) b = DequantizeLinear(w, t)"
+        body += f" c = Conv<pads=[1,1,1,1]>(a, b) {between} y = QuantizeLinear(r, s, z)"
         given = constants | {"w": codes} | {"g": np.linspace(0.5, 1, 64, dtype=np.float32)}
         yield Layer(name, "uint8[1,64,28,28] x", body, given, values=values)
 

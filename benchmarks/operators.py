@@ -64,9 +64,7 @@ def main() -> int:
     ratios = [result.ratio for result in results]
     behind = sum(ratio < 1 for ratio in ratios)
     mean = statistics.geometric_mean(ratios)
-    print(
-        f"\n{len(ratios)} rows, {behind} under 1. Geometric mean {mean:.2f}, least {min(ratios):.2f}"
-    )
+    print(f"\n{len(ratios)} rows, {behind} under 1. Geometric mean {mean:.2f}")
     return not all(result.agrees for result in results)
 
 

@@ -13,12 +13,14 @@ import onnx.parser
 
 import tensorkiln as tk
 import zoo
+from tensorkiln.tools import peers
 from zoo import Row
 
 ONNX_RUNTIME = ("onnxruntime",)
 GENERAL = (*ONNX_RUNTIME, "openvino")
 CONVOLUTIONAL = {"ResNet-18", "ResNet-50", "UltraFace", "super-resolution", "kws", "vww", "resnet8"}
 LARGE = ("ResNet", "MiniLM", "Whisper", "UltraFace", "super")
+TINY = ("kws", "vww", "resnet8", "ad")
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,10 @@ class Entry:
     inputs: Callable[[], dict[str, np.ndarray]] | None = None
     # As a share of the peak, for a model that magnifies rounding beyond the rule of `verify`.
     tolerance: float | None = None
+    target: str = "native"
+    precision: str = "full"
+    # A model to time in place of the peers, with full precision.
+    twin: Row | None = None
 
 
 def silero_vad(file: str = "silero_vad.onnx") -> Path:
@@ -81,6 +87,28 @@ def resnet50_int8(label: str, **settings: bool) -> Callable[[], Path]:
     return write
 
 
+def in_float16(row: Row) -> Row:
+    """As ONNX Runtime's converter makes it, with float32 inputs and outputs."""
+
+    def write() -> Path:
+        from onnxruntime.transformers.float16 import convert_float_to_float16
+        from onnxruntime.transformers.onnx_model import OnnxModel
+
+        path = zoo.EXPORTS / f"{row.name}-float16.onnx"
+        with peers.cleaned(row.locate()) as source:
+            model = OnnxModel(convert_float_to_float16(onnx.load(source), keep_io_types=True))
+        model.topological_sort()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        onnx.save(model.model, path)
+        return path
+
+    return Row(row.name, write, row.options)
+
+
+def _named(*prefixes: str) -> list[Row]:
+    return [row for row in zoo.BENCHMARK_SET if row.name.startswith(prefixes)]
+
+
 def _against_all(row: Row, threads: int) -> Entry:
     return Entry(row, (*GENERAL, "ncnn") if row.name in CONVOLUTIONAL else GENERAL, threads)
 
@@ -100,7 +128,15 @@ PIPER = Row(
 
 SUITES = {
     "main": [_against_all(row, 1) for row in (*zoo.BENCHMARK_SET, SILERO)],
-    "threads": [_against_all(row, 2) for row in zoo.BENCHMARK_SET if row.name.startswith(LARGE)],
+    "threads": [_against_all(row, 2) for row in _named(*LARGE)],
+    "avx2": [Entry(row, ("openvino",), target="x86-64-v3") for row in _named(*LARGE)],
+    "half": [
+        Entry(row, (), precision="half", twin=row) for row in _named("ResNet", "MiniLM", "Whisper")
+    ],
+    "float16": [
+        Entry(in_float16(row), (), twin=row) for row in _named("UltraFace", "MiniLM", "vww")
+    ],
+    "litert": [Entry(Row(name, zoo.local(f"{name}_int8.tflite")), ("litert",)) for name in TINY],
     "speech-and-text": [
         Entry(SILERO_WITH_BRANCHES, ONNX_RUNTIME),
         Entry(PIPER, ONNX_RUNTIME, inputs=sentence, tolerance=1e-3),
@@ -110,10 +146,7 @@ SUITES = {
             for n in (1, 64)
         ),
     ],
-    "int8": [
-        Entry(Row(name, zoo.local(f"{name}_int8.onnx")), GENERAL)
-        for name in ("kws", "vww", "resnet8", "ad")
-    ],
+    "int8": [Entry(Row(name, zoo.local(f"{name}_int8.onnx")), GENERAL) for name in TINY],
     "int8-large": [
         Entry(Row("MiniLM-128", zoo.minilm_int8, zoo.SENTENCE), ONNX_RUNTIME),
         Entry(Row("ResNet-50", resnet50_int8("default")), ONNX_RUNTIME),

@@ -8,7 +8,7 @@ import pytest
 
 import tensorkiln as tk
 from elsewhere import GUESTS, runnable
-from harness import ints, node, run_testbench, schedules_of
+from harness import ints, model_of, node, run_testbench, schedules_of
 from quantized import Graph
 
 
@@ -260,3 +260,26 @@ def test_embeddings_and_convolutions_stay_packed(dtype, share):
     image = g.op("Conv", g.real(1, 32, 12, 12), g.weights((48, 32, 3, 3), axis=0, dtype=dtype))
     compiled = g.check(outputs=f"{rows} {image}")
     assert compiled.weight_bytes <= share * (500 * 97 + 48 * 32 * 9) * 4
+
+
+def test_a_batch_normalization_between_quantizers_stays_in_integers():
+    x = np.random.default_rng(0).integers(-128, 128, (1, 8, 5, 5), np.int8)
+    constants = {
+        "s": np.float32(0.05),
+        "z": np.int8(3),
+        "codes": np.arange(-4, 4, dtype=np.int8) * 9,
+    }
+    constants |= {
+        "shift": np.linspace(-1, 1, 8, dtype=np.float32),
+        "spread": np.arange(1, 9, dtype=np.float32),
+    }
+    nodes = [
+        node("DequantizeLinear", "x s z", "a"),
+        node("DequantizeLinear", "codes s", "gain"),
+        node("BatchNormalization", "a gain shift shift spread", "n"),
+        node("QuantizeLinear", "n s z"),
+    ]
+    model = model_of(nodes, {"x": x}, constants)
+    compiled = tk.compile(model)
+    assert not compiled.manifest.float_nodes
+    assert np.abs(compiled(x).astype(int) - tk.evaluate(model, {"x": x})["y"]).max() <= 1

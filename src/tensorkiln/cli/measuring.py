@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from tensorkiln.tools.verify.divergence import NodeReport
     from tensorkiln.tools.verify.verification import Verdict
 
-_DIFFERENCE = ("rule", ">max error", ">limit", ">cosine", ">max ULP", "result")
+_DIFFERENCE = ("rule", ">max error", ">limit", ">RMS error", ">cosine", ">max ULP", "result")
 _WIDEST_NODES = 60
 
 
@@ -96,8 +96,8 @@ def _figures(difference: "Difference") -> Sequence[object]:
         place = f" at {difference.worst_at}" if difference.worst_at else ""
         result = f"FAIL{place} {difference.problem}".rstrip()
     error, limit = _shown(difference.max_error, ".2e"), _shown(difference.limit, ".2e")
-    cosine = _shown(difference.cosine, ".7f")
-    return difference.rule, error, limit, cosine, difference.max_ulp, result
+    rms, cosine = _shown(difference.rms_error, ".1e"), _shown(difference.cosine, ".7f")
+    return difference.rule, error, limit, rms, cosine, difference.max_ulp, result
 
 
 def _shown(number: float | None, form: str) -> str:

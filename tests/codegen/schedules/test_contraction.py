@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
+from elsewhere import runnable
 from harness import assert_same, check, floats, model_of, node, onnx_runtime, schedules_of
 from tensorkiln import te
 from tensorkiln.codegen import targets
@@ -157,3 +158,12 @@ def test_a_tied_embedding_of_integers_is_stored_once():
     ]
     compiled = check(nodes, {"ids": np.array([0, 499, 17])}, {"e": table}, oracle=tk.evaluate)
     assert compiled.weight_bytes < 1.15 * table.nbytes
+
+
+@pytest.mark.parametrize("target", ["x86-64-v4", "x86-64-v3", "x86-64", "aarch64", "portable"])
+def test_doubles(target, tmp_path):
+    x, z, w = (np.random.default_rng(n).normal(size=(37, 37)) for n in range(3))
+    nodes = [node("MatMul", "x z", "p"), node("Relu", "p", "r"), node("MatMul", "r w")]
+    compiled = tk.compile(model_of(nodes, {"x": x, "z": z}, {"w": w}), target=target)
+    assert ("contraction" in schedules_of(compiled)) == (target != "portable")
+    np.testing.assert_allclose(runnable(compiled, tmp_path)(x, z), (x @ z).clip(0) @ w, atol=1e-11)

@@ -40,7 +40,8 @@ def add_variants(program: Program, machine: Machine) -> Program:
         own, inner = count_uses(run), [nest.target.tensor for nest in run[:-1]]
         is_enclosed = all(type(x) is Buffer and own[x] == uses[x] for x in inner)
         found = attention.recognize(run, machine) if run and is_enclosed else None
-        return found and _choice(run, found.query.extent, [1, machine.lanes // 2 - 1], inner)
+        limits = [1, machine.lanes // 2 - 1]
+        return _choice(run, found.query.extent, limits, inner) if found else None
 
     def of_products(nests: list[Nest]) -> Choice | None:
         size = _rows_of(nests[0], machine)

@@ -10,24 +10,20 @@ import dataclasses
 from collections.abc import Iterator
 
 from tensorkiln import te
+from tensorkiln.codegen.schedules import columns, transposition
 from tensorkiln.codegen.schedules.access import activations, step
 from tensorkiln.codegen.schedules.constants import pack_constants
 from tensorkiln.codegen.schedules.machine import Machine
-from tensorkiln.codegen.schedules.parallel import in_order
 from tensorkiln.codegen.schedules.prefetch import LINE
 from tensorkiln.dtypes import FLOAT32
 from tensorkiln.loops import Builder, steps, tiles
-from tensorkiln.loops.buffers import Scratch
 from tensorkiln.loops.promotion import promoted
 from tensorkiln.loops.statements import Nest
-from tensorkiln.loops.transposing import copy_transposed, side_of
 from tensorkiln.loops.vectorize import VECTOR_TYPES, Span, across_lanes
 from tensorkiln.te import Axis, Expr, index
 from tensorkiln.te.expr import Apply, Load, Reduce, is_op
-from tensorkiln.te.reductions import neutral
-from tensorkiln.te.scalar import binary
 from tensorkiln.te.tensor import points
-from tensorkiln.te.traverse import replace, rewrite, substitute, unguarded, walk
+from tensorkiln.te.traverse import rewrite, walk
 
 # Enough independent sums to hide the latency of an addition.
 _ACCUMULATORS = 6
@@ -35,9 +31,6 @@ _PARTIAL_VECTORS = 4
 _UNROLLED_TAPS, _LARGEST_WINDOW = 9, 49
 # What a microcontroller has left for values, of its core registers.
 _CORE_REGISTERS = 10
-# In elements.
-_TRANSPOSED_RUN, _FAR_APART, _LONGEST_LINE = 64, 256, 2048
-_LINES_AT_ONCE, _RUNS_IN_A_TOTAL = 8, 128
 
 
 def emit(code: Builder, nest: Nest, machine: Machine) -> str:
@@ -45,8 +38,8 @@ def emit(code: Builder, nest: Nest, machine: Machine) -> str:
     nest = in_memory_order(dataclasses.replace(nest, value=promoted(nest.value)))
     if not nest.reductions:
         nest = steps.coalesce(pack_constants(nest))
-        if crossed := _crossed_loads(nest, machine):
-            _in_squares(code, nest, crossed, machine)
+        if crossed := transposition.crossed_loads(nest, machine):
+            transposition.emit(code, nest, crossed, machine, lambda x: emit(code, x, machine))
             return "transpose"
     axis = _best_axis(nest, machine.lanes)
     if machine.lanes == 1 and len(nest.axes) > 1 and _is_windowed(nest):
@@ -62,8 +55,8 @@ def emit(code: Builder, nest: Nest, machine: Machine) -> str:
     if crossing is not None:
         _transposing(code, pack_constants(nest, axis), axis, crossing, machine.lanes)
         return "transpose"
-    if _runs_down_columns(nest, axis, machine):
-        _by_lines(code, nest, axis, machine)
+    if columns.is_recognized(nest, axis, machine):
+        columns.emit(code, nest, lambda x: _along(code, pack_constants(x), x.axes[0], machine))
         return "columns"
     _along(code, pack_constants(nest, axis), axis, machine)
     return "stencil" if nest.reductions else "elementwise"
@@ -147,106 +140,6 @@ def _transposing(code: Builder, nest: Nest, axis: Axis, crossing: Axis, lanes: i
         for spans in tiles.vector_strips(code, axis, lanes, 1):
             with code.over(crossing):
                 tiles.register_tile(code, nest, vectors=spans)
-
-
-def _crossed_loads(nest: Nest, machine: Machine) -> dict[Load, Axis]:
-    """The loads that run through memory along another axis than the result does: all the same."""
-    if not nest.axes or machine.target.is_microcontroller:
-        return {}
-    *outer, axis = nest.axes
-    crossed: dict[Load, Axis] = {}
-    for load in unguarded(nest.value).intersection(activations(nest.value)):
-        side, offset = side_of(load.dtype, machine.lanes), load.args[0]
-        along = [x for x in outer if index.stride(offset, x) == 1 and te.upper(x.extent) >= side]
-        if side > 1 and along and step(load, axis) >= side <= te.upper(axis.extent):
-            crossed[load] = along[0]
-    alike = len({(side_of(x.dtype, machine.lanes), along) for x, along in crossed.items()}) == 1
-    in_line = index.stride(nest.target.args[0], axis) == 1
-    return (
-        {x: crossed[x] for x in activations(nest.value) if x in crossed}
-        if alike and in_line
-        else {}
-    )
-
-
-def _in_squares(code: Builder, nest: Nest, crossed: dict[Load, Axis], machine: Machine) -> None:
-    """Transpose a block of each such load into scratch memory, and compute the nest from there."""
-    down, across = next(iter(crossed.values())), nest.axes[-1]
-    height = min(_TRANSPOSED_RUN, te.upper(down.extent))
-    width = min(_TRANSPOSED_RUN, te.upper(across.extent))
-    with (
-        code.nested([x for x in nest.axes if x not in (down, across)], parallel=True),
-        code.over(Axis("columns", te.ceildiv(across.extent, width)), parallel=True) as right,
-        code.over(Axis("rows", te.ceildiv(down.extent, height)), parallel=True) as below,
-        in_order(code),
-    ):
-        y = Axis("y", te.clamp(down.extent - below * height, 0, height))
-        x = Axis("x", te.clamp(across.extent - right * width, 0, width))
-        where = {down: below * height + y, across: right * width + x}
-        if isinstance(nest.value, Load):
-            target, source = (substitute(each, where) for each in (nest.target, nest.value))
-            copy_transposed(code, target, source, y, x, machine.lanes)
-            return
-        copies = {
-            load: Load(Scratch(height * width, load.dtype, "block"), [y * width + x])
-            for load in crossed
-        }
-        for load, copy in copies.items():
-            copy_transposed(code, copy, substitute(load, where), y, x, machine.lanes)
-        block = steps.at(dataclasses.replace(nest, value=replace(nest.value, copies)), where)
-        emit(code, dataclasses.replace(block, axes=(y, x)), machine)
-
-
-def _runs_down_columns(nest: Nest, axis: Axis, machine: Machine) -> bool:
-    """Whether each term of a long reduction lies on another page, so that nothing is prefetched."""
-    if len(nest.reductions) != 1 or axis is not nest.axes[-1] or machine.frugal:
-        return False
-    (total,) = nest.reductions
-    terms, width = total.axes[-1], te.upper(axis.extent)
-    is_far = any(step(x, terms) >= _FAR_APART for x in activations(total.body) if axis in x.free)
-    is_large = width * points(total.axes) * total.dtype.size > machine.target.level2_bytes
-    return len(total.axes) == 1 and is_far and is_large and points([terms]) > 4 * _LINES_AT_ONCE
-
-
-def _by_lines(code: Builder, nest: Nest, axis: Axis, machine: Machine) -> None:
-    """Read a few lines at a time, straight through, into a line of totals."""
-    (total,) = nest.reductions
-    width = min(_LONGEST_LINE, te.upper(axis.extent))
-    with (
-        code.nested(nest.axes[:-1], parallel=True),
-        code.over(Axis("block", te.ceildiv(axis.extent, width)), parallel=True) as block,
-        in_order(code),
-    ):
-        x = Axis("x", te.clamp(axis.extent - block * width, 0, width))
-
-        def in_line(terms: Axis, term: Expr, initial: Expr, longest: int) -> Load:
-            """Each level of totals takes few terms, so that rounding errors stay small."""
-            line = Load(Scratch(width, total.dtype, "totals"), [x])
-            _along(code, pack_constants(Nest((x,), line, initial), x), x, machine)
-            with code.over(Axis("lines", te.ceildiv(terms.extent, longest))) as number:
-                few = Axis("k", te.clamp(terms.extent - number * longest, 0, longest))
-                moved, start = (
-                    substitute(term, {terms: number * longest + few}),
-                    neutral(total.op, total.dtype),
-                )
-                if longest > _LINES_AT_ONCE:
-                    part: Expr = in_line(few, moved, start, longest // _RUNS_IN_A_TOTAL)
-                else:
-                    part = Reduce(total.op, moved, start, [few])
-                _along(
-                    code,
-                    pack_constants(Nest((x,), line, binary(total.op, part, line)), x),
-                    x,
-                    machine,
-                )
-            return line
-
-        longest, here = _LINES_AT_ONCE, {axis: block * width + x}
-        while points(total.axes) > longest * _RUNS_IN_A_TOTAL:
-            longest *= _RUNS_IN_A_TOTAL
-        line = in_line(total.axes[0], *(substitute(each, here) for each in total.args), longest)
-        rest = steps.at(dataclasses.replace(nest, value=replace(nest.value, {total: line})), here)
-        _along(code, pack_constants(dataclasses.replace(rest, axes=(x,)), x), x, machine)
 
 
 def _along(code: Builder, nest: Nest, axis: Axis, machine: Machine) -> None:

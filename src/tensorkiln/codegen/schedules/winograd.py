@@ -30,7 +30,7 @@ from tensorkiln.codegen.schedules.cook_toom import Transform
 from tensorkiln.codegen.schedules.machine import Machine
 from tensorkiln.codegen.schedules.panels import Panels
 from tensorkiln.codegen.schedules.parallel import in_order, share_of
-from tensorkiln.codegen.schedules.prefetch import LINE
+from tensorkiln.codegen.schedules.prefetch import LINE, epilogue_data
 from tensorkiln.codegen.schedules.products import Contraction
 from tensorkiln.codegen.schedules.register_tiles import RegisterTiles
 from tensorkiln.codegen.schedules.reuse import ask
@@ -38,7 +38,7 @@ from tensorkiln.codegen.schedules.tile_transforms import Places, transform_tile
 from tensorkiln.dtypes import FLOAT32, INT32, Array
 from tensorkiln.loops import Builder, steps, tiles
 from tensorkiln.loops.buffers import Scratch, Weights
-from tensorkiln.loops.statements import Exposure, Nest, Schedule
+from tensorkiln.loops.statements import Exposure, Nest, Prefetch, Schedule
 from tensorkiln.loops.vectorize import Span, horizontal, vectorize
 from tensorkiln.te import Axis, Dim, Expr, index
 from tensorkiln.te.expr import Load, Var
@@ -54,6 +54,8 @@ _TAPS_OF_A_PIECE = (3, 4)
 _CYCLES_PER_TRANSFORMED_VECTOR = {1: 2.5, 2: 4.0}
 # In a block. The second number is allowed even where that many leave the cache.
 _FEWEST_TILES, _AFFORDED_TILES, _MOST_TILES = 12, 30, 36
+# An image of so many times the second cache is worth prefetching.
+_FAR_IMAGE = 16
 # Each window must hold a pixel of at least this share of the tile's mean magnitude.
 _LEAST_SHARE = 1 / 16
 # Weights count as absent below this share of the largest.
@@ -270,7 +272,7 @@ class _Writer:
             first, panels = share_of(self.panels, share_number, slices)
             with code.over(Axis("panel", panels)) as number:
                 panel = code.let("panel", te.minimum(first + number, self.panels - 1))
-                self._multiply(panel, count)
+                self._multiply(panel, block, count)
                 with code.over(Axis("tile", count)) as tile:
                     corner = self._corner(block * plan.block + tile)
                     with code.if_(self.is_even[tile] > 0):
@@ -371,7 +373,7 @@ class _Writer:
         places = Places(product, product, result)
         transform_tile(self.code, sides, Transform.of_output, places, lane, self.machine)
 
-    def _multiply(self, panel: Expr, present: Expr) -> None:
+    def _multiply(self, panel: Expr, block: Expr, present: Expr) -> None:
         plan, width = self.plan, self.width
         point, row, lane = Axis("point", self.size), Axis("m", plan.block), Axis("lane", width)
         batch, c = plan.product.batch, Axis("c", self.depth)
@@ -386,12 +388,41 @@ class _Writer:
         spans = [Span(lane, start, lanes, lanes) for start in range(0, width, lanes)]
         passes = -(-plan.block // height)
         with self.code.over(point):
+            if target.core.prefetches:
+                self._prefetch(panel, block * plan.block + point)
             for start, count in tiles.balanced_strips(self.code, plan.block, height, "m"):
                 number = te.ceildiv(start, height)
                 hints = writer.prefetches(weight, spans[0], 1, self.depth * width, number, passes)
                 rows = [{row: start + n} for n in range(count)]
                 with self.code.if_(start < present):
                     writer.write(self.code, rows, spans, hints * target.core.prefetches)
+
+    def _prefetch(self, panel: Expr, tile: Expr) -> None:
+        """During the products, fetch where a tile will go, and the next block's pixels."""
+        code, plan, source = self.code, self.plan, self.product.broadcast
+        far = _FAR_IMAGE * self.machine.target.level2_bytes // FLOAT32.size
+        if self.epilogue.target.tensor.capacity > far:
+            where: dict[Axis, Dim] = dict(corner := self._corner(tile))
+            for slide, position in zip(plan.slides, self.position, strict=True):
+                reached = corner[slide.axis] + position * slide.dilation
+                where[slide.axis] = te.minimum(reached, slide.axis.extent - 1)
+            start = te.minimum(panel * self.width, max(points([self.column]) - self.width, 0))
+            spans = tiles.spans(
+                self.column, start, min(self.width, points([self.column])), self.machine.lanes
+            )
+            with code.nested(self.position):
+                code.add(*epilogue_data(self.epilogue, [where], spans, self.machine))
+        if (
+            isinstance(source, Load)
+            and source.tensor.capacity > far
+            and self.terms == [plan.channel]
+        ):
+            corner, lines = self._corner(tile + plan.block), -(-self.depth // LINE // self.panels)
+            fresh = [Axis("i", x.transform.outputs) for x in plan.slides]
+            offsets = [size - 1 - axis for size, axis in zip(plan.sizes, fresh, strict=True)]
+            pixel = substitute(self._pixel(corner, offsets), {plan.channel: 0})
+            with code.nested(fresh):
+                code.add(*(Prefetch(pixel, (panel * lines + n) * LINE) for n in range(lines)))
 
     def _finish(self, corner: dict[Axis, Expr], panel: Expr) -> None:
         """Apply the epilogue to the results of one tile that are inside the image."""

@@ -42,7 +42,7 @@ def _on_vectors(lanes: int, rows: Rows) -> Rows:
     return {f"{op}_f32x{lanes}": row for op, row in rows.items()}
 
 
-def _x86(macro: str, result: str = "", **calls: tuple[str, str]) -> Rows:
+def _x86(macro: str, result: str = "", /, **calls: tuple[str, str]) -> Rows:
     """A builtin, or else an intrinsic: its header takes longer to compile than a small model."""
     rows = {}
     for op, (builtin, intrinsic) in calls.items():

@@ -56,6 +56,8 @@ class Difference:
     cosine: float | None = None
     max_ulp: int | None = None
     worst_at: list[int] | None = None
+    # The root mean square of the errors, over that of the oracle's values.
+    rms_error: float | None = None
 
     @property
     def explanation(self) -> str:
@@ -191,7 +193,9 @@ def _compare_arrays(
     place = [int(x) for x in np.unravel_index(worst, want.shape)] if error or problem else None
     ulp = None if ulps is None else int(ulps.max())
     passed = error <= limit and not problem
-    return Difference(name, passed, rule, problem, error, limit, _cosine(a, b), ulp, place)
+    return Difference(
+        name, passed, rule, problem, error, limit, _cosine(a, b), ulp, place, _rms_error(a, b)
+    )
 
 
 def float_limits(want: Array, rule: str) -> Array:
@@ -239,6 +243,14 @@ def _ulp_distances(got: Array, want: Array) -> Array:
     opposite = (a & sign) != (b & sign)
     a, b = a & ~sign, b & ~sign
     return np.where(opposite, a + b, np.maximum(a, b) - np.minimum(a, b))
+
+
+def _rms_error(a: Array, b: Array) -> float | None:
+    if not (peak := np.abs(b).max()):
+        return None
+    with np.errstate(over="ignore"):
+        ratio = float(np.linalg.norm(a / peak - b / peak) / np.linalg.norm(b / peak))
+    return ratio if math.isfinite(ratio) else None
 
 
 def _cosine(a: Array, b: Array) -> float:
