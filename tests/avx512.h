@@ -22,3 +22,22 @@
 #define _mm512_cvtusepi32_epi8(x) \
     (__m128i) CONVERTED(_mm512_min_epu32(x, _mm512_set1_epi32(255)), uint32_t, uint8_t)
 #endif
+#ifndef _mm512_cvtph_ps
+#define _mm512_cvtph_ps(x) \
+    (__m512) __builtin_shufflevector(_mm256_cvtph_ps(_mm256_extracti128_si256(x, 0)), \
+                                     _mm256_cvtph_ps(_mm256_extracti128_si256(x, 1)), \
+                                     0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)
+#endif
+#ifndef _mm512_cvtps_ph
+#define HALF(x, n) __builtin_shufflevector(x, x, n, n + 1, n + 2, n + 3, n + 4, n + 5, n + 6, n + 7)
+#define _mm512_cvtps_ph(x, mode) \
+    _mm256_set_m128i(_mm256_cvtps_ph(HALF(x, 8), mode), _mm256_cvtps_ph(HALF(x, 0), mode))
+#endif
+#ifndef _mm512_maskz_loadu_ps
+static inline __m512 load_first_lanes(unsigned mask, const float *p)
+{
+    __m512 x = {0};
+    return __builtin_memcpy(&x, p, __builtin_popcount(mask) * sizeof *p), x;
+}
+#define _mm512_maskz_loadu_ps load_first_lanes
+#endif

@@ -104,7 +104,7 @@ def test_a_strided_convolution_of_varying_size(tmp_path):
         inputs = {"x": floats(1, 64, *size)}
         got = compiled.run(inputs)
         assert error(got["y"], onnx_runtime(model, inputs)["y"]) < 3e-4
-    run_testbench(compiled, inputs, got, tmp_path, {"y": (1e-3, 0)})
+    run_testbench(compiled, inputs, got, tmp_path, {"y": 1e-3})
 
 
 def test_products_of_one_input_convert_it_once():
@@ -134,7 +134,7 @@ def test_attention(keys, tmp_path):
     assert [kernel.schedule for kernel in compiled.manifest.kernels] == ["attention half"]
     got = compiled.run(inputs)
     assert error(got["y"], onnx_runtime(model, inputs)["y"]) < 4e-4
-    run_testbench(compiled, inputs, got, tmp_path, {"y": (1e-3, 0)})
+    run_testbench(compiled, inputs, got, tmp_path, {"y": 1e-3})
 
 
 def test_threads_give_the_same_bits():

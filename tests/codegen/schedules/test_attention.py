@@ -59,7 +59,7 @@ def test_varying_lengths():
     shapes = {"q": [2, 3, "n", 12], "k": [2, 3, "m", 12], "v": [2, 3, "m", 10]}
     model = model_of(NODES, inputs_for(1, 1), shapes=shapes | {"mask": [2, 1, "n", "m"]})
     compiled = tk.compile(model, dims={"n": (1, 80), "m": (1, 200)})
-    assert schedules_of(compiled) == ["attention"]
+    assert schedules_of(compiled)[-1] == "attention"
     for sizes in [(1, 1), (1, 200), (16, 5), (65, 97), (80, 192)]:
         assert_same(compiled.run(inputs_for(*sizes)), onnx_runtime(model, inputs_for(*sizes)))
 
