@@ -44,7 +44,7 @@ _BITWISE = {"and", "or", "xor", "not"}
 _FLOAT = {"div", "rem", "neg", "abs", "smaller", "larger", "multiply_add", "encode"}
 _FLOAT |= {"exp_of_nonpositive"}
 _VECTOR_OPERATIONS: dict[DType, set[str]] = {
-    FLOAT32: _COMMON | _FLOAT | set(semantics.LIBRARY) - {"pow"},
+    FLOAT32: _COMMON | _FLOAT | set(semantics.LIBRARY),
     INT32: _COMMON | _BITWISE | {"decode", "rescale", "saturate", "pairs"},
     UINT32: _COMMON | _BITWISE,
     BOOL: _BITWISE,

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 from tensorkiln.errors import ModelError
 from tensorkiln.te.expr import Const, Expr, Operand
-from tensorkiln.te.scalar import apply, as_expr, binary, unary, unify
+from tensorkiln.te.scalar import apply, as_expr, binary, equal, unary, unify, where
 
 _LARGEST_MULTIPLIED_POWER = 4
 
@@ -64,4 +65,7 @@ def power(base: Operand, exponent: Operand) -> Expr:
     x, y = unify(base, exponent)
     if isinstance(y, Const) and y.value in range(1, _LARGEST_MULTIPLIED_POWER + 1):
         return x if y.value == 1 else x * power(x, y.value - 1)
+    if y is Const(0.5, x.dtype):
+        # Left to itself, gcc vectorizes this as a bare square root.
+        return where(equal(x, -math.inf), math.inf, abs(sqrt(x)))
     return binary("pow", x, y)

@@ -128,3 +128,14 @@ def test_a_large_index_formula_is_not_copied_into_every_lane():
     far = np.clip((np.log(distance / 8) / 2.77 * 8 + 8).astype(int), 0, 15)
     bucket = np.where(distance < 8, distance.astype(int), far) + 16 * (i > i[:, None])
     assert_same({"y": compiled(data)}, {"y": data @ data.T + floats(32)[bucket]})
+
+
+def test_two_maxima_between_the_products():
+    nodes = [
+        *NODES[:3],
+        node("ReduceMax", "m last", "top"),
+        node("Sub", "m top", "lowered"),
+        node("Softmax", "lowered", "p"),
+        NODES[-1],
+    ]
+    check(nodes, inputs_for(20, 30), {"last": np.array([-1])})

@@ -9,6 +9,8 @@ from tensorkiln.codegen.schedules import Machine, vectors
 from tensorkiln.codegen.schedules.instructions import is_packed_ahead, stored
 from tensorkiln.codegen.schedules.operands import packed_element
 from tensorkiln.codegen.schedules.products import Contraction, best_contraction
+from tensorkiln.codegen.schedules.single import choose
+from tensorkiln.codegen.schedules.tiling import Tile
 from tensorkiln.dtypes import Array
 from tensorkiln.loops.program import Program
 from tensorkiln.loops.statements import Nest, expressions, map_expressions, statements
@@ -71,7 +73,9 @@ def _reader(table: Tensor, product: Contraction, machine: Machine) -> Reader | N
     # Values are compared, since an exporter may store the transposed matrix apart.
     alike = (x for x in (axes, axes[::-1]) if table.shape == tuple(axis.extent for axis in x))
     order = next((x for x in alike if _are_equal(table.array, tabulate(weight, x))), None)
-    if order is None or not isinstance(element := packed_element(product, machine), Load):
+    if order is None or not isinstance(tile := choose(product, machine), Tile):
+        return None
+    if not isinstance(element := packed_element(product, tile, machine), Load):
         return None
     return lambda position: substitute(element, dict(zip(order, position, strict=True)))
 

@@ -101,7 +101,8 @@ class _DataFlow:
             return False
         if reduction.op in ("max", "larger") and isinstance(reduction.initial, Const):
             largest = Reduce("larger", term, reduction.initial, [self.key])
-            self.largest, self.known[reduction] = self.largest or largest, PEAK
+            self.largest = largest if self.largest is None else self.largest
+            self.known[reduction] = PEAK
             return self.largest is largest
         self.known[reduction] = TOTAL + replace(reduction.initial, self.known)
         return reduction.op == "add" and term is self._power

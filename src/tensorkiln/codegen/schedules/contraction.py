@@ -113,7 +113,7 @@ def _write_in_parts(code: Builder, given: Contraction, tile: Tile, machine: Mach
     nest, column = steps.fuse(given.nest, given.columns, "n")
     product, keep = Contraction(nest), [*given.batch, column]
     if product.has_constant_panel:
-        product = product.with_factors(product.broadcast, packed_panel(product, machine))
+        product = product.with_factors(product.broadcast, packed_panel(product, tile, machine))
     nest = merged_rows(product.nest, keep, column)
     nest, row = steps.fuse(nest, [axis for axis in nest.axes if axis not in keep], "m")
     axes = nest.reductions[0].axes
@@ -147,7 +147,7 @@ def _block_sizes(
     height = -(-rows // down)
     along = -(-columns * height // (2 * cache))
     along *= threads // math.gcd(down * along, threads)
-    whole = math.lcm(tile.vectors * machine.lanes, machine.target.strip)
+    whole = math.lcm(tile.vectors * machine.lanes, machine.target.strip or 1)
     return height, -(-columns // (along * whole)) * whole
 
 
@@ -275,7 +275,8 @@ class _Loops:
             return []
         if weight is None:
             return self._source_prefetches(first, number)
-        strip = strip_for(weight, points([self._column]), self._operands.instruction, target)
+        columns, instruction = points([self._column]), self._operands.instruction
+        strip = strip_for(weight, columns, self._tile, instruction, target)
         starts = [substitute(weight.args[0], {self._column: n}) for n in (0, strip)]
         strips = -(-self._operands.width // strip)
         return self._tiles.prefetches(weight, first, strips, starts[1] - starts[0], number, passes)

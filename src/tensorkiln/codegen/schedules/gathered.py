@@ -73,7 +73,7 @@ def _accumulate(
         members, count = _listed(code, packed(present), row)
         with code.nested(batch):
             if product.has_constant_panel:
-                strip = strip_for(product.panel, columns, instruction, target)
+                strip = strip_for(product.panel, columns, tile, instruction, target)
                 weight: Expr = panels.tables(strip, lanes)
             else:
                 weight = place = panels.in_scratch(tile.vectors * lanes, are_all=True)

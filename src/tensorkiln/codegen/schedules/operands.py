@@ -28,20 +28,22 @@ _MOST_ROWS_DECODING, _MOST_ROWS_WIDENING = 4, 64
 _FEWEST_PANELS_GATHERING = 4
 
 
-def packed_panel(product: Contraction, machine: Machine, stepped: Steps | None = None) -> Expr:
+def packed_panel(
+    product: Contraction, tile: Tile, machine: Machine, stepped: Steps | None = None
+) -> Expr:
     """The stored form of a constant panel, for a product with one column axis."""
     instruction, panels = instructions.select(product, machine.target), _panels(product, stepped)
-    strip = strip_for(panels.element, points(product.columns), instruction, machine.target)
+    strip = strip_for(panels.element, points(product.columns), tile, instruction, machine.target)
     if product.is_integer:
         return panels.table(panels.element, strip)
     return panels.tables(strip, instruction.lanes)
 
 
-def packed_element(product: Contraction, machine: Machine) -> Expr | None:
+def packed_element(product: Contraction, tile: Tile, machine: Machine) -> Expr | None:
     """Where a product of two matrices keeps each weight, unless two of them share a byte."""
     instruction = instructions.select(product, machine.target)
     stepped = Steps.of(product, instruction)
-    first = packed_panel(product, machine, stepped)
+    first = packed_panel(product, tile, machine, stepped)
     if stepped is None or stepped.half.extent != 1:
         return None if stepped else first
     assert isinstance(first, Load)
@@ -107,7 +109,7 @@ class Operands:
     def _weight(self, product: Contraction) -> Expr:
         panels = _panels(product, self.stepped)
         if is_packed_ahead(product):
-            weight = packed_panel(product, self._machine, self.stepped)
+            weight = packed_panel(product, self._tile, self._machine, self.stepped)
             panels = dataclasses.replace(panels, element=weight)
             if code_bits(weight) is None or self._decodes_in_tiles(product):
                 return weight

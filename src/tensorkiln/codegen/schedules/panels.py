@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from tensorkiln import te
 from tensorkiln.codegen.schedules.constants import code_bits, packed, table
+from tensorkiln.codegen.schedules.tiling import Tile
 from tensorkiln.codegen.targets import MultiplyAdd, Target
 from tensorkiln.loops import Builder, tiles
 from tensorkiln.loops.buffers import Scratch
@@ -29,9 +30,13 @@ def codes_in_a_byte(element: Expr) -> int:
     return max(8 // (code_bits(element) or 8), 1) if element.dtype.is_float else 1
 
 
-def strip_for(element: Expr, columns: int, instruction: MultiplyAdd, target: Target) -> int:
+def strip_for(
+    element: Expr, columns: int, tile: Tile, instruction: MultiplyAdd, target: Target
+) -> int:
     group = instruction.lanes * codes_in_a_byte(element)
-    return min(max(target.strip, group), -(-columns // group) * group)
+    return min(
+        max(target.strip or tile.vectors * instruction.lanes, group), -(-columns // group) * group
+    )
 
 
 @dataclass(frozen=True)

@@ -77,8 +77,11 @@ def _cycles(tile: Tile, problem: Problem) -> float:
     whole, left = divmod(problem.vectors, tile.vectors)
     total = 0.0
     for count, height in even_strips(run, tile.rows):
-        divisions = tile.crosses_lines * height * (len(lines) - 1)
-        setup = _TILE_SETUP + divisions * _CYCLES_PER_DIVISION
+        dividing = tile.crosses_lines * height * (len(lines) - 1) * _CYCLES_PER_DIVISION
+        # Where all memory is near, each tile of rows meets all the panels, and divides only once.
+        once = problem.target.is_microcontroller
+        total += count * dividing * once
+        setup = _TILE_SETUP + dividing * (not once)
         for panels, vectors in ((whole, tile.vectors), (bool(left), left)):
             total += count * panels * (setup + steps * _step_cycles(height, vectors, problem))
     return total * rows / run

@@ -332,7 +332,7 @@ class _Writer:
     def _compute_directly(self, corner: dict[Axis, Expr], panel: Expr) -> None:
         plan, product, lane = self.plan, self.product, Axis("lane", self.width)
         panels = Panels(product.panel, plan.product.batch, self.column, product.terms)
-        weight = panels.tables(self.machine.target.strip, self.machine.lanes)
+        weight = panels.tables(self.machine.target.strip or self.width, self.machine.lanes)
         where: dict[Axis, Dim] = {**corner, self.column: panel * self.width + lane}
         for slide, position in zip(plan.slides, self.position, strict=True):
             reached = corner[slide.axis] + position * slide.dilation

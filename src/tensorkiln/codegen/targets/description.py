@@ -96,7 +96,8 @@ class Target:
     level1_bytes: int = 32 * KIB
     level2_bytes: int = 512 * KIB
     # The columns that lie side by side in packed weights. Targets that agree can share weights.
-    strip: int = 16
+    # With None they are those of the tile, which saves a core with few registers its pointers.
+    strip: int | None = 16
     # The best come first.
     multiply_adds: tuple[MultiplyAdd, ...] = ()
     # Whether it has 32-bit addresses, and no operating system to give it threads.

@@ -28,7 +28,7 @@ def _cortex_m(name: str, summary: str, *flags: str, lanes: int = 1, registers: i
         registers=registers,
         # All memory is equally near, so nothing is gained by blocking or prefetching.
         level2_bytes=1 << 30,
-        strip=4,
+        strip=None,
         plain_sums=4,
         core=_IN_ORDER,
         is_bare=True,
