@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from tensorkiln import te
@@ -201,7 +202,9 @@ def _accumulate(
 
     def updates(terms: Sequence[Expr]) -> list[Statement]:
         cells = zip(group, totals, terms, strict=True)
-        return [Assign(total, _step(each.op, term, total)) for each, total, term in cells]
+        factors = Counter(x for term in terms for x in term.args if x.lanes < term.lanes)
+        is_wide = max(factors.values(), default=0) > 1
+        return [Assign(total, _step(each.op, term, total, is_wide)) for each, total, term in cells]
 
     bodies = [reduction.body for reduction in group]
     if find(Reduce, *bodies):
@@ -238,9 +241,15 @@ def _run_length(reduction: Reduce) -> int | None:
     return run if te.upper(reduction.count) > longest else None
 
 
-def _step(op: str, term: Expr, total: Expr) -> Expr:
+def _step(op: str, term: Expr, total: Expr, is_wide: bool) -> Expr:
+    """`is_wide` is for a tile of several vectors to a row, which has no registers to spare."""
     if op == "add" and is_op(term, "mul") and term.dtype.is_float:
-        return Apply("accumulate", (*term.args, total), total.dtype, total.lanes)
+        return Apply(
+            "accumulate" if is_wide else "multiply_add",
+            (*term.args, total),
+            total.dtype,
+            total.lanes,
+        )
     if op == "add" and is_op(term, "pairs"):
         return Apply("accumulate_pairs", (*term.args, total), total.dtype, total.lanes)
     return binary(op, term, total)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 from collections.abc import Mapping, Sequence
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +50,7 @@ class Model:
         self._memory = Memory(manifest)
         self._is_random = "seed" in manifest.context
         self._has_memory = self._is_random or bool(manifest.states)
-        # By the shapes of the inputs: the sizes as C takes them, and the outputs.
+        # By the shapes and types of the inputs: the sizes as C takes them, and the outputs.
         self._earlier_calls: dict[tuple[object, ...], tuple[bytes, list[Layout]]] = {}
         self._idle: list[Workspace | Guest] = []
         self._code: Library | Image | None = None
@@ -147,12 +148,12 @@ class Model:
 
     def _invoke(self, values: Sequence[Any]) -> list[Array]:
         """Checking a call takes longer than a small model does, so one like an earlier is quick."""
-        shapes = []
-        for value, (dtype, _) in zip(values, self._input_types):  # noqa: B905
-            if type(value) is not np.ndarray or value.dtype is not dtype or not value.flags.carray:
+        key: tuple[object, ...] = ()
+        for value in values:
+            if type(value) is not np.ndarray or not value.flags.carray:
                 return self._invoke_checked(values)
-            shapes.append(value.shape)
-        if (earlier := self._earlier_calls.get(tuple(shapes))) is None:
+            key += value.shape, value.dtype
+        if (earlier := self._earlier_calls.get(key)) is None:
             return self._invoke_checked(values)
         try:
             workspace = self._idle.pop()
@@ -160,7 +161,7 @@ class Model:
             workspace = self.code.workspace()
         try:
             sizes, layouts = earlier
-            outputs = [np.empty(shape, dtype) for shape, dtype in layouts]
+            outputs = [*starmap(np.empty, layouts)]
             dims = self._dims_type.from_buffer_copy(sizes) if sizes else None
             if status := workspace.run(dims, [*values, *outputs]):
                 raise self._failure(status)
@@ -201,7 +202,8 @@ class Model:
         ):
             dims = self._dims_type(*[sizes[name] for name in self._dims])
             layouts: list[Layout] = [(x.shape, x.dtype) for x in outputs]
-            self._earlier_calls[tuple(x.shape for x in arrays)] = bytes(dims), layouts
+            key = tuple(part for x in arrays for part in (x.shape, x.dtype))
+            self._earlier_calls[key] = bytes(dims), layouts
         return outputs
 
     def _call(

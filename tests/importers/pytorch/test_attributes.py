@@ -167,3 +167,15 @@ def test_a_module_s_own_way_into_eval_mode_is_taken_on_a_copy():
 @pytest.mark.parametrize("norm", [nn.utils.weight_norm, nn.utils.spectral_norm])
 def test_a_weight_that_a_hook_computes_is_no_state(norm):
     assert len(check(norm(nn.Linear(3, 3)), torch.randn(2, 3)).graph.input) == 1
+
+
+def test_a_closure_over_a_module_in_training_mode_drops_nothing():
+    class Own(torch.nn.Dropout):
+        def train(self, mode=True):
+            return super().train(mode)
+
+    dropout = Own(0.5)
+    module = type("Net", (torch.nn.Module,), {"forward": lambda self, x: dropout(x) + 1})()
+    module.dropout, x = dropout, torch.ones(64)
+    assert (tk.compile(module, args=(x,))(x.numpy()) == 2).all()
+    assert tk.verify(module, args=(x,)) and dropout.training

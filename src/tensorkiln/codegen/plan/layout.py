@@ -33,7 +33,7 @@ from tensorkiln.te.expr import Load, Size
 from tensorkiln.te.tensor import Assembly, Compute, Constant, Mutable, points
 from tensorkiln.te.traverse import loads, replace_loads
 
-_FEWEST_CHANNELS_LAST, _MANY_CHANNELS = 4, 16
+_FEWEST_CHANNELS_LAST, _FEWEST_SAMPLED, _MANY_CHANNELS = 4, 8, 16
 
 
 def lay_out(program: Program, machine: Machine) -> Program:
@@ -68,6 +68,20 @@ def _channels_read_by(nest: Nest, many: int) -> tuple[Tensor, int] | None:
     return None
 
 
+def _channels_sampled_by(nest: Nest) -> tuple[Tensor, int] | None:
+    """If it interpolates an image at places that the data decides: the same of that image.
+
+    All the channels of a place share its index, so they are best read as vectors.
+    """
+    sampled = [x for x in activations(nest.value) if sum(i.reads_memory for i in x.args) > 1]
+    if len(sampled) < 2 or len({load.tensor for load in sampled}) > 1:
+        return None
+    plain = [
+        n for n, i in enumerate(sampled[0].args) if i in nest.axes and i.hi >= _FEWEST_SAMPLED - 1
+    ]
+    return (sampled[0].tensor, plain[-1]) if plain else None
+
+
 def _without_idle_stores(block: Block) -> Block:
     """Drop the copies of what is already in its place, and their loops."""
     pruned = (statement.with_blocks(_without_idle_stores) for statement in block)
@@ -89,7 +103,8 @@ class _Layout:
         self._filled = {tensor for tensor in writes if isinstance(tensor, Result)}
         # Only an image whose channels are last can be made a few rows at a time.
         many = 2 if machine.frugal else _MANY_CHANNELS
-        self._channels = dict(filter(None, (_channels_read_by(nest, many) for nest in nests)))
+        found = (_channels_read_by(nest, many) or _channels_sampled_by(nest) for nest in nests)
+        self._channels = dict(filter(None, found))
         self._final = {port.tensor for port in program.outputs if writes[port.tensor] == 1}
 
     def bind(self, ports: Sequence[Port]) -> tuple[Port, ...]:

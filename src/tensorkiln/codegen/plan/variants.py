@@ -41,7 +41,10 @@ def add_variants(program: Program, machine: Machine) -> Program:
         is_enclosed = all(type(x) is Buffer and own[x] == uses[x] for x in inner)
         found = attention.recognize(run, machine) if run and is_enclosed else None
         limits = [1, machine.lanes // 2 - 1]
-        return _choice(run, found.query.extent, limits, inner) if found else None
+        # With as few keys as queries, there is hardly any work to save.
+        if found is None or found.key.extent == found.query.extent:
+            return None
+        return _choice(run, found.query.extent, limits, inner)
 
     def of_products(nests: list[Nest]) -> Choice | None:
         size = _rows_of(nests[0], machine)

@@ -16,6 +16,7 @@ from tensorkiln.te import Axis, index
 from tensorkiln.te.expr import Load, is_op
 from tensorkiln.te.traverse import substitute
 
+_STEPS = ("multiply_add", "accumulate", "accumulate_pairs")
 _FEWEST_STEPS, _FEWEST_SUMS, _MOST_STEPS = 16, 6, 4
 # Unrolling the tile of a tail would only lengthen the build.
 _LEAST_SHARE = 0.1
@@ -76,7 +77,7 @@ def _tile_work(block: Block, times: int) -> Iterator[tuple[Statement, int]]:
 
 def _sums(loop: For) -> int:
     values = (each.value for each in loop.body if isinstance(each, Assign))
-    return sum(each.lanes > 1 and is_op(each, "accumulate", "accumulate_pairs") for each in values)
+    return sum(each.lanes > 1 and is_op(each, *_STEPS) for each in values)
 
 
 def _is_tile(loop: For) -> bool:

@@ -62,7 +62,9 @@ def cases_of(
             raise ModelError("a PyTorch module needs example inputs", "Give args=(x, ...).")
         positional = () if args is None else args if isinstance(args, tuple | list) else (args,)
         examples = tuple(positional), dict(kwargs or {})
-        with _in_eval_mode(after_own_eval(source)) as module:
+        module = after_own_eval(source)
+        # A closure in a copy still reaches the original.
+        with in_eval_mode(source), in_eval_mode(module):
             yield _Tracer(module, examples, dynamic_shapes, asked).cases()
         return
     program = program_of(source)
@@ -180,12 +182,12 @@ def after_own_eval(module: torch.nn.Module) -> torch.nn.Module:
 
 
 @contextlib.contextmanager
-def _in_eval_mode(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
+def in_eval_mode(module: torch.nn.Module) -> Iterator[None]:
     training = [each for each in module.modules() if each.training]
     for each in training:
         each.training = False
     try:
-        yield module
+        yield
     finally:
         for each in training:
             each.training = True

@@ -35,12 +35,12 @@ class Eager:
         sources = {state.source for state in states.values()}
         self._outputs = [x.name or "" for x in graph.outputs if x.name not in sources]
         if isinstance(source, torch.nn.Module):
-            self._module = capture.after_own_eval(source)
+            self._original, self._module = source, capture.after_own_eval(source)
             positional = () if args is None else args if isinstance(args, tuple | list) else (args,)
             self._leaves, self._tree = pytree.tree_flatten((tuple(positional), dict(kwargs or {})))
         else:
             program = capture.program_of(source)
-            self._module = program.module()
+            self._original = self._module = program.module()
             self._leaves, self._tree = _examples(program), program.call_spec.in_spec
         inputs = [value for value in graph.inputs if value.name not in states]
         self._places = dict(_places(inputs, self._leaves))
@@ -73,7 +73,7 @@ class Eager:
             leaves[place] = tensors.from_array(array) if _is_tensor(leaves[place]) else array.item()
         given = [(x, x._version) for x in leaves if isinstance(x, torch.Tensor)]
         args, kwargs = pytree.tree_unflatten(leaves, self._tree)
-        with torch.no_grad():
+        with torch.no_grad(), capture.in_eval_mode(self._original):
             returned = pytree.tree_leaves(module(*args, **kwargs))
         results = [x for x in returned if isinstance(x, torch.Tensor | int | float)]
         # An input that the call changes in place is an output too.
