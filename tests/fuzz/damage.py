@@ -9,7 +9,6 @@ import collections
 import contextlib
 import gc
 import io
-import json
 import multiprocessing
 import os
 import resource
@@ -31,6 +30,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from fuzz import specimens
 from tensorkiln import cli
 from tensorkiln.cli import application
+from tensorkiln.codegen.emit import Manifest
 
 SECONDS_OF_CPU = 20
 BYTES_OF_MEMORY = 2 << 30
@@ -127,11 +127,10 @@ def _run(trial):
 
 def _complaints_about_the_c():
     sources = [path.name for path in Path("out").glob("*.c")]
-    manifest = json.loads(next(Path("out").glob("*.json")).read_bytes()) if sources else None
-    if manifest is None or manifest["target"].startswith("cortex"):
+    if not sources or (manifest := Manifest.find(Path("out"))).target.startswith("cortex"):
         return ""
     command = ["cc", "-Wall", "-Wextra", "-Werror", "-Wno-psabi", "-fsyntax-only", *sources]
-    command.append(f"-D{manifest['name'].upper()}_EMULATE_TARGET")
+    command.append(f"-D{manifest.name.upper()}_EMULATE_TARGET")
     return subprocess.run(command, cwd="out", capture_output=True, text=True).stderr[:1500]
 
 

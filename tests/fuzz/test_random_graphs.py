@@ -35,8 +35,8 @@ def test_a_mismatch_is_noticed_and_shrunk(sanitize):
     assert [node.op_type for node in verdict.graph.nodes] == ["Relu"]
 
 
-@pytest.mark.parametrize("seed", [653, 3013, 3073, 3643, 4189])
+@pytest.mark.parametrize("seed", [653, 3013, 3073, 3172, 3643, 4189])
 def test_graphs_that_once_failed(seed):
-    """A sliding window of bools, the root of -inf, empty images, and x - x in a partial vector."""
+    """A window of bools, the root of -inf, empty images, -0.0, and x - x in a partial vector."""
     (verdict,) = judge([generate(seed)])
     assert verdict.kind == "passed"

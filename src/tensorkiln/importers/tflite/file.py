@@ -89,6 +89,11 @@ class Tensor:
             raise UnsupportedError(f"{self.name!r} has the element type {self.kind}")
         return _NUMPY_TYPES[self.kind]
 
+    def code(self, zero_point: int) -> Array:
+        if (stored := np.array(zero_point).astype(self.dtype)).item() != zero_point:
+            raise ModelError(f"the zero point of {self.name!r} does not fit {self.kind}")
+        return stored
+
 
 @dataclass(frozen=True)
 class Operator:

@@ -222,7 +222,7 @@ class Graph:
         if (quantization := tensor.quantization) is None or len(quantization.scale) > 1:
             return
         scale = np.array(quantization.scale[0], np.float32)
-        zero_point = np.array(quantization.zero_point[0], tensor.dtype)
+        zero_point = tensor.code(quantization.zero_point[0])
         port.meta[ANNOTATION] = {
             "SCALE_TENSOR": self._constant(scale, f"{port.name}/scale").name,
             "ZERO_POINT_TENSOR": self._constant(zero_point, f"{port.name}/zero_point").name,

@@ -6,7 +6,6 @@ import dataclasses
 import inspect
 from typing import Any, NamedTuple
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -113,7 +112,7 @@ def _first_value(shared: Shared, state: Tensor) -> Array:
         return shared.initial[state.name]
     # LiteRT fills an int8 state with its zero point, and a state of any other type with zeros.
     shifted = state.quantization if state.kind == "INT8" else None
-    return np.array(shifted.zero_point[0] if shifted else 0, state.dtype)
+    return state.code(shifted.zero_point[0] if shifted else 0)
 
 
 def _declared(graph: Graph, port: ir.Value, tensor: Tensor, is_input: bool) -> ir.Value:

@@ -93,13 +93,21 @@ def mean(*terms: Array) -> Any:
 
 @operator("Clip", since=6)
 def clip_by_attributes(x: Array, *, min: float = -3.4028235e38, max: float = 3.4028235e38) -> Any:
-    return np.minimum(np.maximum(x, min), max)
+    return clip(x, np.asarray(min, x.dtype), np.asarray(max, x.dtype))
 
 
 @operator("Clip", since=11)
 def clip(x: Array, low: Array | None = None, high: Array | None = None) -> Any:
-    x = x if low is None else np.maximum(x, low.reshape(()))
-    return x if high is None else np.minimum(x, high.reshape(()))
+    """A zero that meets a limit of zero keeps its sign, as in ONNX Runtime and PyTorch."""
+    for limit, bound in ((low, np.maximum), (high, np.minimum)):
+        if limit is not None:
+            x = np.where(x == limit.reshape(()), x, bound(x, limit.reshape(())))
+    return x
+
+
+@operator("Relu")
+def relu(x: Array) -> Any:
+    return clip(x, np.zeros((), x.dtype))
 
 
 @operator("Erf")
