@@ -25,6 +25,8 @@ class Preamble:
     def __init__(self, target: Target) -> None:
         self.target = target
         self._includes: set[str] = set()
+        # Whether gcc has to read a header of intrinsics.
+        self.reads_headers = False
         self._types: dict[str, str] = {}
         self._functions: dict[str, str] = {}
 
@@ -124,6 +126,7 @@ class Preamble:
         """The target's instruction, if it has one, and the plain lines for other compilers."""
         lines: list[str] = []
         names, instruction = list(operands), self.target.instructions.get(row)
+        self.reads_headers |= bool(instruction and instruction.header)
         while instruction is not None:
             self.include(instruction)
             lines.append(f"#{'elif' if lines else 'if'} {instruction.condition}")
