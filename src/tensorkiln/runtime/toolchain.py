@@ -68,8 +68,12 @@ class Toolchain:
         def compile_one(source: str, result: str) -> None:
             self.run([*options, "-c", f"./{source}", "-o", result], folder)
 
+        # The largest go first, so that no core is left waiting for one at the end.
+        jobs = sorted(
+            zip(sources, objects, strict=True), key=lambda x: -(folder / x[0]).stat().st_size
+        )
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            list(pool.map(compile_one, sources, objects))
+            list(pool.map(lambda job: compile_one(*job), jobs))
         return objects
 
     def disassemble(self, program: Path) -> str:
