@@ -10,12 +10,13 @@ from tensorkiln.loops import tiles
 from tensorkiln.loops.builder import Builder
 from tensorkiln.loops.statements import If
 from tensorkiln.loops.vectorize import VECTOR_TYPES, is_converted, lane, pack, vector_at
-from tensorkiln.te import Axis, Expr
+from tensorkiln.te import Axis, Expr, index
 from tensorkiln.te.expr import Const
 from tensorkiln.te.traverse import substitute
 
 # Most shuffles work within groups of so many bytes.
 _GROUP_BYTES = 16
+_PAGE_BYTES = 4096
 
 
 def side_of(dtype: DType, lanes: int) -> int:
@@ -31,10 +32,11 @@ def copy_transposed(
     """Copy at every point of two axes. The source runs along `y`, and the target along `x`."""
     side = side_of(source.dtype, lanes)
     is_large = (te.as_index(y.extent) >= side) & (te.as_index(x.extent) >= side)
-    with (
-        code.collecting() as squares,
-        code.grid(te.ceildiv(each.extent, side) for each in (y, x)) as (n, m),
-    ):
+    m, n = (Axis("square", te.ceildiv(axis.extent, side)) for axis in (x, y))
+    # Rows that lie a multiple of a page apart share cache sets, so few can be read at a time.
+    pitch = index.stride(source.args[0], x)
+    rows_collide = isinstance(pitch, int) and pitch * source.dtype.size % _PAGE_BYTES == 0
+    with code.collecting() as squares, code.nested([m, n] if rows_collide else [n, m]):
         # The last square along each axis overlaps the one before it.
         left, top = (
             code.let("corner", te.maximum(te.minimum(number * side, axis.extent - side), 0))

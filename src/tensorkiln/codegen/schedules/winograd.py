@@ -50,6 +50,8 @@ from tensorkiln.te.traverse import replace, substitute
 
 # Rounding errors multiply across dimensions, so two of them get smaller tiles than one.
 _LARGEST_TILE = {1: 8, 2: 6}
+# Eight points double the error of six, and a later step or pole may magnify that.
+_LARGEST_EXPOSED_TILE = 6
 _TAPS_OF_A_PIECE = (3, 4)
 _CYCLES_PER_TRANSFORMED_VECTOR = {1: 2.5, 2: 4.0}
 # In a block. The second number is allowed even where that many leave the cache.
@@ -170,7 +172,8 @@ def candidates(product: Contraction, machine: Machine) -> Iterator[Plan]:
         if not whole:
             return
         axis = min(whole, key=whole.__getitem__)
-        transforms = _transforms(points([tap]), _LARGEST_TILE[len(taps)])
+        largest = _LARGEST_EXPOSED_TILE if product.nest.exposure else _LARGEST_TILE[len(taps)]
+        transforms = _transforms(points([tap]), largest)
         choices.append([Slide(axis, tap, whole[axis], transform) for transform in transforms])
     if not ask(functools.partial(_is_dense, product), product.panel):
         return
