@@ -157,7 +157,7 @@ class Matcher:
         elif call.family and self._regroups(call, value):
             for chain in call.chains:
                 if self._observer:
-                    # A wrong number is best reported once all else has been seen to fit.
+                    # Check numbers last, so that a near miss is reported by its wrong number.
                     chain = sorted(chain, key=lambda link: isinstance(link[0], Literal))
                 for factors, nodes in self._opened(value, 1, call.family, len(chain)):
                     if len(factors) == len(chain):
@@ -281,7 +281,7 @@ class Matcher:
             return [(inputs[0], -1)] if exponent == -1 and sign > 0 else []
         if node.op_type == "Div" and uniform(self._facts[inputs[0]].tensor) != 1:
             return [(inputs[0], sign), (inputs[1], -sign)]
-        # Only one reciprocal is seen through, as a run of them has no other bound.
+        # Look through one reciprocal only, since a chain of them could be any length.
         return [(inputs[-1], -1)] if sign > 0 else []
 
     def _assign(

@@ -140,7 +140,7 @@ def size(value: Dim, bound: int | None = None, name: str = "size") -> Dim:
         return index.as_dim(index.maximum(count, 0))
 
     trace = _trace("a size is in range")
-    # What a size was taken from is no larger than that size.
+    # The value that a size was defined from is bounded by that size.
     facts = {
         argument: (-math.inf, each.hi)
         for key, each in defined.items()

@@ -81,8 +81,11 @@ def test_sums_stay_in_registers(target):
 def test_avx512_compiles_to_its_own_instructions(tmp_path):
     require("x86-64")
     model = tk.compile(NETWORK, target="x86-64-v4", name="net")
-    command = ["cc", "-O2", "-Wall", "-Werror", *model.manifest.cflags, "-S", "-o-", "net.c"]
-    listing = subprocess.check_output(command, cwd=model.folder, text=True)
+    command = ["cc", "-O2", "-Wall", "-Werror", *model.manifest.cflags, "-S", "-o-"]
+    sources = (file for file in model.manifest.sources if "weights" not in file)
+    listing = "".join(
+        subprocess.check_output([*command, x], cwd=model.folder, text=True) for x in sources
+    )
     assert re.search(r"vfmadd\w+ps.*%zmm2\d", listing) and re.search(r"vmaxps.*%zmm", listing)
 
 

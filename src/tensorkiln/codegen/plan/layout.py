@@ -207,7 +207,7 @@ class _Layout:
 
     def _axis_order(self, nest: Nest) -> list[Axis]:
         if product := best_contraction(nest, self._machine):
-            # Later layers inherit the order, and lose more to planes than to half-empty vectors.
+            # Prefer channels-last: later layers inherit the order, and channels-first slows them.
             enough = max(_FEWEST_CHANNELS_LAST, self._machine.lanes // 2)
             other = product.swapped
             if other.has_constant_panel and points(other.columns) >= enough:

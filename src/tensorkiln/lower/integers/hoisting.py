@@ -70,7 +70,7 @@ def _is_rising(body: Expr, argument: Expr) -> bool:
 
 
 def _choice(body: Expr, change: Callable[[Expr], Expr]) -> Expr | None:
-    """If the body only chooses among elements and constants: the same choice, of changed ones."""
+    """If the body only selects elements or constants: the same selection of converted ones."""
     if isinstance(body, Load) or is_known(body):
         return change(body)
     if is_op(body, "where"):

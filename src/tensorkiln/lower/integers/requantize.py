@@ -52,7 +52,7 @@ def requantized(steps: Affine, zero: Expr) -> Expr | None:
 
 
 def _is_a_bias(term: Term) -> bool:
-    """A large constant, such as a table of positions, stays a term, so that it stays as small."""
+    """A large constant, such as a table of positions, stays a term to keep its narrow type."""
     few = all(load.tensor.capacity <= _LONGEST_BIAS for load in loads(term.code))
     return is_known(term.code) and (few or term.code.dtype is INT32)
 

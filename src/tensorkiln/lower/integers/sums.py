@@ -53,7 +53,7 @@ def _is_uniform(term: Term, axes: Sequence[Axis]) -> bool:
 
 
 def _signed(term: Term) -> Term:
-    """Codes and zero point move together. Known codes take the zero point in, if they can."""
+    """Shift codes and zero point alike. Constant codes absorb the zero point if they still fit."""
     if is_known(term.steps) and term.zero is not NO_STEPS:
         steps = tabulate(term.steps, axes_of(term.steps))
         if not steps.any():
@@ -82,7 +82,7 @@ def _bytes_of(term: Term) -> list[Term]:
 
 
 def _magnitude(term: Term, axes: Sequence[Axis]) -> int:
-    """The most that the magnitudes of the steps can add up to."""
+    """An upper bound on the sum of |code - zero|."""
     if not is_known(term.steps):
         return term.bound * te.upper(product(axis.extent for axis in axes))
     return int(_totals(abs(term.steps), axes)[0].max(initial=0))

@@ -19,7 +19,7 @@ def axes_of(*exprs: Expr) -> list[Axis]:
 
 
 class Grid:
-    """The positions that tell the values of some known expressions apart."""
+    """The index expressions that some constant expressions depend on."""
 
     def __init__(self, *exprs: Expr) -> None:
         # After a reshape a channel is `i // 49`, which takes far fewer values than `i`.

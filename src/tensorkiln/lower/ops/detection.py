@@ -94,7 +94,7 @@ def non_max_suppression(
                     code.assign(beaten, beaten | te.cast(hit, "int32"))
                 code.break_if(beaten > 0)
             with code.if_(te.equal(beaten, 0)):
-                # It also fills the rest of its group.
+                # Repeat the box to the end of its group, so that every group is full.
                 with code.loop(_RIVALS - (count - start) % _RIVALS) as k:
                     for axis, end in itertools.product((0, 1), repeat=2):
                         code.store(kept_edges[axis, end, count - start + k], edges[axis][end])

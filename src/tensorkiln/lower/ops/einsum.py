@@ -81,7 +81,7 @@ def einsum(*tensors: Tensor, equation: str) -> Tensor:
     def work(pair: tuple[_Operand, _Operand]) -> int:
         return math.prod(te.upper(sizes[label]) for label in {*pair[0].labels, *pair[1].labels})
 
-    # What only one operand has is summed first; then the cheapest pair goes next.
+    # Sum the indices that only one operand has, and then contract the cheapest pair.
     operands = [
         each if needed_of(each) == each.labels else _contract([each], needed_of(each), sizes)
         for each in operands

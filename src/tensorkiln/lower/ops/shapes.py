@@ -22,7 +22,7 @@ _MOST_PLANNED = 1 << 24
 def reshaped(x: Tensor, shape: Sequence[Dim]) -> Tensor:
     if tuple(shape) == x.shape:
         return x
-    # Leading sizes that stay are kept apart, which spares the simplifier their products.
+    # Leave unchanged leading sizes out of the index, so that they need no simplifying.
     pairs = enumerate(zip(x.shape, shape, strict=False))
     kept = next((axis for axis, (a, b) in pairs if a != b), min(x.rank, len(shape)))
 

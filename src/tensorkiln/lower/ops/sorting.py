@@ -119,7 +119,7 @@ def top_k(
         def key(j: Expr) -> Expr:
             return x[put(i, axis, j)]
 
-        # The best so far wait with the worst of them first, which few later ones can beat.
+        # Keep the best k in a heap with the worst on top, so most elements take one test.
         order = Ranking(key, x.dtype, largest)
         best = Queue(code, count, lambda a, b: order.precedes(b, a))
         with code.loop(count) as j:

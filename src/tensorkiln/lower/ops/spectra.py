@@ -78,7 +78,7 @@ def stft(
     onesided: bool = True,
 ) -> Tensor:
     if signal.rank == 2:
-        # PyTorch exports a real signal so, against the specification, and ONNX Runtime takes it.
+        # The specification forbids this shape, but PyTorch writes it and ONNX Runtime takes it.
         signal = unsqueezed(signal, [2])
     require_rank(signal, 3, "the signal")
     _require_parts(signal)

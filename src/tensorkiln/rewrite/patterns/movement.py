@@ -48,7 +48,7 @@ def _constant_target(source: Shape, shape: Shape) -> list[int]:
         size if isinstance(size, int) and size else 0 if source[axis : axis + 1] == (size,) else -1
         for axis, size in enumerate(shape)
     ]
-    # Beside a copied size, which may be 0, there might be no way to work one out.
+    # A copied size may be 0, and then no size can be inferred from -1.
     is_definite = -1 not in target or (target.count(-1) == 1 and 0 not in target)
     require(is_definite, "no constant describes the shape")
     return target

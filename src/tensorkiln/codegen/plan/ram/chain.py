@@ -47,7 +47,7 @@ class Window:
         return max(self.capacity - self.shift, 0) if self.shift else 0
 
     def position(self, ticks: Ticks) -> Ticks:
-        """Which element of the whole is its first."""
+        """The position of the window's first element in the whole buffer."""
         slides = (ticks + self.period - self.start) // self.period
         first: Ticks = self.origin + slides * self.shift
         return first
@@ -123,7 +123,7 @@ class Chain:
         return _Use(stage, access.stride, low, high)
 
     def _phases(self) -> dict[Stage, int]:
-        """Results come as early as they can, and then what they need as late as it can."""
+        """Start the last stages as early as possible, and their producers as late as possible."""
         lags = {stage: list[tuple[Stage, int]]() for stage in self.stages}
         for number, writer in enumerate(self.stages):
             write = self._use(writer, writer.write)
@@ -147,7 +147,7 @@ class Chain:
         return [int(lags.max())] if lags.size else []
 
     def _window(self, buffer: Buffer) -> Window:
-        """It slides by at least what it keeps: one copy does that, and moves no element twice."""
+        """Slide by at least the kept length, so that source and destination do not overlap."""
         uses = self._writes[buffer] + self._reads.get(buffer, [])
         ticks = np.concatenate([self.ticks(use.stage) for use in uses])
         low = np.concatenate([use.low for use in uses])
@@ -183,7 +183,7 @@ class Chain:
             place = self.stages.index(use.stage)
             return np.asarray(self.ticks(use.stage) * len(self.stages) + place)
 
-        # Negated, an element's bytes start one element before it.
+        # Backward chains negate offsets, so shift by one element.
         first, distances = -self.backward, [-result.nbytes - source.nbytes]
         for write in self._writes[result]:
             ends = (write.high + first + 1) * result.dtype.size

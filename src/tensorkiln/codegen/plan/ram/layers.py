@@ -32,7 +32,7 @@ class Layer:
 
     @cached_property
     def buffers(self) -> list[Buffer]:
-        """Those that are in the arena."""
+        """The buffers that are in the arena."""
         used = dict.fromkeys(self.reads + self.writes)
         return [x for x in used if isinstance(x, Buffer) and type(x) in (Buffer, Persistent)]
 
@@ -59,7 +59,7 @@ def _owner(border: Statement, layers: Sequence[Layer]) -> int | None:
     if not isinstance(border, Nest) or border.value.reads_memory:
         return None
     for number in reversed(range(len(layers) if is_written_once(border.target.tensor) else 0)):
-        # What lies between could define a size that the border needs.
+        # A statement in between may define a size that the border needs.
         if not isinstance(layers[number].main, Nest):
             break
         if border.target.tensor in layers[number].writes:

@@ -32,7 +32,7 @@ class _Turn:
     lets: dict[Expr, Let] = field(default_factory=dict)
 
     def named(self, name: str, value: Expr, values: Array) -> Dim:
-        """A variable with the range that the value really has, or else the one number in it."""
+        """A variable with the value's true range, or a constant if that is one number."""
         low, high = int(values.min()), int(values.max())
         if low == high:
             return low

@@ -16,7 +16,7 @@ _BEAM = 200
 
 
 class _Prefix(NamedTuple):
-    """The better of two is the smaller. Bytes count from those alive before the first layer."""
+    """Smaller is better. Bytes are relative to those alive before the first layer."""
 
     peak: int = 0
     alive: int = 0

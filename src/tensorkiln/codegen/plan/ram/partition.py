@@ -40,7 +40,7 @@ def partition(layers: Sequence[Layer], effort: Effort, enough: int) -> Iterator[
         if chain is None:
             yield layers[span.start].block
             continue
-        # Each result would lie a little below the last. Turning round climbs back instead.
+        # Overlapping results drift down the arena, so alternate the direction.
         if any(source in lowered for _, source in chain.overlaps):
             turned = planner.chain(span, True)
             chain = turned if turned and planner.peak(span, turned) <= limit else chain
@@ -92,7 +92,7 @@ class _Planner:
     def _peak_alone(self, number: int) -> int:
         layer, alive = self._layers[number], self._alive(range(number, number + 1))
         if not isinstance(layer.main, Nest):
-            # What a branch or a loop keeps to itself is not all alive at once.
+            # The buffers local to a branch or a loop are not all alive at once.
             return sum(footprint(x) for x in alive if len(self._spans[x]) > 1)
         sources = [
             x for x in alive if x in replaceable(layer.main) and self._spans[x][-1] == number
@@ -100,7 +100,7 @@ class _Planner:
         return sum(map(footprint, alive)) - sum(map(footprint, sources[:1]))
 
     def _bound(self, span: range) -> int:
-        """No chain needs less than what it starts from, nor than what it leaves."""
+        """A chain needs at least the bytes of its inputs, and those of its outputs."""
         edges = (range(edge - 1, edge + 1) for edge in (span.start, span.stop))
         crossing = ([x for x, y in self._spans.items() if a in y and b in y] for a, b in edges)
         return max(sum(map(footprint, buffers)) for buffers in crossing)

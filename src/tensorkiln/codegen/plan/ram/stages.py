@@ -92,14 +92,14 @@ def stages_of(layer: Layer, pixels: int) -> list[Stage] | None:
 
 
 def _outermost_first(nest: Nest) -> list[Axis]:
-    """As its result lies in memory, or what it reads if the result is the caller's."""
+    """In the result's memory order, or in the input's if the result is an output."""
     inside = (load for load in (nest.target, *loads(nest.value)) if type(load.tensor) is Buffer)
     guide = next((load for load in inside if load.free.issuperset(nest.axes)), nest.target)
     return sorted(nest.axes, key=lambda axis: -step(guide, axis))
 
 
 def _height(rows: int, least: int) -> int:
-    """A last strip of another height takes a second kernel, so a divisor may be a little more."""
+    """Prefer a slightly larger height that divides the rows: a ragged strip needs a kernel."""
     least = max(least, -(-rows // _MOST_STRIPS))
     return next((n for n in range(least, min(3 * least, rows)) if rows % n == 0), least)
 
