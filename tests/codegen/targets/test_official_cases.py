@@ -11,6 +11,8 @@ from test_conformance import CASES, NOISY, REFUSED, excuse
 
 TARGETS = ["aarch64", "aarch64-dotprod", "wasm32", "cortex-m4", "cortex-m55"]
 QUICK_ONE_IN = 70
+# It has no signed bytes, so an instruction that names their vector type would not compile.
+UNSIGNED = "maxpool_2d_uint8"
 
 
 def operator(name):
@@ -25,7 +27,9 @@ def sample():
         for turn, target in enumerate(TARGETS):
             quick = number % QUICK_ONE_IN == 13 * turn
             name = cases[turn * len(cases) // len(TARGETS)]
-            yield pytest.param(target, name, marks=[] if quick else pytest.mark.slow)
+            if name != UNSIGNED:
+                yield pytest.param(target, name, marks=[] if quick else pytest.mark.slow)
+    yield from ((target, UNSIGNED) for target in TARGETS)
 
 
 @pytest.mark.parametrize(("target", "name"), list(sample()))

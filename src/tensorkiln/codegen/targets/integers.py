@@ -119,7 +119,7 @@ AVX512_DOTS = (
 )
 
 _A, _B, _C = (f"(int32x4_t){{{number}}}" for number in range(3))
-_WORD = "vdup_n_s32((int32_t)*(const i8x4 *){0})"
+_SIGNED, _UNSIGNED = (f"vdup_n_s32((int32_t)*(const {kind}x4 *){{0}})" for kind in ("i8", "u8"))
 _HALF = f"vqmovn_s32({_B})"
 NEON = intrinsics(
     "defined(__aarch64__)",
@@ -134,8 +134,8 @@ NEON = intrinsics(
         f"vmull_s8((int8x8_t)vdup_lane_s16((int16x4_t){{0}}, {n}), (int8x8_t){{1}}))"
         for n in range(4)
     },
-    widen_i8x4=f"(i32x4)vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t){_WORD})))",
-    widen_u8x4=f"(i32x4)vmovl_u16(vget_low_u16(vmovl_u8((uint8x8_t){_WORD})))",
+    widen_i8x4=f"(i32x4)vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t){_SIGNED})))",
+    widen_u8x4=f"(i32x4)vmovl_u16(vget_low_u16(vmovl_u8((uint8x8_t){_UNSIGNED})))",
     **{
         f"narrow_{kind}x4": f"*({kind}x4 *){{0}} = "
         f"({kind}x4)vget_lane_s32((int32x2_t){narrow}(vcombine_s16({_HALF}, {_HALF})), 0)"
