@@ -55,12 +55,15 @@ class Op:
     intermediates: tuple = ()
 
 
-def file_of(*graphs, signature=None):
-    """Each graph is a list of operators, or a triple of its inputs, operators and outputs."""
+def file_of(*graphs, signatures=()):
+    """Each graph is a list of operators, or a triple of its inputs, operators and outputs.
+
+    The first graphs have the keys in `signatures`.
+    """
     model = schema.ModelT()
     model.version, model.buffers, model.operatorCodes = 3, [schema.BufferT()], []
     model.subgraphs = [_subgraph(model, *_with_ports(each)) for each in graphs]
-    model.signatureDefs = [_signature(model.subgraphs[0], signature)] if signature else None
+    model.signatureDefs = [_signature(model, *each) for each in enumerate(signatures)]
     builder = flatbuffers.Builder()
     builder.Finish(model.Pack(builder), b"TFL3")
     return bytes(builder.Output())
@@ -119,11 +122,13 @@ def _with_ports(graph):
     return [x for x in read if x.role == "input"], graph, results
 
 
-def _signature(graph, key):
+def _signature(model, index, key):
+    graph = model.subgraphs[index]
+
     def ports(numbers):
         return [schema.TensorMapT(graph.tensors[number].name, number) for number in numbers]
 
-    return schema.SignatureDefT(ports(graph.inputs), ports(graph.outputs), key)
+    return schema.SignatureDefT(ports(graph.inputs), ports(graph.outputs), key, index)
 
 
 def _subgraph(model, inputs, operators, outputs):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import stat
@@ -38,8 +39,23 @@ _LOOKALIKES = {
 }
 
 
-def load_model(source: ModelSource) -> ir.Model:
-    """Return a checked graph that the caller may change. External data stays on disk."""
+def signature_keys(source: object) -> list[str]:
+    """The entry points of a TensorFlow Lite file. Any other model has none."""
+    label = "the model"
+    if isinstance(source, str | os.PathLike) and Path(source).is_file():
+        with contextlib.suppress(OSError), Path(source).open("rb") as file:
+            if tflite.is_tflite(start := file.read(8)):
+                label, source = os.fspath(source), start + file.read()
+    if isinstance(source, bytes | bytearray | memoryview) and tflite.is_tflite(bytes(source[:8])):
+        return list(tflite.signatures(bytes(source), label))
+    return []
+
+
+def load_model(source: ModelSource, signature: str | None = None) -> ir.Model:
+    """Return a checked graph that the caller may change. External data stays on disk.
+
+    `signature` is one of the source's `signature_keys`.
+    """
     label, path = "the model", None
     if isinstance(source, str | os.PathLike):
         label, path = os.fspath(source), Path(source)
@@ -47,7 +63,7 @@ def load_model(source: ModelSource) -> ir.Model:
     if pytorch.is_pytorch(source):
         return pytorch.export(path or source)
     if isinstance(source, bytes | bytearray | memoryview):
-        source = _parse(bytes(source), label)
+        source = _parse(bytes(source), label, signature)
     if not isinstance(source, onnx.ModelProto):
         raise ModelError(
             f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}"
@@ -108,11 +124,11 @@ def _read(path: Path) -> bytes:
         raise ModelError(f"{path} cannot be read: {error.strerror}") from None
 
 
-def _parse(content: bytes, label: str) -> onnx.ModelProto:
+def _parse(content: bytes, label: str, signature: str | None) -> onnx.ModelProto:
     if not content:
         raise ModelError(f"{label} is empty", "Export or fetch it again.")
     if tflite.is_tflite(content):
-        return tflite.translate(content, label)
+        return tflite.translate(content, label, signature)
     for prefix, explanation in _LOOKALIKES.items():
         if content.startswith(prefix):
             raise ModelError(f"{label} {explanation}")

@@ -27,7 +27,7 @@ from lite_files import (
     weights,
 )
 from tensorkiln import te
-from tensorkiln.importers import load_model
+from tensorkiln.importers import load_model, signature_keys
 from tensorkiln.importers.states import recorded
 from tensorkiln.importers.tflite import TRANSLATIONS, inner_tensors
 from zoo import MODELS
@@ -135,6 +135,27 @@ def test_a_resource_variable_is_a_state():
     content = file_of(main, start)
     assert_same_over_calls(content, lambda call: floats(3, seed=call))
     assert len(tk.compile(content, states={"total_next": "total"})._manifest.states) == 1
+
+
+def test_signatures_share_a_variable():
+    def opened():
+        handle = blank(role="handle", kind="RESOURCE")
+        return handle, Op("VAR_HANDLE", [], [handle], "VarHandle", {"sharedName": "total"})
+
+    (a, open_a), (b, open_b), (c, open_c) = opened(), opened(), opened()
+    once = Op("CALL_ONCE", [], [], "CallOnce", {"initSubgraphIndex": 2})
+    x, y = T(floats(3), name="total"), blank(3, name="y")
+    content = file_of(
+        ([x], [once, open_a, Op("ASSIGN_VARIABLE", [a, x], [])], []),
+        [open_b, Op("READ_VARIABLE", [b], [y])],
+        [open_c, Op("ASSIGN_VARIABLE", [c, constant([2, 3, 4], np.float32)], [])],
+        signatures=["write", "read"],
+    )
+    assert signature_keys(content) == ["write", "read"]
+    for key, inputs in ("write", ["total", "total/state"]), ("read", ["total/state"]):
+        model = load_model(content, key)
+        assert [value.name for value in model.graph.inputs] == inputs
+        assert recorded(model)["total/state"].first.tolist() == [2, 3, 4]
 
 
 def test_a_loop_around_a_branch():

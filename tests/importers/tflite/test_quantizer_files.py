@@ -39,7 +39,7 @@ def network():
         Op("MUL", [rows, looked_up], [mixed], "Mul"),
         Op("FULLY_CONNECTED", [mixed, weights(8, 64), weights(8)], [y], "FullyConnected"),
     ]
-    return file_of(([image, words], operators, [y]), signature="main")
+    return file_of(([image, words], operators, [y]), signatures=["main"])
 
 
 def quantized(name):

@@ -6,11 +6,11 @@ can name it, and a plugin can define it.
 """
 
 from tensorkiln.importers.tflite import control, elementwise, layers, movement, recurrent
-from tensorkiln.importers.tflite.file import is_tflite
+from tensorkiln.importers.tflite.file import is_tflite, signatures
 from tensorkiln.importers.tflite.registry import TRANSLATIONS
 from tensorkiln.importers.tflite.translation import InnerTensor, inner_tensors, translate
 
 # Importing them registers their operators.
 _FAMILIES = control, elementwise, layers, movement, recurrent
 
-__all__ = ["TRANSLATIONS", "InnerTensor", "inner_tensors", "is_tflite", "translate"]
+__all__ = ["TRANSLATIONS", "InnerTensor", "inner_tensors", "is_tflite", "signatures", "translate"]

@@ -6,12 +6,14 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 
+import numpy as np
 import onnx_ir as ir
 from onnx_ir import Value
 
+from tensorkiln.dtypes import Array
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.importers.tflite.file import Operator, Tensor
-from tensorkiln.importers.tflite.graph import Graph, ints, type_code
+from tensorkiln.importers.tflite.graph import Graph, Shared, ints, type_code
 from tensorkiln.importers.tflite.registry import Numbers, translates
 
 as_stored = functools.partial(translates, numbers=Numbers.STORED)
@@ -69,29 +71,42 @@ def while_(
     return g.ops("Loop", len(inputs), None, goes_on(g, first), *first, body=body)
 
 
-def variable_name(handle: Operator) -> str:
+def variable_name(shared: Shared, handle: Operator) -> str:
     parts = handle.options.get("container"), handle.options.get("shared_name")
-    return "/".join(filter(None, parts)) or "variable"
+    name = "/".join(filter(None, parts)) or "variable"
+    return f"{name}/state" if name in shared.port_names else name
+
+
+def first_values(shared: Shared) -> dict[str, Array]:
+    """What the subgraphs that are called once give to variables, whichever signature calls them."""
+    calls = [x for graph in shared.subgraphs for x in graph.operators if x.kind == "CALL_ONCE"]
+    names: dict[Tensor | None, str] = {}
+    values = {}
+    for number in {call.options.get("init_subgraph_index", 0) for call in calls}:
+        if not 0 < number < len(shared.subgraphs):
+            raise ModelError(f"CALL_ONCE cannot call the subgraph {number}")
+        for operator in shared.subgraphs[number].operators:
+            match operator.kind, operator.inputs, operator.outputs:
+                case "VAR_HANDLE", _, (handle,):
+                    names[handle] = variable_name(shared, operator)
+                case "ASSIGN_VARIABLE", (handle, Tensor(data=np.ndarray() as data)), _ if (
+                    handle in names
+                ):
+                    values[names[handle]] = data
+                case _:
+                    raise UnsupportedError("CALL_ONCE does more than give constants to variables")
+    return values
 
 
 @as_stored("VAR_HANDLE")
 def var_handle(g: Graph) -> list[Value]:
-    g.handles[g.result] = variable_name(g.operator)
+    g.handles[g.result] = variable_name(g.shared, g.operator)
     return []
 
 
 @as_stored("CALL_ONCE")
-def call_once(g: Graph, *, init_subgraph_index: int) -> list[Value]:
-    """It gives variables their first values."""
-    names = {}
-    for operator in g.shared.subgraphs[init_subgraph_index].operators:
-        if operator.kind == "VAR_HANDLE":
-            names[operator.outputs[0]] = variable_name(operator)
-            continue
-        handle, value = operator.inputs if operator.kind == "ASSIGN_VARIABLE" else (None, None)
-        if handle is None or value is None or value.data is None:
-            raise UnsupportedError("it does more than give constants to variables")
-        g.shared.initial[names[handle]] = value.data
+def call_once(g: Graph) -> list[Value]:
+    """`first_values` has done its work."""
     return []
 
 

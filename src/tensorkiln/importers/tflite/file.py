@@ -7,7 +7,7 @@ import functools
 import math
 import re
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -111,12 +111,32 @@ class Subgraph:
     operators: tuple[Operator, ...]
 
 
+@dataclass(frozen=True)
+class Signature:
+    """An entry point: a subgraph, and the names of its ports by their tensors' numbers."""
+
+    subgraph: int
+    inputs: tuple[tuple[str, int], ...]
+    outputs: tuple[tuple[str, int], ...]
+
+
 def is_tflite(content: bytes) -> bool:
     return content[4:8] == b"TFL3"
 
 
 def read(content: bytes, label: str) -> list[Subgraph]:
-    """The main graph, and then those that its operators call."""
+    """The main graph, and then those of other signatures and those that operators call."""
+    with _reading(content, label) as reader:
+        return reader.subgraphs()
+
+
+def signatures(content: bytes, label: str) -> dict[str, Signature]:
+    with _reading(content, label) as reader:
+        return reader.signatures()
+
+
+@contextlib.contextmanager
+def _reading(content: bytes, label: str) -> Iterator[_Reader]:
     try:
         import tflite
     except ImportError:
@@ -124,7 +144,7 @@ def read(content: bytes, label: str) -> list[Subgraph]:
             f"{label} is a TensorFlow Lite file", "To read it, run `pip install tflite`."
         ) from None
     try:
-        return _Reader(tflite, content, label).subgraphs()
+        yield _Reader(tflite, content, label)
     except _DAMAGE:
         raise ModelError(f"{label} is truncated or damaged", "Fetch it again.") from None
 
@@ -138,9 +158,25 @@ class _Reader:
         if (version := self._model.Version()) != _SCHEMA_VERSION:
             raise ModelError(f"{self._label} has the schema version {version}", "Convert it again.")
         graphs = [self._subgraph(each) for each in _tables(self._model, "Subgraphs")]
-        if not graphs or not graphs[0].outputs:
+        if not any(graph.outputs for graph in graphs):
             raise ValueError("there is nothing to compute")
         return graphs
+
+    def signatures(self) -> dict[str, Signature]:
+        def signature(table: Any) -> Signature:
+            graph = _tables(self._model, "Subgraphs")[table.SubgraphIndex()]
+
+            def ports(side: str) -> tuple[tuple[str, int], ...]:
+                named = [(_text(x.Name()), x.TensorIndex()) for x in _tables(table, side)]
+                order = _numbers(graph, side)
+                if {number for _, number in named} != set(order):
+                    raise ValueError("the signature does not fit its graph")
+                return tuple(sorted(named, key=lambda port: order.index(port[1])))
+
+            return Signature(table.SubgraphIndex(), ports("Inputs"), ports("Outputs"))
+
+        tables = _tables(self._model, "SignatureDefs")
+        return {_text(table.SignatureKey()): signature(table) for table in tables}
 
     def _subgraph(self, graph: Any) -> Subgraph:
         tables = _tables(graph, "Tensors")

@@ -51,6 +51,9 @@ class Shared:
     fill: Callable[[Graph, Subgraph], None]
     # The numbers of the subgraphs that are being translated, the outermost first.
     callers: list[int] = field(default_factory=list)
+    # The signature that is being translated, and the names of the ports of all signatures.
+    signature: str = ""
+    port_names: set[str] = field(default_factory=set)
     # The model's inputs that carry something from one call to the next.
     states: dict[Tensor, Value] = field(default_factory=dict)
     # The tensor that stands for each resource variable, and the value that it starts from.
@@ -244,7 +247,11 @@ class Graph:
     def _open_state(self, tensor: Tensor) -> None:
         if self.parent is not None:
             raise UnsupportedError(f"the state {tensor.name!r} is used inside a branch or loop")
-        self.shared.states[tensor] = state = self.builder.value(tensor.name or "state")
+        name = tensor.name or "state"
+        # States of one name are shared by the signatures, and a layer's own state is not.
+        if self.shared.signature and self.shared.variables.get(name) is not tensor:
+            name = f"{self.shared.signature}/{name}"
+        self.shared.states[tensor] = state = self.builder.value(name)
         self._values[tensor] = {tuple(range(tensor.rank)): state}
 
 

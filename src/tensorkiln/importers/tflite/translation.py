@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import onnx
 import onnx_ir as ir
@@ -13,14 +13,16 @@ from tensorkiln.dtypes import Array
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.graph import GraphBuilder, Names, infer
 from tensorkiln.importers.states import OwnState, as_metadata
-from tensorkiln.importers.tflite.control import variable_name
-from tensorkiln.importers.tflite.file import Operator, Subgraph, Tensor, read
+from tensorkiln.importers.tflite.control import first_values, variable_name
+from tensorkiln.importers.tflite.file import Operator, Subgraph, Tensor, read, signatures
 from tensorkiln.importers.tflite.graph import Graph, Order, Shared, channels_first, type_code
 from tensorkiln.importers.tflite.registry import TRANSLATIONS, Channels, Numbers, Translation
 
 _DOMAIN = "tflite"
 _OPSET = 21
 _ACTIVATION = "fused_activation_function"
+
+_Ports: TypeAlias = list[tuple[str, Tensor]]
 
 
 class InnerTensor(NamedTuple):
@@ -33,8 +35,12 @@ class InnerTensor(NamedTuple):
     order: Order
 
 
-def translate(content: bytes, label: str) -> onnx.ModelProto:
-    return ir.to_proto(_translated(content, label)[0])
+def translate(content: bytes, label: str, signature: str | None = None) -> onnx.ModelProto:
+    """The file's first graph, or that of a signature, whose ports then have its names.
+
+    A resource variable is a state of the same name in the graphs of all signatures.
+    """
+    return ir.to_proto(_translated(content, label, signature)[0])
 
 
 def inner_tensors(content: bytes, label: str) -> list[InnerTensor]:
@@ -47,12 +53,13 @@ def inner_tensors(content: bytes, label: str) -> list[InnerTensor]:
     return [InnerTensor(numbers[x], value.name or "", order) for x, order, value in alive]
 
 
-def _translated(content: bytes, label: str) -> tuple[ir.Model, Graph]:
+def _translated(content: bytes, label: str, signature: str | None = None) -> tuple[ir.Model, Graph]:
     # Of two ports that the file calls `a`, the second is `a_2`.
     builder = GraphBuilder(_OPSET, names=Names(first_suffix=2))
     graph = Graph(Shared(read(content, label), _fill), builder)
+    entry = _entry(graph.shared, content, label, signature)
     try:
-        model = builder.model(as_metadata(_main_graph(graph)))
+        model = builder.model(as_metadata(_main_graph(graph, *entry)))
         _check_types(graph.shared, model)
     except ModelError as error:
         error.locate(f"{label} is not valid")
@@ -63,16 +70,37 @@ def _translated(content: bytes, label: str) -> tuple[ir.Model, Graph]:
     return model, graph
 
 
-def _main_graph(graph: Graph) -> dict[str, OwnState]:
+def _entry(
+    shared: Shared, content: bytes, label: str, key: str | None
+) -> tuple[Subgraph, _Ports, _Ports]:
+    if key is None:
+        main = shared.subgraphs[0]
+        return main, [(x.name, x) for x in main.inputs], [(x.name, x) for x in main.outputs]
+    known = signatures(content, label)
+    if key not in known:
+        remedy = f"Choose from {', '.join(known)}." if known else ""
+        raise ModelError(f"{label} has no signature {key!r}", remedy)
+    chosen = known[key]
+    shared.signature, shared.callers = key, [chosen.subgraph]
+    shared.port_names = {name for x in known.values() for name, _ in (*x.inputs, *x.outputs)}
+    main = shared.subgraphs[chosen.subgraph]
+    inputs, outputs = (
+        [(name, main.tensors[number]) for name, number in side]
+        for side in (chosen.inputs, chosen.outputs)
+    )
+    return main, inputs, outputs
+
+
+def _main_graph(graph: Graph, main: Subgraph, taken: _Ports, given: _Ports) -> dict[str, OwnState]:
     shared, builder, fresh = graph.shared, graph.builder, graph.builder.names.fresh
-    main = shared.subgraphs[0]
-    inputs = [(builder.value(tensor.name or "input"), tensor) for tensor in main.inputs]
-    results = [(fresh(tensor.name or "output"), tensor) for tensor in main.outputs]
+    inputs = [(builder.value(name or "input"), tensor) for name, tensor in taken]
+    results = [(fresh(name or "output"), tensor) for name, tensor in given]
+    shared.initial = first_values(shared)
     # States have the first claim to a name, since options refer to them by it.
-    taken = {x.name for x in main.tensors if x.is_variable}
-    taken |= {variable_name(each) for each in main.operators if each.kind == "VAR_HANDLE"}
+    states = {x.name for x in main.tensors if x.is_variable}
+    states |= {variable_name(shared, x) for x in main.operators if x.kind == "VAR_HANDLE"}
     inner = [x for each in main.operators for x in each.outputs if x not in main.outputs]
-    shared.titles = {x: fresh(x.name) for x in inner if x.name and x.name not in taken}
+    shared.titles = {x: fresh(x.name) for x in inner if x.name and x.name not in states}
     for value, tensor in inputs:
         graph.define(tensor, value)
     _fill(graph, main)
