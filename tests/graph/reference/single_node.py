@@ -43,6 +43,9 @@ def node_model(op_type, opset, inputs, /, outputs=1, domain="", **attributes):
     """The model and its feeds. An input or an attribute that is None is left out."""
     names = ["" if x is None else f"x{i}" for i, x in enumerate(inputs)]
     feeds = {name: np.asarray(x) for name, x in zip(names, inputs, strict=True) if name}
+    # ONNX Runtime cannot be fed the types that NumPy lacks.
+    fixed = [name for name, x in feeds.items() if x.dtype.type.__module__ == "ml_dtypes"]
+    constants = [onnx.numpy_helper.from_array(feeds.pop(name), name) for name in fixed]
     results = [f"y{i}" for i in range(outputs)] if isinstance(outputs, int) else outputs
     graph = helper.make_graph(
         [helper.make_node(op_type, names, results, "subject", domain=domain, **attributes)],
@@ -52,6 +55,7 @@ def node_model(op_type, opset, inputs, /, outputs=1, domain="", **attributes):
             for name, x in feeds.items()
         ],
         [onnx.ValueInfoProto(name=name) for name in results if name],
+        constants,
     )
     imports = [helper.make_opsetid(*pair) for pair in ({"": 21} | {domain: opset}).items()]
     return helper.make_model(graph, opset_imports=imports, ir_version=10), feeds

@@ -1,5 +1,6 @@
 """The operators of `com.microsoft` against ONNX Runtime, which defines them."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -186,6 +187,22 @@ def matmul_n_bits(draw, op_type):
         draw.maybe(draw.floats(5)),
     ]
     return inputs, {"K": depth, "N": 5, "bits": bits, "block_size": 16}
+
+
+@case("GatherBlockQuantized")
+def gather_block_quantized(draw, op_type):
+    dtype = draw.pick(np.uint8, ml_dtypes.int4, ml_dtypes.uint4, ml_dtypes.float8_e4m3fn)
+    indices, options = draw.integers(-7, 7, 2, 3), {"block_size": 16}
+    if dtype is np.uint8:
+        options["bits"] = bits = draw.pick(2, 4, 8)
+        data = draw.integers(0, 255, 5, 6 * bits, dtype=dtype)
+        zeros = draw.maybe(draw.integers(0, 255, 5, -(-3 * bits // 8), dtype=dtype))
+    else:
+        options["gather_axis"] = draw.pick(0, -2, 1)
+        data, zeros = draw.integers(0, 7, 5, 40).astype(dtype), None
+        if dtype is not ml_dtypes.float8_e4m3fn:
+            zeros = draw.maybe(draw.integers(0, 7, 5, 3).astype(dtype))
+    return [data, indices, draw.positive(5, 3), zeros], options
 
 
 @case("QGemm", "MatMulIntegerToFloat", "DynamicQuantizeMatMul")

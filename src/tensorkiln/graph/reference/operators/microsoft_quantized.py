@@ -117,6 +117,41 @@ def dynamic_quantize_matmul(
     return matmul_integer_to_float(steps, b, a_scale, b_scale, a_zero, b_zero, bias)
 
 
+def _fields(packed: Array, bits: int) -> Array:
+    """The codes in each row of bytes, the low bits first."""
+    fields = packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)
+    return (fields & ((1 << bits) - 1)).reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits)
+
+
+@operator("GatherBlockQuantized", domain=MICROSOFT, widens=False)
+def gather_block_quantized(
+    data: Array,
+    indices: Array,
+    scales: Array,
+    zeros: Array | None = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Any:
+    """An index that is out of range gives zeros."""
+    size = data.shape[gather_axis]
+    if data.dtype == np.uint8:
+        data = _fields(data, bits)
+        zeros = np.full(scales.shape, 1 << (bits - 1)) if zeros is None else _fields(zeros, bits)
+    length = data.shape[quantize_axis]
+    blocks = np.arange(length) // (block_size or length)
+    table = data.astype(np.float32)
+    if zeros is not None:
+        zeros = zeros[..., : scales.shape[-1]]
+        table -= zeros.astype(np.float32).take(blocks, quantize_axis)
+    table *= scales.astype(np.float32).take(blocks, quantize_axis)
+    table = np.insert(table, size, 0, gather_axis)
+    rows = np.where((-size <= indices) & (indices < size), indices % size, size)
+    return table.take(rows, gather_axis).astype(scales.dtype)
+
+
 @operator("MatMulNBits", domain=MICROSOFT)
 def matmul_n_bits(
     a: Array,
@@ -134,8 +169,7 @@ def matmul_n_bits(
     weight_prepacked: int = 0,
 ) -> Any:
     def unpacked(packed: Array) -> Array:
-        fields = packed.reshape(N, -1, 1) >> np.arange(0, 8, bits, dtype=np.uint8)
-        return (fields & ((1 << bits) - 1)).reshape(N, -1)
+        return _fields(packed.reshape(N, -1), bits)
 
     if weight_prepacked or bits not in (2, 4, 8):
         raise NotImplementedError("its weights must have 2, 4 or 8 bits, in the portable packing")
