@@ -7,19 +7,25 @@ codes as they are stored. With constant weights and q = 0 all the rest is a cons
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from tensorkiln import te
-from tensorkiln.dtypes import INT8, INT16, INT32, UINT8, UINT16, Array, DType
-from tensorkiln.lower.integers.affine import ANY_INT32, NO_STEPS, Term
+from tensorkiln.dtypes import FLOAT32, INT8, INT16, INT32, UINT4, UINT8, UINT16, Array, DType
+from tensorkiln.lower.integers.affine import ANY_INT32, NO_STEPS, ONE, Term
 from tensorkiln.lower.integers.tables import axes_of, lookup
-from tensorkiln.te import Axis, Expr
-from tensorkiln.te.expr import Const
+from tensorkiln.te import Axis, Expr, fixed
+from tensorkiln.te.expr import Const, is_op
+from tensorkiln.te.functions import multiply_add
 from tensorkiln.te.interpret import tabulate
 from tensorkiln.te.known import is_known
-from tensorkiln.te.tensor import Compute, product
+from tensorkiln.te.tensor import Compute, points, product
+from tensorkiln.te.traverse import substitute, walk
+
+# Scaling a shorter block's sum would cost more than integers save.
+_SHORTEST_BLOCK = 8
 
 
 def sum_of(term: Term, axes: Sequence[Axis]) -> Term | None:
@@ -35,7 +41,7 @@ def sum_of_products(a: Term, b: Term, axes: Sequence[Axis], wraps: bool) -> list
     """Terms that add up to the sum. Unless it `wraps`, none of them can overflow."""
     if not all(_is_uniform(x, axes) and x.code.dtype.bits <= 16 for x in (a, b)):
         return None
-    a, b = sorted((a, b), key=lambda term: (is_known(term.code), -term.code.dtype.bits))
+    a, b = _in_order(a, b)
     b = _signed(b)
     a = _signed(a) if a.code.dtype is UINT16 else a
     weight = _magnitude(b, axes)
@@ -46,6 +52,57 @@ def sum_of_products(a: Term, b: Term, axes: Sequence[Axis], wraps: bool) -> list
         Term(x.scale * b.scale, _expanded(x, b, axes), bound=min(x.bound * weight, ANY_INT32))
         for x in parts
     ]
+
+
+def sum_by_blocks(a: Term, b: Term, axes: Sequence[Axis]) -> Expr | None:
+    """The sum as a float, if its scales and zero points change only from block to block."""
+    lengths = {axis: _block_length(axis, a, b) for axis in axes}
+    outer = {x: Axis("block", x.extent // n) for x, n in lengths.items() if n}
+    inner = {x: Axis(x.name, n) if n else x for x, n in lengths.items()}
+    split = {x: outer[x] * inner[x].extent + inner[x] for x in outer}
+    a, b = (term.map(lambda part: substitute(part, split)) for term in _in_order(a, b))
+    terms = list(inner.values())
+    if not all(_is_uniform(x, terms) and x.code.dtype.bits == 8 for x in (a, b)):
+        return None
+    if _bits_of(b.code) < 4 or a.bound * b.bound * points(terms) >= ANY_INT32:
+        return None
+    b = _unsigned_nibbles(b) if _bits_of(b.code) == 4 else _signed(b)
+    run = fixed.decode(_expanded(a, dataclasses.replace(b, zero=NO_STEPS), terms))
+    if b.zero is NO_STEPS:
+        return te.sum(run * a.scale * b.scale, list(outer.values()))
+    # What the zero point takes away is worked out for each row, so one instruction adds it.
+    zero = te.cast(b.zero, FLOAT32)
+    common, own = (zero, ONE) if isinstance(zero, Const) else (ONE, zero)
+    offset = fixed.decode(te.sum(a.steps, terms)) * a.scale * -common
+    offset = Compute(rows := axes_of(offset), offset, "offsets")[rows]
+    return te.sum(multiply_add(run, a.scale, offset * own) * b.scale, list(outer.values()))
+
+
+def _block_length(axis: Axis, *terms: Term) -> int:
+    """The longest run of the axis within which no encoding changes, or 0 if none ever does."""
+    parts = walk(*(part for term in terms for part in (term.scale, term.zero)))
+    divisors = [x.args[1] for x in parts if is_op(x, "floordiv") and x.args[0] is axis]
+    if not divisors or not isinstance(axis.extent, int):
+        return 0
+    length = math.gcd(axis.extent, *(divisor.lo for divisor in divisors))
+    return length if length >= _SHORTEST_BLOCK else 0
+
+
+def _in_order(a: Term, b: Term) -> list[Term]:
+    """The weight comes second."""
+    return sorted((a, b), key=lambda term: (is_known(term.code), -term.code.dtype.bits))
+
+
+def _bits_of(code: Expr) -> int:
+    return min(code.dtype.bits, code.args[0].dtype.bits if is_op(code, "cast") else 8)
+
+
+def _unsigned_nibbles(term: Term) -> Term:
+    """Codes from 0 to 15 are what the fastest dot products take, and need no sign extended."""
+    if term.code.dtype is UINT8:
+        return term
+    code = te.cast(te.cast(te.cast(term.code, INT32) + 8, UINT4), UINT8)
+    return dataclasses.replace(term, code=code, zero=term.zero + 8)
 
 
 def _is_uniform(term: Term, axes: Sequence[Axis]) -> bool:
