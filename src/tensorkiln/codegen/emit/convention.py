@@ -16,11 +16,15 @@ from tensorkiln.codegen.emit.containers import port_bytes
 from tensorkiln.codegen.emit.manifest import DimInfo, PortInfo
 
 _WORD = 8
+# In `net_state`, a size that no call has fixed yet, since only other entries have run.
+OPEN = -1
 
 
 class Described(Protocol):
     """A function's interface, as a manifest has it."""
 
+    @property
+    def whole(self) -> Described: ...
     @property
     def context(self) -> Sequence[str]: ...
     @property
@@ -76,7 +80,7 @@ def parameters(function: Described) -> list[Parameter]:
 
 
 def members(function: Described) -> list[PortInfo]:
-    """The states in `net_state`."""
+    """Those of its states that are in `net_state`."""
     return [port for port in function.states if port.in_struct]
 
 
@@ -86,18 +90,18 @@ def pairs(function: Described) -> list[PortInfo]:
 
 
 def member_dims(function: Described) -> list[DimInfo]:
-    """The varying sizes that `net_state` records."""
+    """The varying sizes of its members, which `net_state` records."""
     names = {size for port in members(function) for size in port.shape}
     return [dim for dim in function.dims if dim.name in names]
 
 
 def state_struct(function: Described) -> np.dtype[Any]:
-    """`net_state`. The tensors come first, so that they share the struct's alignment."""
+    """`net_state`, which all entries share. The tensors come first, to have its alignment."""
+    build = function.whole
     fields: list[Any] = [
-        (port.c_name, port.element_type.numpy, (max(port.capacity, 1),))
-        for port in members(function)
+        (port.c_name, port.element_type.numpy, (max(port.capacity, 1),)) for port in members(build)
     ]
-    fields += [("dims", np.int64, (len(member_dims(function)),)), ("started", np.int64)]
+    fields += [("dims", np.int64, (len(member_dims(build)),)), ("started", np.int64)]
     return np.dtype(fields, align=True)
 
 

@@ -96,6 +96,10 @@ class Interface:
         ]
 
     @property
+    def whole(self) -> Interface:
+        return self
+
+    @property
     def errors(self) -> list[ErrorInfo]:
         checks = ir.checks(self.program.body)
         messages = dict.fromkeys((check.status, check.message) for check in checks)

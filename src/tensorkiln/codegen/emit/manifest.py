@@ -120,9 +120,36 @@ class BufferInfo:
 
 
 @dataclass(frozen=True)
+class EntryInfo:
+    """One of a build's entry points. Its fields mean what the manifest's do."""
+
+    name: str
+    inputs: list[PortInfo]
+    outputs: list[PortInfo]
+    states: list[PortInfo]
+    dims: list[DimInfo]
+    errors: list[ErrorInfo]
+    operations: int
+    kernels: list[KernelInfo]
+    peak: list[BufferInfo]
+    float_nodes: list[str]
+
+    @classmethod
+    def of(cls, **fields: Any) -> EntryInfo:
+        return cls(**_with_records(fields))
+
+
+@dataclass(frozen=True)
 class Manifest:
+    """A build, or one of its `functions`.
+
+    A build with entries has no inputs or outputs of its own. It lists all their states, with the
+    sizes of those, and all their kernels.
+    """
+
     format_version: int
     name: str
+    # Several have commas between them, and the best comes first. The kernels are that one's.
     target: str
     cflags: list[str]
     threads: int
@@ -146,6 +173,28 @@ class Manifest:
     # A hash of the code that reads the weights file, in hexadecimal. The file ends in it too.
     weights_layout: str = ""
     precision: str = "full"
+    entries: list[EntryInfo] = dataclasses.field(default_factory=list)
+    # If it describes one entry: the entry's name, and the build. Neither is in the file.
+    entry: str = ""
+    build: Manifest | None = dataclasses.field(default=None, repr=False)
+
+    @property
+    def whole(self) -> Manifest:
+        return self.build or self
+
+    @property
+    def functions(self) -> list[Manifest]:
+        """A manifest for each function that runs the model: its entries, or else itself."""
+        return [self._view(entry) for entry in self.entries] or [self]
+
+    def _view(self, entry: EntryInfo) -> Manifest:
+        own: dict[str, Any] = {**vars(entry), "name": self.name, "entry": entry.name}
+        return dataclasses.replace(self, **own, entries=[], build=self)
+
+    @property
+    def prefix(self) -> str:
+        """What the names of its function, its sizes and its inputs and outputs start with."""
+        return f"{self.name}_{self.entry}" if self.entry else self.name
 
     @property
     def ports(self) -> list[PortInfo]:
@@ -153,7 +202,7 @@ class Manifest:
 
     @property
     def max_string(self) -> int:
-        return max((port.max_string for port in self.ports), default=0)
+        return max((port.max_string for x in self.functions for port in x.ports), default=0)
 
     @property
     def sources(self) -> list[str]:
@@ -172,7 +221,9 @@ class Manifest:
         return value
 
     def as_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        document = dataclasses.asdict(self.whole)
+        del document["entry"], document["build"]
+        return document
 
     @classmethod
     def read(cls, path: Path) -> Manifest:
@@ -180,9 +231,7 @@ class Manifest:
             fields = json.loads(path.read_text(encoding="utf-8"))
             if fields["format_version"] > FORMAT_VERSION:
                 raise ModelError(f"{path} was written by a newer Tensorkiln", "Upgrade to read it.")
-            for key, kind in _RECORDS.items():
-                fields[key] = [kind(**record) for record in fields[key]]
-            manifest = cls(**fields)
+            manifest = cls(**_with_records(fields))
             bytes.fromhex(manifest.weights_layout)
             for state in manifest.states:
                 if state.capacity * state.element_type.size % len(state.first_bytes):
@@ -213,6 +262,11 @@ def weights_stamp(size: int, layout: str) -> bytes:
     return b"TKWEIGHT" + size.to_bytes(8, "little") + bytes.fromhex(layout) if layout else b""
 
 
+def _with_records(fields: dict[str, Any]) -> dict[str, Any]:
+    listed = (key for key in _RECORDS if key in fields)
+    return fields | {key: [_RECORDS[key](**record) for record in fields[key]] for key in listed}
+
+
 _RECORDS: dict[str, Callable[..., object]] = {
     "inputs": PortInfo.of,
     "outputs": PortInfo.of,
@@ -221,4 +275,5 @@ _RECORDS: dict[str, Callable[..., object]] = {
     "errors": ErrorInfo,
     "kernels": KernelInfo,
     "peak": BufferInfo,
+    "entries": EntryInfo.of,
 }
