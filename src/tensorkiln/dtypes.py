@@ -9,7 +9,6 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -27,11 +26,24 @@ class DType:
     name: str
     kind: Literal["bool", "int", "uint", "float", "index", "string"]
     bits: int
-    numpy: np.dtype[Any]
     onnx: int
 
     def __repr__(self) -> str:
         return self.name
+
+    @functools.cached_property
+    def numpy(self) -> np.dtype[Any]:
+        """A model's wheel needs ml_dtypes only for a type that NumPy lacks."""
+        if self.needs_ml_dtypes:
+            import ml_dtypes
+
+            scalar: type[np.generic] = getattr(ml_dtypes, self.name)
+            return np.dtype(scalar)
+        return np.dtype({"index": "int64", "string": "object"}.get(self.name, self.name))
+
+    @property
+    def needs_ml_dtypes(self) -> bool:
+        return self.is_narrow and self.name != "float16"
 
     @property
     def size(self) -> int:
@@ -96,7 +108,7 @@ ALL: dict[str, DType] = {}
 
 
 def _define(name: str, kind: Any, bits: int, onnx: int) -> DType:
-    ALL[name] = DType(name, kind, bits, np.dtype(getattr(ml_dtypes, name, name)), onnx)
+    ALL[name] = DType(name, kind, bits, onnx)
     return ALL[name]
 
 
@@ -127,7 +139,7 @@ INT2 = _define("int2", "int", 2, 26)
 UINT2 = _define("uint2", "uint", 2, 25)
 
 # Sizes and positions: mathematical integers that never wrap, so algebra holds for them.
-INDEX = DType("index", "index", 64, np.dtype(np.int64), 7)
+INDEX = DType("index", "index", 64, 7)
 
 _max_string: ContextVar[int] = ContextVar("max_string", default=DEFAULT_MAX_STRING)
 
@@ -152,7 +164,7 @@ def string(max_string: int = 0) -> DType:
 
 @functools.cache
 def _string(words: int) -> DType:
-    return DType("string", "string", 8 * _LENGTH_BYTES * words, np.dtype(object), 8)
+    return DType("string", "string", 8 * _LENGTH_BYTES * words, 8)
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:
@@ -162,6 +174,8 @@ def is_float(dtype: np.dtype[Any]) -> bool:
 
 def type_info(dtype: np.dtype[Any]) -> Any:
     """`np.finfo` or `np.iinfo`, for the narrow types too."""
+    import ml_dtypes
+
     describe: Any = ml_dtypes.finfo if is_float(dtype) else ml_dtypes.iinfo
     return describe(dtype)
 
