@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 def quantize(
     model: ModelFile,
     output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="OUT.onnx", help="The QDQ model to write.")
+        Path, typer.Option("--output", "-o", metavar="OUT.onnx", help="The model to write.")
     ],
     data: Annotated[
         Path | None, valued("--data", "DATA", "Typical inputs: .npz, .npy, or a folder of them.")
@@ -41,8 +41,12 @@ def quantize(
     ] = None,
     weights: Annotated[str, valued("--weights", "TYPE", "int8 or int4.")] = "int8",
     activations: Annotated[
-        str, valued("--activations", "TYPE", "int8, uint8, int16, or float for weights alone.")
+        str,
+        valued("--activations", "TYPE", "int8, uint8, int16, dynamic, or float for weights alone."),
     ] = "int8",
+    embeddings: Annotated[
+        str | None, valued("--embeddings", "TYPE", "int8 or int4, for tables and tied classifiers.")
+    ] = None,
     granularity: Annotated[
         str | None, valued("--granularity", "KIND", "A scale for each channel, tensor or block.")
     ] = None,
@@ -116,7 +120,7 @@ def quantize(
     plugins: Plugins = None,
     as_json: AsJson = False,
 ) -> None:
-    """Quantize a float model, and report the loss of accuracy. The result is standard QDQ ONNX."""
+    """Quantize a float model, and report the loss of accuracy. The result is ONNX."""
     from tensorkiln import rewrite
     from tensorkiln.importers import load_model
     from tensorkiln.tools.quantize import pipeline, saving
@@ -126,6 +130,7 @@ def quantize(
     settings = Settings(
         weights=weights,
         activations=activations,
+        embeddings=embeddings,
         granularity=granularity,
         block_size=block_size,
         symmetric_weights=not asymmetric_weights,
@@ -147,7 +152,7 @@ def quantize(
     build = Build(dims=dims, shapes=shapes, consts=consts, max_size=max_size, plugins=plugins)
     options, graph = build.options(model), load_model(model)
     companions = saving.Companions(write_encodings, encodings_version, write_float)
-    companions.check(model, [data, eval_data, labels, encodings, *build.files], output)
+    companions.check(settings, model, [data, eval_data, labels, encodings, *build.files], output)
     job = pipeline.Job(
         settings,
         data,

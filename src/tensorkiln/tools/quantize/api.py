@@ -26,6 +26,7 @@ def quantize(
     weights: str = "int8",
     activations: str = "int8",
     *,
+    embeddings: str | None = None,
     granularity: str | None = None,
     block_size: int | None = None,
     symmetric_weights: bool = True,
@@ -56,16 +57,17 @@ def quantize(
     max_size: int | None = None,
     patterns: Iterable[rewrite.Pattern] = (),
 ) -> onnx.ModelProto:
-    """Quantize a float model into standard QDQ ONNX.
+    """Quantize a float model into ONNX that other runtimes run too.
 
     `batches` holds typical inputs: an iterable of dicts by input name, which is gone through once,
-    or arrays, or a path. `activations="float"` quantizes the weights alone, and needs none.
+    or arrays, or a path. With `activations` of "float" or "dynamic", none are needed.
     `report` is called with what the result costs, as `tensorkiln quantize --json` prints it.
     The other arguments are that command's options.
     """
     settings = Settings(
         weights=weights,
         activations=activations,
+        embeddings=embeddings,
         granularity=granularity,
         block_size=block_size,
         symmetric_weights=symmetric_weights,
@@ -88,7 +90,7 @@ def quantize(
         raise ModelError("report takes a function, such as print or a dict's update")
     graph = load_model(model)
     companions = Companions(_path(write_encodings), encodings_version, _path(write_float))
-    companions.check(model, [batches, eval_data, labels, encodings])
+    companions.check(settings, model, [batches, eval_data, labels, encodings])
     job = pipeline.Job(
         settings,
         batches,

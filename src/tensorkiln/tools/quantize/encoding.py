@@ -21,6 +21,10 @@ INTEGER_TYPES = {
 
 # The product of two scales, which a bias has, must still be a normal float32.
 SMALLEST_SCALE = 2.0**-60
+# The least float16. A kernel's rounding errors grow with a block's scale, even if it holds zeros.
+EMPTY_BLOCK_SCALE = 2.0**-24
+# Work on a large array goes by pieces of about this many elements, which stay in cache.
+_PIECE = 1 << 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +59,8 @@ class Encoding:
             step = np.maximum(-low / below, high / (highest - middle))
         else:
             step = (high - low) / (highest - lowest)
-        scale = np.where(step > 0, np.maximum(step, SMALLEST_SCALE), 1).astype(np.float32)
+        empty = EMPTY_BLOCK_SCALE if block_size else 1
+        scale = np.where(step > 0, np.maximum(step, SMALLEST_SCALE), empty).astype(np.float32)
         zero = np.full(scale.shape, middle) if symmetric else lowest - np.rint(low / scale)
         zero_point = np.asarray(np.clip(zero, lowest, highest), np.int64)
         return Encoding(dtype, scale, zero_point, axis, block_size)
@@ -103,20 +108,22 @@ class Encoding:
             return self.scale, self.zero_point
         if self.block_size:
             blocks = np.arange(shape[self.axis]) // self.block_size
-            return self.scale.take(blocks, self.axis), self.zero_point.take(blocks, self.axis)
+            zero = self.zero_point.take(blocks, self.axis) if self.zero_point.any() else 0
+            return self.scale.take(blocks, self.axis), np.asarray(zero)
         along = [-1 if axis == self.axis else 1 for axis in range(len(shape))]
         return self.scale.reshape(along), self.zero_point.reshape(along)
 
     def quantize(self, values: Array) -> Array:
         """The codes. Halves round to even, before the zero point is added."""
-        return self._codes(values).astype(np.int32).astype(self.dtype.numpy)
+        return self.codes(values).astype(np.int32).astype(self.dtype.numpy)
 
     def simulate(self, values: Array) -> Array:
         """What is left of the values after quantizing and dequantizing."""
         scale, zero = self.spread(values.shape)
-        return np.asarray((self._codes(values) - zero.astype(np.float32)) * scale, np.float32)
+        return np.asarray((self.codes(values) - zero.astype(np.float32)) * scale, np.float32)
 
-    def _codes(self, values: Array) -> Array:
+    def codes(self, values: Array) -> Array:
+        """The codes, as floats."""
         scale, zero = self.spread(values.shape)
         exact = np.float64 if self.dtype.bits > 16 else np.float32
         with np.errstate(over="ignore"):
@@ -134,3 +141,9 @@ def reduced(how: np.ufunc, values: Array, axis: int | None, block_size: int = 0)
     if block_size and axis is not None:
         return how.reduceat(values, np.arange(0, values.shape[axis], block_size), axis)
     return how.reduce(values, tuple(other for other in range(values.ndim) if other != axis))
+
+
+def pieces(count: int, size: int) -> list[slice]:
+    """Runs that cover `count` things of `size` elements each."""
+    step = max(_PIECE // size, 1)
+    return [slice(start, start + step) for start in range(0, count, step)]

@@ -47,7 +47,12 @@ class Layer:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return array_of(self.weights).shape
+        assert self.weights.const_value is not None
+        return tuple(self.weights.const_value.shape.numpy())
+
+    @property
+    def is_matrix(self) -> bool:
+        return len(self.shape) == 2
 
     @property
     def groups(self) -> int:
@@ -94,6 +99,13 @@ class Layer:
         """The product, and the Add of its bias if that is a node of its own."""
         use = self.bias_use
         return list(dict.fromkeys([self.node, use[0] if use else self.node]))
+
+    def has_weights_of(self, other: Layer) -> bool:
+        """Values are compared, since an exporter may store the transposed matrix apart."""
+        if (self.channels, self.depth) != (other.channels, other.depth):
+            return False
+        mine, theirs = (each.matrices(array_of(each.weights))[0] for each in (self, other))
+        return all(map(np.array_equal, mine, theirs))
 
     def matrices(self, weights: Array) -> Array:
         """Anything that broadcasts to the weights, as [groups, outputs, inputs * taps]."""

@@ -148,8 +148,9 @@ class _Work:
         add_biases = settings.correct_bias and self._samples is not None
         placement = preparation.prepare(model, settings, self._job.patterns, add_biases)
         kept = selection.nodes_in(model.graph)
+        tied = placement.ties.values()
         precisions = {
-            group: precision
+            group: settings.table_precision if group.is_table or group in tied else precision
             for group in placement.computing
             if (group.layer or precision.activations) and kept.isdisjoint(group.nodes)
         }
@@ -185,17 +186,17 @@ class _Work:
 def _check(job: Job) -> None:
     settings = job.settings
     searches = settings.has_floor or settings.analyze
-    if job.encodings is not None and (searches or settings.keep_float):
+    if job.encodings is not None and (searches or settings.keep_float or settings.is_dynamic):
         raise ModelError(
             "--encodings fixes every layer's precision, so it excludes --min-sqnr, --max-drop, "
-            "--analyze and --keep-float"
+            "--analyze, --keep-float and --activations dynamic"
         )
     if job.data is not None:
         return
-    if job.encodings is None and (settings.activations != "float" or settings.rounding == "gptq"):
+    if job.encodings is None and (settings.precision.activations or settings.rounding == "gptq"):
         raise InputError(
             "integer activations and --rounding gptq need sample inputs",
-            "Add --data DATA.npz, or quantize the weights alone with --activations float.",
+            "Add --data DATA.npz. --activations float and --activations dynamic need none.",
         )
     if job.eval_data is None and (searches or job.labels is not None):
         raise InputError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -40,6 +41,10 @@ class Group:
     @property
     def kind(self) -> str:
         return self.nodes[0].op_type
+
+    @property
+    def is_table(self) -> bool:
+        return self.layer is not None and self.layer.source is None
 
     @property
     def only_moves(self) -> bool:
@@ -91,6 +96,19 @@ class Placement:
     def computing(self) -> list[Group]:
         """The groups that have a precision of their own."""
         return [group for group in self.groups if not group.only_moves]
+
+    @functools.cached_property
+    def ties(self) -> dict[Group, Group]:
+        """For a table, the product whose outputs have the table's rows as their weights."""
+        layers = {group: group.layer for group in self.groups if group.layer}
+        products = [group for group in layers if group.kind in ("MatMul", "Gemm")]
+        return {
+            table: product
+            for table in layers
+            if table.is_table
+            for product in products
+            if layers[table].has_weights_of(layers[product])
+        }
 
     def is_float(self, value: ir.Value) -> bool:
         return (self._facts[value].dtype or value.dtype) == ir.DataType.FLOAT

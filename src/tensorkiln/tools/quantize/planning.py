@@ -71,10 +71,12 @@ class Planner:
             if settings.rounds_by_data or (settings.correct_bias and group.layer.bias)
         }
         calibrator = Calibrator(self.model, [*self._observers, *sources.values()], samples, runner)
+        types = {group.layer: x.weights for group, x in precisions.items() if x.weights}
         for number, moments in enumerate(in_passes(list(sources), settings.rounds_by_data)):
             calibrator.observe({} if number else self._observers, moments)
             while moments:
-                self._learn(*moments.popitem())
+                layer, learnt = moments.popitem()
+                self._learn(layer, types[layer], learnt)
 
     @property
     def values_seen(self) -> int:
@@ -89,7 +91,7 @@ class Planner:
                 observer.method = method
 
     def plan(self, precisions: Precisions) -> Plan:
-        plan, placement = Plan(), self.placement
+        plan, placement = Plan(is_dynamic=self._settings.is_dynamic), self.placement
         encodings = self._activation_encodings(precisions)
         readers: dict[ir.Value, set[str]] = defaultdict(set)
         for value in placement.outputs:
@@ -106,7 +108,7 @@ class Planner:
             if group.layer and precision.weights:
                 source = group.layer.source if precision.activations else None
                 read = encodings[placement.roots[source]] if source else None
-                self._add_layer(plan, group.layer, precision.weights, read)
+                _add_layer(plan, group.layer, self._weights_of(group, precisions), read)
         for value, root in placement.roots.items():
             if root in encodings:
                 plan.encodings[name_of(value)] = encodings[root]
@@ -161,15 +163,13 @@ class Planner:
             for root, family in families.items()
         }
 
-    def _learn(self, layer: Layer, moments: Moments) -> None:
+    def _learn(self, layer: Layer, dtype: DType, moments: Moments) -> None:
         """Round the weights now, so that the large second moment need not be kept."""
         if not moments.count:
             return
         corrects = self._settings.correct_bias and layer.bias is not None
         if corrects:
             self._means[layer] = moments.mean
-        dtype = self._settings.precision.weights
-        assert dtype is not None
         self._round(layer, dtype, moments.second_moment(centred=corrects), moments.count)
 
     def _round(
@@ -191,13 +191,26 @@ class Planner:
         self._rounded[layer, dtype] = _Rounded(encoding, weights, bias)
         return self._rounded[layer, dtype]
 
-    def _add_layer(self, plan: Plan, layer: Layer, dtype: DType, read: Encoding | None) -> None:
-        rounded = self._round(layer, dtype)
-        plan.encodings[name_of(layer.weights)] = rounded.encoding
-        for value, array in ((layer.weights, rounded.weights), (layer.bias, rounded.bias)):
-            if value is not None and array is not None:
-                plan.constants[name_of(value)] = array
-        _add_bias(plan, layer, read)
+    def _weights_of(self, group: Group, precisions: Precisions) -> _Rounded:
+        """A table takes the codes of the product that is tied to it, so that one copy serves."""
+        layer, dtype = group.layer, precisions[group].weights
+        assert layer is not None and dtype is not None
+        tied = self.placement.ties.get(group)
+        if not (tied and tied.layer) or precisions.get(tied) != Precision(dtype, None):
+            return self._round(layer, dtype)
+        shared = self._round(tied.layer, dtype)
+        if tied.layer.channel_axis == layer.channel_axis:
+            return _Rounded(shared.encoding, shared.weights, None)
+        weights = None if shared.weights is None else shared.weights.T
+        return _Rounded(shared.encoding.transposed(), weights, None)
+
+
+def _add_layer(plan: Plan, layer: Layer, rounded: _Rounded, read: Encoding | None) -> None:
+    plan.encodings[name_of(layer.weights)] = rounded.encoding
+    for value, array in ((layer.weights, rounded.weights), (layer.bias, rounded.bias)):
+        if value is not None and array is not None:
+            plan.constants[name_of(value)] = array
+    _add_bias(plan, layer, read)
 
 
 def complete(graph: ir.Graph, plan: Plan) -> Plan:

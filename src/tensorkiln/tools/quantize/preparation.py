@@ -141,7 +141,7 @@ def _untie(transpose: ir.Node, builder: GraphBuilder) -> None:
     """Copy an embedding table for a classifier tied to it, which needs scales of its own."""
     table, result = transpose.inputs[0], transpose.outputs[0]
     if table and is_constant(table) and has_trait(only_reader(result), Trait.PRODUCT):
-        transposed = array_of(table).transpose(transpose.attributes.get_ints("perm")).copy()
+        transposed = array_of(table).transpose(transpose.attributes.get_ints("perm"))
         result.replace_all_uses_with(builder.constant(transposed, name_of(result)))
         assert transpose.graph is not None
         transpose.graph.remove(transpose, safe=True)

@@ -9,7 +9,8 @@ import onnx_ir as ir
 
 from tensorkiln.dtypes import INT32, Array
 from tensorkiln.graph import infer, is_used
-from tensorkiln.graph.building import remove_unused_constants
+from tensorkiln.graph.building import GraphBuilder, remove_unused_constants
+from tensorkiln.tools.quantize import nbits
 from tensorkiln.tools.quantize.encoding import Encoding
 from tensorkiln.tools.quantize.graphs import (
     array_of,
@@ -20,6 +21,7 @@ from tensorkiln.tools.quantize.graphs import (
     name_of,
     values_by_name,
 )
+from tensorkiln.tools.quantize.layers import Layer, layers_of
 
 # Integers of 4 bits need this version of the file format.
 _IR_VERSION = 10
@@ -34,6 +36,12 @@ class Plan:
     constants: dict[str, Array] = field(default_factory=dict)
     # The nodes that read a tensor's codes, where some others read it as it was. "" is the caller.
     readers: dict[str, set[str]] = field(default_factory=dict)
+    # Whether matrix products quantize their inputs as the call runs.
+    is_dynamic: bool = False
+
+    def packs(self, layer: Layer) -> bool:
+        """Whether the layer becomes one of the operators of `nbits.py`, in place of QDQ."""
+        return self.is_dynamic and layer.is_matrix and name_of(layer.weights) in self.encodings
 
 
 def with_constants(model: ir.Model, plan: Plan) -> ir.Model:
@@ -51,9 +59,12 @@ def quantized(
     model = with_constants(model, plan)
     model.ir_version = max(model.ir_version, _IR_VERSION)
     _declare_outputs(model)
-    writer = _Writer(model, integer_inputs, integer_outputs)
+    builder = builder_of(model)
+    for layer in filter(plan.packs, layers_of(model.graph)):
+        nbits.replace(layer, plan.encodings[name_of(layer.weights)], builder)
+    writer = _Writer(model, builder, integer_inputs, integer_outputs)
     for name, value in values_by_name(model.graph).items():
-        if name in plan.encodings:
+        if name in plan.encodings and (is_used(value) or not is_constant(value)):
             writer.quantize(value, plan.encodings[name], plan.readers.get(name))
     remove_unused_constants(model.graph)
     model.graph.sort()
@@ -72,8 +83,10 @@ def _declare_outputs(model: ir.Model) -> None:
 
 
 class _Writer:
-    def __init__(self, model: ir.Model, integer_inputs: bool, integer_outputs: bool) -> None:
-        self._graph, self._builder = model.graph, builder_of(model)
+    def __init__(
+        self, model: ir.Model, builder: GraphBuilder, integer_inputs: bool, integer_outputs: bool
+    ) -> None:
+        self._graph, self._builder = model.graph, builder
         inputs, outputs = callers_ports(model)
         self._integer_inputs = inputs if integer_inputs else []
         self._integer_outputs = outputs if integer_outputs else []

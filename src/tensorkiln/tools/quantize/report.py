@@ -36,7 +36,8 @@ class LayerReport:
 
         layer = Layer.of(node)
         weights, source = (layer.weights, layer.source) if layer else (None, node.inputs[0])
-        return LayerReport(node.name or "", node.op_type, type_of(weights), type_of(source))
+        read = "dynamic" if layer and source and plan.packs(layer) else type_of(source)
+        return LayerReport(node.name or "", node.op_type, type_of(weights), read)
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,14 @@ import math
 import numpy as np
 
 from tensorkiln.dtypes import INT8, Array, DType
-from tensorkiln.tools.quantize.encoding import Encoding, reduced
+from tensorkiln.tools.quantize.encoding import EMPTY_BLOCK_SCALE, Encoding
 from tensorkiln.tools.quantize.graphs import array_of
 from tensorkiln.tools.quantize.layers import Layer
+from tensorkiln.tools.quantize.scales import Grid
 from tensorkiln.tools.quantize.settings import Settings
 
-# The fractions of the weights' range that are tried for grids under 8 bits.
-_FRACTIONS = np.linspace(1, 0.5, 11)
+# The scales that float16 holds to at least 6 bits.
+_HALF_RANGE = 2.0**-19, 2.0**15
 _COLUMNS_AT_ONCE = 64
 _DAMPING = 0.01
 # Two products with unsigned bytes fit 16 bits if their weights add up to no more than this.
@@ -39,29 +40,35 @@ def weight_encoding(
     """The grid on which the weights lose least. `moment` says how much each one matters."""
     weights = array_of(layer.weights)
     axis, block = None if settings.granularity == "tensor" else layer.channel_axis, 0
-    if settings.block and layer.shape[layer.input_axis] > settings.block:
+    is_packed = settings.is_dynamic and layer.is_matrix
+    if is_packed or 0 < settings.block < layer.shape[layer.input_axis]:
         axis, block = layer.input_axis, settings.block
-    covered = weights
-    if (others := partners(layer, dtype, settings)) is not None:
-        sizes = np.abs(matrices := layer.matrices(weights))
-        covered = layer.from_matrices(np.maximum(sizes, np.abs(matrices + matrices[..., others])))
-    low, high = (reduced(how, covered, axis, block) for how in (np.minimum, np.maximum))
-
-    def keeping(part: float | Array) -> Encoding:
-        ends = low * part, high * part
-        return Encoding.of_range(*ends, dtype, settings.symmetric_weights, axis, block)
-
     if dtype.bits >= 8:
-        return keeping(1)
-    importance = np.ones((), np.float32)
-    if moment is not None:
-        energy = _damped(moment.diagonal(0, 1, 2))[:, None].astype(np.float32)
-        importance = layer.from_matrices(np.broadcast_to(energy, layer.matrices(weights).shape))
-    errors = [
-        reduced(np.add, importance * (keeping(part).simulate(weights) - weights) ** 2, axis, block)
-        for part in _FRACTIONS
-    ]
-    return keeping(_FRACTIONS[np.argmin(errors, 0)])
+        if (others := partners(layer, dtype, settings)) is not None:
+            sizes = np.abs(matrices := layer.matrices(weights))
+            pairs = np.abs(matrices + matrices[..., others])
+            weights = layer.from_matrices(np.maximum(sizes, pairs))
+        encoding = Encoding.of_values(weights, dtype, settings.symmetric_weights, axis, block)
+    else:
+        importance = None
+        if moment is not None:
+            energy = _damped(moment.diagonal(0, 1, 2))[:, None].astype(np.float32)
+            shape = layer.matrices(weights).shape
+            importance = layer.from_matrices(np.broadcast_to(energy, shape))
+        grid = Grid(dtype, settings.symmetric_weights, axis, block, signed=is_packed)
+        encoding = grid.fitted(weights, importance)
+    return _with_short_scales(encoding, layer) if is_packed else encoding
+
+
+def _with_short_scales(encoding: Encoding, layer: Layer) -> Encoding:
+    """Round the scales to float16, unless a channel is too large or too small for it."""
+    sizes = np.abs(encoding.scale)
+    largest = sizes.max(layer.input_axis)
+    largest = largest[largest != EMPTY_BLOCK_SCALE]
+    if (largest < _HALF_RANGE[0]).any() or (largest > _HALF_RANGE[1]).any():
+        return encoding
+    halves = np.maximum(sizes.astype(np.float16), EMPTY_BLOCK_SCALE)
+    return dataclasses.replace(encoding, scale=np.copysign(halves, encoding.scale))
 
 
 def with_room_for_bias(encoding: Encoding, layer: Layer, input_scale: Array) -> Encoding:

@@ -16,6 +16,7 @@ from tensorkiln.tools.quantize import aimet
 from tensorkiln.tools.quantize.graphs import values_by_name
 from tensorkiln.tools.quantize.pipeline import Result
 from tensorkiln.tools.quantize.reading import files_of
+from tensorkiln.tools.quantize.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -28,12 +29,15 @@ class Companions:
 
     def check(
         self,
+        settings: Settings,
         model: object,
         inputs: Sequence[object],
         output: Path | None = None,
     ) -> None:
         """Refuse, before any work is done, an output that is also an input or another output."""
         aimet.check_version(self.version)
+        if self.encodings is not None and settings.is_dynamic:
+            raise InputError("AIMET's encodings cannot describe --activations dynamic")
         paths = [Path(each) for each in (model, *inputs) if isinstance(each, str | os.PathLike)]
         sources = [file for path in paths for file in files_of(path)]
         if isinstance(model, str | os.PathLike):

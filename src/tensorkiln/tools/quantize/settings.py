@@ -14,18 +14,24 @@ from tensorkiln.tools.quantize.observers import METHODS
 
 _CHOICES = {
     "weights": ("int8", "int4"),
-    "activations": ("int8", "uint8", "int16", "float"),
+    "activations": ("int8", "uint8", "int16", "dynamic", "float"),
+    "embeddings": ("int8", "int4", None),
     "granularity": ("channel", "tensor", "block", None),
     "calibration": ("auto", *METHODS),
     "rounding": ("gptq", "nearest", None),
     "raise_to": ("int8", "int16", "float"),
 }
 _USUAL_BLOCK = 32
+# The sizes that ONNX Runtime has for MatMulNBits.
+_DYNAMIC_BLOCKS = (16, 32, 64, 128, 256)
 
 
 @dataclass(frozen=True)
 class Precision:
-    """The types of a layer's weights and of the activations that it reads. None is float."""
+    """The types of a layer's weights and of the activations that it reads.
+
+    None is float. Dynamic activations count as float, since they need no calibrated range.
+    """
 
     weights: DType | None
     activations: DType | None
@@ -40,6 +46,7 @@ class Settings:
 
     weights: str = "int8"
     activations: str = "int8"
+    embeddings: str | None = None
     granularity: str | None = None
     block_size: int | None = None
     symmetric_weights: bool = True
@@ -76,12 +83,31 @@ class Settings:
                 raise ModelError(f"--block-size is a whole number from 2, not {self.block_size!r}")
             if self.granularity not in ("block", None):
                 raise ModelError(f"--block-size contradicts --granularity {self.granularity}")
-        if self.activations == "float" and (self.integer_inputs or self.integer_outputs):
-            raise ModelError("integer inputs and outputs need integer --activations")
+        if not self.precision.activations and (self.integer_inputs or self.integer_outputs):
+            raise ModelError(
+                "integer inputs and outputs need integer --activations: int8, uint8 or int16"
+            )
+        if self.is_dynamic and (
+            self.granularity not in ("block", None) or self.block not in _DYNAMIC_BLOCKS
+        ):
+            raise ModelError(
+                "--activations dynamic works by blocks of 16, 32, 64, 128 or 256 weights",
+                "Leave out --granularity, and give one of those as --block-size, or none.",
+            )
+
+    @property
+    def is_dynamic(self) -> bool:
+        return self.activations == "dynamic"
 
     @property
     def precision(self) -> Precision:
         return Precision(INTEGER_TYPES[self.weights], INTEGER_TYPES.get(self.activations))
+
+    @property
+    def table_precision(self) -> Precision:
+        """For a table of embeddings, and for a product that is tied to one."""
+        weights = self.embeddings or ("int8" if self.is_dynamic else self.weights)
+        return Precision(INTEGER_TYPES[weights], self.precision.activations)
 
     @property
     def higher_precisions(self) -> list[Precision]:
@@ -95,7 +121,8 @@ class Settings:
     def block(self) -> int:
         """The weights that share a scale, or 0. Integer kernels are faster with no blocks."""
         suits = self.granularity is None and (self.weights, self.activations) == ("int4", "float")
-        return self.block_size or (_USUAL_BLOCK if suits or self.granularity == "block" else 0)
+        has_blocks = suits or self.is_dynamic or self.granularity == "block"
+        return self.block_size or (_USUAL_BLOCK if has_blocks else 0)
 
     @property
     def equalizes(self) -> bool:
