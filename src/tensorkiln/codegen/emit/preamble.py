@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from importlib import resources
 
-from tensorkiln.codegen.emit.c_types import c_type
+from tensorkiln.codegen.emit.c_types import c_type, short_name
 from tensorkiln.codegen.emit.expansions import Expansion
 from tensorkiln.codegen.emit.functions import INDENT, BodyPrinter
 from tensorkiln.codegen.targets import Instruction, Target
-from tensorkiln.dtypes import BOOL, INT32, DType
+from tensorkiln.dtypes import ALL, BOOL, INT32, DType
 from tensorkiln.loops.sharing import share
 from tensorkiln.loops.statements import Let
 from tensorkiln.te.expr import Apply, Var
+
+_VECTOR_TYPE = re.compile(r"\b([fiu]\d+)x(\d+)\b")
+_ELEMENTS = {short_name(dtype): dtype for dtype in ALL.values()}
 
 
 def support_text(file: str) -> str:
@@ -90,33 +94,37 @@ class Preamble:
     def widen(self, dtype: DType, lanes: int) -> str:
         """The function that reads small integers into 32-bit lanes."""
         small, wide = self.type(dtype, lanes), self.type(INT32, lanes)
-        if (name := f"widen_{small}") not in self._functions:
-            plain = f"{INDENT}return __builtin_convertvector(*(const {small} *)p, {wide});"
-            signature = f"{wide} {name}(const {c_type(dtype)} *p)"
-            self._functions[name] = _function(signature, self._preferring(name, "p", [plain]))
-        return name
+        plain = f"return __builtin_convertvector(*(const {small} *)p, {wide});"
+        return self._access(wide, f"widen_{small}", {"p": f"const {c_type(dtype)} *"}, [plain])
 
     def narrow(self, dtype: DType, lanes: int) -> str:
         """The function that writes 32-bit lanes as small integers, and returns where."""
-        small, element = self.type(dtype, lanes), c_type(dtype)
-        if (name := f"narrow_{small}") not in self._functions:
-            value = Apply("saturate", [Var("x", INT32, lanes=lanes)], dtype, lanes)
-            plain = f"{INDENT}*({small} *)p = {BodyPrinter(self, str).text(value)};"
-            lines = [*self._preferring(name, "px", [plain], ""), f"{INDENT}return p;"]
-            signature = f"{element} *{name}({element} *p, {self.type(INT32, lanes)} x)"
-            self._functions[name] = _function(signature, lines)
-        return name
+        small, pointer = self.type(dtype, lanes), f"{c_type(dtype)} *"
+        value = Apply("saturate", [Var("x", INT32, lanes=lanes)], dtype, lanes)
+        plain = f"*({small} *)p = {BodyPrinter(self, str).text(value)};"
+        parameters = {"p": pointer, "x": self.type(INT32, lanes)}
+        return self._access(pointer, f"narrow_{small}", parameters, [plain], returns="p")
 
     def load_part(self, dtype: DType, lanes: int) -> str | None:
         """The function that reads the first lanes of a vector, if the target has masked loads."""
         vector = self.type(dtype, lanes)
         if (name := f"load_part_{vector}") not in self.target.instructions:
             return None
+        plain = [f"{vector} x = {{0}};", "memcpy(&x, p, n * sizeof *p);", "return x;"]
+        return self._access(
+            vector, name, {"p": f"const {c_type(dtype)} *", "n": "ptrdiff_t"}, plain
+        )
+
+    def _access(
+        self, kind: str, name: str, parameters: dict[str, str], plain: list[str], returns: str = ""
+    ) -> str:
+        """Define a function of an address. It gives its instruction's value, or `returns`."""
         if name not in self._functions:
-            self.type(INT32, lanes)
-            plain = [f"{vector} x = {{0}};", "memcpy(&x, p, n * sizeof *p);", "return x;"]
-            lines = self._preferring(name, "pn", [INDENT + line for line in plain])
-            signature = f"{vector} {name}(const {c_type(dtype)} *p, ptrdiff_t n)"
+            indented = [INDENT + line for line in plain]
+            lines = self._preferring(name, parameters, indented, "" if returns else "return ")
+            lines += [f"{INDENT}return {returns};"] * bool(returns)
+            listed = ", ".join(f"{of} {parameter}" for parameter, of in parameters.items())
+            signature = f"{kind} {name}({listed})".replace("* ", "*")
             self._functions[name] = _function(signature, lines)
         return name
 
@@ -129,6 +137,8 @@ class Preamble:
         self.reads_headers |= bool(instruction and instruction.header)
         while instruction is not None:
             self.include(instruction)
+            for element, lanes in _VECTOR_TYPE.findall(instruction.call):
+                self.type(_ELEMENTS[element], int(lanes))
             lines.append(f"#{'elif' if lines else 'if'} {instruction.condition}")
             lines.append(f"{INDENT}{verb}{instruction.call.format(*names)};")
             instruction = instruction.otherwise
