@@ -7,7 +7,9 @@ from pathlib import Path
 
 _LABEL = re.compile(r"([.\w$]+):")
 _BRANCH = re.compile(r"\s+(?:b\.?\w{0,2}|cbn?z|tbn?z|le|letp|j\w+)\s+(?:.*,\s*)?(\.L\w+)$")
-_MULTIPLY_ADD = re.compile(r"\s+(?:fmla|[su]dot|[su]ml[as]l|[su]adalp|smla|v?fma|vmla|vpdp)")
+_MULTIPLY_ADD = re.compile(
+    r"\s+(?:fmla|smmla|\{vex\}|[su]dot|[su]ml[as]l|[su]adalp|smla|v?fma|vmla|vpdp)"
+)
 _STACK = re.compile(r"\b(?:sp|x29)\b|\(%rsp\)")
 
 
@@ -42,7 +44,7 @@ def _loops(assembly):
         if label := _LABEL.match(line):
             function = function if label[1].startswith(".") else label[1]
             starts[label[1]] = len(lines)
-        elif re.match(r"\s+[a-z]", line):
+        elif re.match(r"\s+[a-z{]", line):
             lines.append(line)
             if branch := _BRANCH.match(line):
                 if branch[1] in starts:

@@ -12,6 +12,9 @@ from tensorkiln.runtime import Model
 from tensorkiln.runtime.platforms import platform_for
 
 GUESTS = ["aarch64", "aarch64-dotprod", "wasm32", "cortex-m4", "cortex-m7", "cortex-m55"]
+GUESTS += ["aarch64-i8mm"]
+# For x86 that this processor may not be: the macros of its features, and its intrinsics on AVX2.
+STAND_INS = {"x86-64-v4": ("__AVX512", "avx512.h"), "x86-64-v3-vnni": ("__AVXVNNI", "avx_vnni.h")}
 CORTEX_M = [name for name in GUESTS if name.startswith("cortex-m")]
 
 
@@ -26,12 +29,12 @@ def require(target):
 
 
 def runnable(model, folder):
-    """The model, or if it is for AVX-512 and this processor has none, the same C built for AVX2.
+    """The model, or if it is for an x86 that this processor is not, the same C built for AVX2.
 
     The compiler splits the 64-byte vectors, and SIMDe stands in for the intrinsics.
     """
     target = model.manifest.target
-    if target != "x86-64-v4" or targets.host_can_run(targets.resolve(target)):
+    if target not in STAND_INS or targets.host_can_run(targets.resolve(target)):
         require(target)
         return model
     require("x86-64-v3")
@@ -39,8 +42,11 @@ def runnable(model, folder):
         pytest.skip("SIMDe is not installed")
     shutil.copytree(model.folder, folder, dirs_exist_ok=True)
     header = folder / f"{model.manifest.name}_kernels.h"
-    text = re.sub(r"defined\(__AVX512\w+\)", "1", header.read_text())
+    macros, intrinsics = STAND_INS[target]
+    text = re.sub(rf"defined\({macros}\w+\)", "1", header.read_text())
+    # Assembly has no stand-in, so this takes the intrinsic that clang gets.
+    text = text.replace("1 && !defined(__clang__)", "0").replace("1 && defined(__clang__)", "1")
     text = re.sub(r"HAS_BUILTIN\(__builtin_ia32\w+\)", "0", text)
-    header.write_text(text.replace("<immintrin.h>", f'"{Path(__file__).with_name("avx512.h")}"'))
+    header.write_text(text.replace("<immintrin.h>", f'"{Path(__file__).with_name(intrinsics)}"'))
     flags = [*targets.resolve("x86-64-v3").cflags, "-Wno-psabi"]
     return Model(folder, dataclasses.replace(model.manifest, target="x86-64-v3", cflags=flags))

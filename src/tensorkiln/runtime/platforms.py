@@ -103,7 +103,9 @@ class ArmLinux(Platform):
 
     def command(self, image: Path) -> list[str]:
         # The oldest core that has the target's features, so that any other instruction traps.
-        core = "cortex-a76" if self.target.features else "cortex-a53"
+        core = {"aarch64": "cortex-a53", "aarch64-dotprod": "cortex-a76"}.get(
+            self.target.name, "max"
+        )
         return [self.program, "-cpu", core, str(image)]
 
 

@@ -56,7 +56,11 @@ def outcomes(target, compiler, flags, emulator, processors, folder):
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])
 @pytest.mark.parametrize(
     ("target", "flags", "on_haswell"),
-    [("x86-64-v3", ["-O3", "-march=haswell"], RUNS), ("x86-64-v4", [], IS_REFUSED)],
+    [
+        ("x86-64-v3", ["-O3", "-march=haswell"], RUNS),
+        ("x86-64-v4", [], IS_REFUSED),
+        pytest.param("x86-64-v3-vnni", [], IS_REFUSED, marks=pytest.mark.slow),
+    ],
 )
 def test_an_older_x86_gets_a_status(compiler, target, flags, on_haswell, tmp_path):
     older = ["Nehalem", "SandyBridge", "Haswell,-fma", "Haswell,-xsave"]
@@ -64,10 +68,16 @@ def test_an_older_x86_gets_a_status(compiler, target, flags, on_haswell, tmp_pat
     assert got == [IS_REFUSED] * len(older) + [on_haswell]
 
 
-def test_an_older_arm_gets_a_status(tmp_path):
+@pytest.mark.parametrize(
+    ("target", "processors"),
+    [
+        ("aarch64-dotprod", ["cortex-a53", "cortex-a76"]),
+        pytest.param("aarch64-i8mm", ["cortex-a76", "max"], marks=pytest.mark.slow),
+    ],
+)
+def test_an_older_arm_gets_a_status(target, processors, tmp_path):
     tools = "aarch64-linux-gnu-gcc", [], "qemu-aarch64"
-    got = outcomes("aarch64-dotprod", *tools, ["cortex-a53", "cortex-a76"], tmp_path)
-    assert got == [IS_REFUSED, RUNS]
+    assert outcomes(target, *tools, processors, tmp_path) == [IS_REFUSED, RUNS]
 
 
 def test_builds_with_different_needs_do_not_trust_each_others_token():

@@ -8,7 +8,7 @@ import pytest
 import assembly
 import tensorkiln as tk
 import zoo
-from elsewhere import GUESTS, require, runnable
+from elsewhere import GUESTS, STAND_INS, require, runnable
 from test_real_models import located
 
 pytestmark = pytest.mark.slow
@@ -30,7 +30,7 @@ def test_verify_passes(tensorkiln, target, name):
 
 
 @pytest.mark.parametrize("name", INTEGER)
-@pytest.mark.parametrize("target", [*GUESTS, "x86-64-v4"])
+@pytest.mark.parametrize("target", [*GUESTS, *STAND_INS])
 def test_integers_are_those_of_this_processor(target, name, tmp_path):
     here = tk.compile(path_of(name))
     there = runnable(tk.compile(path_of(name), target=target), tmp_path)
@@ -42,7 +42,10 @@ def test_integers_are_those_of_this_processor(target, name, tmp_path):
 
 @pytest.mark.parametrize(
     ("target", "name"),
-    [*(("aarch64", name) for name in MODELS), *(("aarch64-dotprod", name) for name in INTEGER)],
+    [
+        *(("aarch64", name) for name in MODELS),
+        *((x, name) for x in ("aarch64-dotprod", "aarch64-i8mm") for name in INTEGER),
+    ],
 )
 def test_no_inner_loop_spills(target, name):
     if (platform := require(target)) is None:

@@ -122,9 +122,22 @@ def test_fit_for_apples_and_androids_compilers(triple, symbol, section, tmp_path
 def test_native_is_the_most_capable_target_that_runs(monkeypatch):
     require("x86-64")
     features = targets.TARGETS["x86-64-v4"].features
-    for present, name in [(features, "x86-64-v4"), (features - {"AVX512VNNI"}, "x86-64-v3")]:
+    without = features - {"AVX512VNNI"}
+    for present, name in [
+        (features | {"AVX_VNNI"}, "x86-64-v4"),
+        (without | {"AVX_VNNI"}, "x86-64-v3-vnni"),
+        (without, "x86-64-v3"),
+    ]:
         monkeypatch.setattr(targets.table, "_host_features", present.copy)
         assert targets.resolve("native").name == name
+
+
+def test_a_list_of_targets_is_sorted_and_of_one_family():
+    listed = targets.variants("x86-64, x86-64-v4,x86-64")
+    assert [target.name for target in listed] == ["x86-64-v4", "x86-64"]
+    for names in ("x86-64,aarch64", "cortex-m4,cortex-m7", "portable,x86-64"):
+        with pytest.raises(tk.ModelError, match="cannot pick among"):
+            targets.variants(names)
 
 
 WIDE = [2**32, 2**32 + 1, -(2**32), 2**31, 2**63 - 1, -(2**63)]

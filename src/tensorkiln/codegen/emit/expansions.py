@@ -13,7 +13,7 @@ from tensorkiln import dtypes, te
 from tensorkiln.codegen.emit import approximations
 from tensorkiln.codegen.emit.approximations import APPROXIMATIONS
 from tensorkiln.dtypes import BOOL, FLOAT32, INDEX, DType
-from tensorkiln.loops.vectorize import lane
+from tensorkiln.loops.vectorize import lane, pack
 from tensorkiln.te import Expr, narrow, semantics
 from tensorkiln.te.expr import Apply, Const, is_op
 from tensorkiln.te.functions import multiply_add
@@ -147,8 +147,20 @@ def _pairs(a: Expr, b: Expr) -> Expr:
     return (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16)
 
 
+def _matrix_dot(rows: Expr, columns: Expr, start: Expr) -> Expr:
+    def byte(words: Expr, line: int, k: int) -> Expr:
+        return lane(words, 2 * line + k // 4) << 24 - k % 4 * 8 >> 24
+
+    def dot(row: int, column: int) -> Expr:
+        products = (byte(rows, row, k) * byte(columns, column, k) for k in range(8))
+        return functools.reduce(operator.add, products)
+
+    return pack([dot(row, column) for row in (0, 1) for column in (0, 1)]) + start
+
+
 _VECTOR: dict[str, Expansion] = {
     "where": _blend,
+    "matrix_dot": _matrix_dot,
     "abs": lambda x: te.bitcast(te.bitcast(x, "int32") & 0x7FFFFFFF, x.dtype),
 }
 

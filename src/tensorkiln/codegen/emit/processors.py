@@ -21,8 +21,12 @@ _BITS = {
     "AVX512BW": {"leaf7_ebx": 1 << 30},
     "AVX512VL": {"leaf7_ebx": 1 << 31},
     "AVX512VNNI": {"leaf7_ecx": 1 << 11},
+    "AVX_VNNI": {"leaf7_1_eax": 1 << 4},
     "ASIMDDP": {"hwcap": 1 << 20},
+    "I8MM": {"hwcap2": 1 << 13},
 }
+# What macOS calls Arm's features, and the numbers that Windows gives them.
+_ARM_QUESTIONS = {"ASIMDDP": ("FEAT_DotProd", 43), "I8MM": ("FEAT_I8MM", 66)}
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,8 @@ class ProcessorCheck:
     masks: dict[str, int]
     # Left in the arena to say that the check has passed. Builds with equal needs share it.
     token: int
+    # On 64-bit Arm, each feature as macOS and Windows know it.
+    questions: tuple[tuple[str, int], ...] = ()
 
 
 def processor_check(target: Target) -> ProcessorCheck | None:
@@ -45,4 +51,5 @@ def processor_check(target: Target) -> ProcessorCheck | None:
             masks[word] |= bits
     condition = " && ".join(f"defined({macro})" for macro in target.macros)
     token = hashlib.sha256(repr(sorted(target.features)).encode()).digest()[:8]
-    return ProcessorCheck(condition, dict(masks), int.from_bytes(token))
+    questions = tuple(asked for x, asked in _ARM_QUESTIONS.items() if x in target.features)
+    return ProcessorCheck(condition, dict(masks), int.from_bytes(token), questions)

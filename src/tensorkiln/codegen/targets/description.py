@@ -24,13 +24,14 @@ class Instruction:
 Rows = dict[str, Instruction]
 
 
-def in_place(text: str, vector: str, spare: bool = False) -> str:
+def in_place(text: str, vector: str, spare: bool = False, registers: str = "v") -> str:
     """x86 assembly that adds to its third operand where it is. `spare` asks for the register %1.
 
     Given an intrinsic, gcc moves the sums of a full tile from register to register, and spills.
     """
-    declared, temporary = (f"{vector} t; ", ', "=&v"(t)') if spare else ("", "")
-    statement = f'__asm__("{text}" : "+v"({{2}}){temporary} : "v"({{0}}), "vm"({{1}}))'
+    declared, temporary = (f"{vector} t; ", f', "=&{registers}"(t)') if spare else ("", "")
+    inputs = f'"{registers}"({{0}}), "{registers}m"({{1}})'
+    statement = f'__asm__("{text}" : "+{registers}"({{2}}){temporary} : {inputs})'
     return f"__extension__({{{{ {declared}{statement}; {{2}}; }}}})"
 
 
@@ -57,6 +58,8 @@ class MultiplyAdd:
     by_lane: bool = False
     # If it could saturate: the magnitude within which each two neighbouring weights must sum.
     pair_limit: int | None = None
+    # Whether its sums have 16 bits, and so must be widened after `unroll` steps.
+    is_short: bool = False
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,8 @@ class Target:
     flags: tuple[str, ...] = ()
     # What a compiler defines if it was given the flags.
     macros: tuple[str, ...] = ()
+    # Likewise, for the flags that a build may do without.
+    optional_macros: tuple[str, ...] = ()
     # 32-bit elements in a vector. With 1, the output has no vector types.
     lanes: int = 4
     # Whether `instructions` has rows for vectors of half as many lanes too.
@@ -119,6 +124,10 @@ class Target:
     @property
     def converts_float16(self) -> bool:
         return f"cast_float16x{self.lanes}_f32x{self.lanes}" in self.instructions
+
+    @property
+    def multiplies_matrices(self) -> bool:
+        return "matrix_dot_i32x4" in self.instructions
 
     @property
     def cflags(self) -> list[str]:

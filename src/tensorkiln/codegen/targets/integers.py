@@ -1,15 +1,17 @@
 """The instructions for quantized arithmetic, by the name of the C function that they stand for.
 
 `dot(a, b, c)` and `rescale(a, b, c)` are those of `te.fixed`, and `accumulate_pairs(a, b, c)` adds
-its `pairs(a, b)` to `c`. `widen(p)` reads small integers into 32-bit lanes, and `narrow(p, x)`
-writes them back, saturating. Every dot product is exact: AVX2's `vpmaddubsw` is used only for
-weights with which it cannot saturate.
+its `pairs(a, b)` to `c`. `matrix_dot(a, b, c)` is that of `loops.matrix_dots`. `widen(p)` reads
+small integers into 32-bit lanes, and `narrow(p, x)` writes them back, saturating.
+
+Every dot product is exact: AVX2's `vpmaddubsw` is used only for weights with which it cannot
+saturate.
 """
 
 from __future__ import annotations
 
 from tensorkiln.codegen.targets.description import Instruction, MultiplyAdd, in_place, intrinsics
-from tensorkiln.dtypes import INT8, INT16, INT32, UINT8, DType
+from tensorkiln.dtypes import INT8, INT16, INT32, UINT4, UINT8, DType
 
 
 def _x86(bits: int) -> dict[str, str]:
@@ -79,7 +81,19 @@ AVX2["accumulate_pairs_i32x8"] = Instruction(
         "immintrin.h",
     ),
 )
+_BROADCAST = "_mm256_set1_epi32((int){0})"
+AVX2 |= intrinsics(
+    "defined(__AVX2__)",
+    "immintrin.h",
+    short_dot_i32x8=f"(i32x8)_mm256_maddubs_epi16((__m256i){{1}}, {_BROADCAST})",
+    # Given intrinsics, compilers reorder the additions, and spill the products.
+    accumulate_short_dot_i32x8="__extension__({{ i32x8 t; __asm__("
+    r'"vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+x"({2}), "=&x"(t) : '
+    f'"x"({{1}}), "x"({_BROADCAST})); {{2}}; }}}})',
+)
 AVX2_DOTS = (
+    # 8 steps * 2 products * 128 * 15 fits in 16 bits.
+    MultiplyAdd(INT8, 4, 8, ((5, 2),), weight=UINT4, cost=1.25, unroll=8, is_short=True),
     # 255 * 128 fits in 16 bits.
     MultiplyAdd(
         UINT8, depth=4, lanes=8, tiles=((8, 1), (5, 2), (3, 3), (1, 8)), cost=3, pair_limit=128
@@ -89,6 +103,35 @@ AVX2_DOTS = (
     _pairs(8, 4 / 3, (8, 1), (6, 2), (3, 3), (1, 8)),
 )
 
+_ON_VNNI = "defined(__AVXVNNI__)"
+AVX_VNNI = AVX2 | intrinsics(
+    _ON_VNNI,
+    "immintrin.h",
+    dot_u8x4_i32x8="(i32x8)_mm256_dpbusd_avx_epi32((__m256i){2}, "
+    "_mm256_set1_epi32((int){0}), (__m256i){1})",
+    dot_i8x4_u8_i32x8="(i32x8)_mm256_dpbusd_avx_epi32((__m256i){2}, "
+    "(__m256i){1}, _mm256_set1_epi32((int){0}))",
+    dot_i16x2_i32x8="(i32x8)_mm256_dpwssd_avx_epi32((__m256i){2}, "
+    "_mm256_set1_epi32((int){0}), _mm256_cvtepi8_epi16((__m128i){1}))",
+)
+# Without the prefix, and with a register above the sixteenth, this is AVX-512's instruction.
+AVX_VNNI["accumulate_pairs_i32x8"] = Instruction(
+    in_place("%{{vex%}} vpdpwssd %2, %1, %0", "i32x8", registers="x"),
+    f"{_ON_VNNI} && !defined(__clang__)",
+    otherwise=Instruction(
+        "(i32x8)_mm256_dpwssd_avx_epi32((__m256i){2}, (__m256i){0}, (__m256i){1})",
+        f"{_ON_VNNI} && defined(__clang__)",
+        "immintrin.h",
+    ),
+)
+_VNNI_TILES = ((8, 1), (6, 2), (3, 3), (1, 8))
+AVX_VNNI_DOTS = (
+    MultiplyAdd(INT8, 4, 8, ((5, 2), (1, 4)), weight=UINT4),
+    MultiplyAdd(UINT8, 4, 8, _VNNI_TILES),
+    MultiplyAdd(INT16, 2, 8, _VNNI_TILES),
+    _pairs(8, 1, *_VNNI_TILES),
+)
+
 _POSITIVE = "_mm512_max_epi32((__m512i){1}, _mm512_setzero_si512())"
 AVX512 = intrinsics(
     "defined(__AVX512BW__) && defined(__AVX512VNNI__)",
@@ -96,6 +139,8 @@ AVX512 = intrinsics(
     **_x86(512),
     dot_u8x4_i32x16="(i32x16)_mm512_dpbusd_epi32((__m512i){2}, "
     "_mm512_set1_epi32((int){0}), (__m512i){1})",
+    dot_i8x4_u8_i32x16="(i32x16)_mm512_dpbusd_epi32((__m512i){2}, "
+    "(__m512i){1}, _mm512_set1_epi32((int){0}))",
     dot_i16x2_i32x16="(i32x16)_mm512_dpwssd_epi32((__m512i){2}, "
     "_mm512_set1_epi32((int){0}), _mm512_cvtepi8_epi16((__m256i){1}))",
     narrow_i8x16="_mm_storeu_si128((void *){0}, _mm512_cvtsepi32_epi8((__m512i){1}))",
@@ -113,13 +158,14 @@ AVX512["accumulate_pairs_i32x16"] = Instruction(
 )
 _LARGE_TILES = ((8, 2), (6, 4), (1, 8))
 AVX512_DOTS = (
+    MultiplyAdd(INT8, 4, 16, ((8, 2), (6, 3), (1, 4)), weight=UINT4),
     MultiplyAdd(UINT8, 4, 16, _LARGE_TILES),
     MultiplyAdd(INT16, 2, 16, _LARGE_TILES),
     _pairs(16, 1, *_LARGE_TILES),
 )
 
 _A, _B, _C = (f"(int32x4_t){{{number}}}" for number in range(3))
-_SIGNED, _UNSIGNED = (f"vdup_n_s32((int32_t)*(const {kind}x4 *){{0}})" for kind in ("i8", "u8"))
+_WORD = "vdup_n_s32((int32_t)*(const i8x4 *){0})"
 _HALF = f"vqmovn_s32({_B})"
 NEON = intrinsics(
     "defined(__aarch64__)",
@@ -129,13 +175,15 @@ NEON = intrinsics(
     max_i32x4=f"(i32x4)vmaxq_s32({_A}, {_B})",
     dot_i8x2_i32x4=f"(i32x4)vpadalq_s16({_C}, "
     "vmull_s8((int8x8_t)vdup_n_s16((int16_t){0}), (int8x8_t){1}))",
+    # Of vdup_lane, gcc makes a scalar load for each lane, and runs out of core registers.
     **{
         f"dot_i8x2_lane{n}": f"(i32x4)vpadalq_s16({_C}, "
-        f"vmull_s8((int8x8_t)vdup_lane_s16((int16x4_t){{0}}, {n}), (int8x8_t){{1}}))"
+        f"vmull_s8((int8x8_t)SHUFFLE((i16x4){{0}}, (i16x4){{0}}, {n}, {n}, {n}, {n}), "
+        "(int8x8_t){1}))"
         for n in range(4)
     },
-    widen_i8x4=f"(i32x4)vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t){_SIGNED})))",
-    widen_u8x4=f"(i32x4)vmovl_u16(vget_low_u16(vmovl_u8((uint8x8_t){_UNSIGNED})))",
+    widen_i8x4=f"(i32x4)vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t){_WORD})))",
+    widen_u8x4=f"(i32x4)vmovl_u16(vget_low_u16(vmovl_u8((uint8x8_t){_WORD})))",
     **{
         f"narrow_{kind}x4": f"*({kind}x4 *){{0}} = "
         f"({kind}x4)vget_lane_s32((int32x2_t){narrow}(vcombine_s16({_HALF}, {_HALF})), 0)"
@@ -158,9 +206,12 @@ DOTPROD = NEON | intrinsics(
         for n in range(4)
     },
 )
-DOTPROD_DOTS = (
-    MultiplyAdd(INT8, depth=4, lanes=4, tiles=_NEON_TILES, unroll=4, by_lane=True),
-    *NEON_DOTS,
+DOTPROD_DOTS = (MultiplyAdd(INT8, depth=4, lanes=4, tiles=_NEON_TILES, unroll=4, by_lane=True),)
+
+I8MM = DOTPROD | intrinsics(
+    "defined(__ARM_FEATURE_MATMUL_INT8)",
+    "arm_neon.h",
+    matrix_dot_i32x4=f"(i32x4)vmmlaq_s32({_C}, (int8x16_t){{0}}, (int8x16_t){{1}})",
 )
 
 _PRODUCTS = [

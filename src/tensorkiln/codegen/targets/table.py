@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import importlib
 import platform
 
 from tensorkiln.codegen.targets import floats, integers
-from tensorkiln.codegen.targets.description import KIB, Core, Target
+from tensorkiln.codegen.targets.description import KIB, Core, MultiplyAdd, Rows, Target
 from tensorkiln.errors import ModelError
 
 _AVX512 = ("F", "CD", "BW", "DQ", "VL", "VNNI")
@@ -42,6 +43,68 @@ def _cortex_m(name: str, summary: str, *flags: str, lanes: int = 1, registers: i
     )
 
 
+def _extended(
+    base: Target,
+    name: str,
+    summary: str,
+    *,
+    feature: str,
+    flags: tuple[str, ...],
+    macro: str,
+    multiply_adds: tuple[MultiplyAdd, ...],
+    instructions: Rows,
+) -> Target:
+    """The target for processors that have one feature more."""
+    return dataclasses.replace(
+        base,
+        name=name,
+        summary=summary,
+        features=base.features | {feature},
+        flags=flags,
+        macros=(*base.macros, macro),
+        multiply_adds=multiply_adds,
+        instructions={**base.instructions, **instructions},
+    )
+
+
+_AVX2_FLOATS = floats.multiply_add(8, 16), floats.of_doubles(4, 16, spare=2)
+_X86_64_V3 = Target(
+    "x86-64-v3",
+    "AVX2 and FMA: Intel since 2013, AMD since 2015",
+    machine="x86_64",
+    features=frozenset({"AVX2", "FMA3", "F16C"}),
+    flags=("-mavx2", "-mfma", "-mf16c"),
+    macros=("__AVX2__", "__FMA__"),
+    optional_macros=("__F16C__",),
+    lanes=8,
+    core=_X86,
+    multiply_adds=(*_AVX2_FLOATS, *integers.AVX2_DOTS),
+    instructions=floats.AVX2 | integers.AVX2,
+)
+_AARCH64 = Target(
+    "aarch64",
+    "NEON: every 64-bit Arm processor",
+    machine="aarch64",
+    registers=32,
+    core=_ARM,
+    multiply_adds=(
+        floats.NEON_MULTIPLY_ADD,
+        floats.of_doubles(2, 32, spare=8),
+        *integers.NEON_DOTS,
+    ),
+    instructions=floats.NEON | integers.NEON,
+)
+_DOTPROD = _extended(
+    _AARCH64,
+    "aarch64-dotprod",
+    "NEON with sdot: Cortex-A55 and later, Apple M, Graviton 2",
+    feature="ASIMDDP",
+    flags=("-march=armv8.2-a+dotprod",),
+    macro="__ARM_FEATURE_DOTPROD",
+    multiply_adds=(*integers.DOTPROD_DOTS, *_AARCH64.multiply_adds),
+    instructions=integers.DOTPROD,
+)
+
 # Within a family, the most capable come first.
 TARGETS = {
     target.name: target
@@ -52,7 +115,8 @@ TARGETS = {
             machine="x86_64",
             features=frozenset({"AVX2", "FMA3", "F16C", *(f"AVX512{part}" for part in _AVX512)}),
             flags=("-mavx2", "-mfma", "-mf16c", *(f"-mavx512{part.lower()}" for part in _AVX512)),
-            macros=("__FMA__", *(f"__AVX512{part}__" for part in _AVX512)),
+            macros=(*_X86_64_V3.macros, *(f"__AVX512{part}__" for part in _AVX512)),
+            optional_macros=_X86_64_V3.optional_macros,
             lanes=16,
             has_half_vectors=True,
             registers=32,
@@ -65,22 +129,17 @@ TARGETS = {
             ),
             instructions=floats.AVX2 | floats.AVX512 | integers.AVX2 | integers.AVX512,
         ),
-        Target(
-            "x86-64-v3",
-            "AVX2 and FMA: Intel since 2013, AMD since 2015",
-            machine="x86_64",
-            features=frozenset({"AVX2", "FMA3", "F16C"}),
-            flags=("-mavx2", "-mfma", "-mf16c"),
-            macros=("__AVX2__", "__FMA__"),
-            lanes=8,
-            core=_X86,
-            multiply_adds=(
-                floats.multiply_add(8, 16),
-                floats.of_doubles(4, 16, spare=2),
-                *integers.AVX2_DOTS,
-            ),
-            instructions=floats.AVX2 | integers.AVX2,
+        _extended(
+            _X86_64_V3,
+            "x86-64-v3-vnni",
+            "AVX2 with AVX-VNNI: Intel's laptops and desktops since 2021",
+            feature="AVX_VNNI",
+            flags=(*_X86_64_V3.flags, "-mavxvnni"),
+            macro="__AVXVNNI__",
+            multiply_adds=(*_AVX2_FLOATS, *integers.AVX_VNNI_DOTS),
+            instructions=integers.AVX_VNNI,
         ),
+        _X86_64_V3,
         Target(
             "x86-64",
             "SSE2: every 64-bit x86 processor",
@@ -93,35 +152,18 @@ TARGETS = {
             ),
             instructions=floats.SSE2 | integers.SSE2,
         ),
-        Target(
-            "aarch64-dotprod",
-            "NEON with sdot: Cortex-A55 and later, Apple M, Graviton 2",
-            machine="aarch64",
-            features=frozenset({"ASIMDDP"}),
-            flags=("-march=armv8.2-a+dotprod",),
-            macros=("__ARM_FEATURE_DOTPROD",),
-            registers=32,
-            core=_ARM,
-            multiply_adds=(
-                floats.NEON_MULTIPLY_ADD,
-                floats.of_doubles(2, 32, spare=8),
-                *integers.DOTPROD_DOTS,
-            ),
-            instructions=floats.NEON | integers.DOTPROD,
+        _extended(
+            _DOTPROD,
+            "aarch64-i8mm",
+            "NEON with smmla: Cortex-A510 and later, Apple M2, Graviton 3",
+            feature="I8MM",
+            flags=("-march=armv8.2-a+dotprod+i8mm",),
+            macro="__ARM_FEATURE_MATMUL_INT8",
+            multiply_adds=_DOTPROD.multiply_adds,
+            instructions=integers.I8MM,
         ),
-        Target(
-            "aarch64",
-            "NEON: every 64-bit Arm processor",
-            machine="aarch64",
-            registers=32,
-            core=_ARM,
-            multiply_adds=(
-                floats.NEON_MULTIPLY_ADD,
-                floats.of_doubles(2, 32, spare=8),
-                *integers.NEON_DOTS,
-            ),
-            instructions=floats.NEON | integers.NEON,
-        ),
+        _DOTPROD,
+        _AARCH64,
         Target(
             "wasm32",
             "WebAssembly with SIMD: browsers and Node.js",
@@ -151,7 +193,25 @@ TARGETS = {
 }
 
 
-def resolve(name: str) -> Target:
+def resolve(names: str) -> Target:
+    """Of several targets, the best that runs here, or else the best."""
+    found = variants(names)
+    return next(filter(host_can_run, found), found[0]) if len(found) > 1 else found[0]
+
+
+def variants(names: str) -> tuple[Target, ...]:
+    """The targets in a list with commas, the most capable first."""
+    named = {_named(name.strip()).name for name in names.split(",")}
+    found = tuple(target for target in TARGETS.values() if target.name in named)
+    if len(found) > 1 and {x.machine for x in found} not in ({"x86_64"}, {"aarch64"}):
+        raise ModelError(
+            f"one build cannot pick among {', '.join(x.name for x in found)}",
+            "List only targets for x86-64, or only targets for 64-bit Arm.",
+        )
+    return found
+
+
+def _named(name: str) -> Target:
     if name == "native":
         return next(target for target in TARGETS.values() if host_can_run(target))
     if name not in TARGETS:
@@ -180,4 +240,7 @@ def _host_features() -> frozenset[str]:
     found = getattr(
         importlib.import_module("numpy._core._multiarray_umath"), "__cpu_features__", {}
     )
-    return frozenset(name for name, present in found.items() if present)
+    # It knows neither AVX-VNNI nor I8MM. On macOS, archspec knows them by the processor's model.
+    detect = importlib.import_module("archspec.cpu.detect")
+    newer = {name.upper() for name in detect.detected_info().features | detect.host().features}
+    return frozenset(name for name in found if found[name]) | (newer & {"AVX_VNNI", "I8MM"})

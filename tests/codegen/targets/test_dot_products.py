@@ -1,0 +1,79 @@
+"""The newer instructions for integer products give NumPy's sums, and are really used."""
+
+import re
+import shutil
+
+import numpy as np
+import pytest
+
+import assembly
+import tensorkiln as tk
+from elsewhere import require, runnable
+from harness import floats, model_of, node
+from tensorkiln.runtime.toolchain import Toolchain
+
+RANDOM = np.random.default_rng(0)
+
+
+def product(rows, terms, columns, dtype=np.int8):
+    limits = np.iinfo(dtype)
+    x = RANDOM.integers(limits.min, limits.max, (rows, terms), dtype, endpoint=True)
+    w = RANDOM.integers(-128, 127, (terms, columns), np.int8, endpoint=True)
+    x[0], w[:, 0] = limits.min or limits.max, -128
+    return model_of([node("MatMulInteger", "x w")], {"x": x}, {"w": w}), x, x.astype(np.int32) @ w
+
+
+def instructions(model, toolchain):
+    loops = list(assembly.inner_loops(model, toolchain))
+    assert not [loop.spills for loop in loops if loop.spills]
+    return "\n".join(line for loop in loops for line in loop.multiply_adds)
+
+
+@pytest.mark.parametrize("target", ["x86-64-v3-vnni", "aarch64-i8mm"])
+@pytest.mark.parametrize(
+    "problem",
+    [
+        (15, 96, 21),
+        pytest.param((1, 64, 40), marks=pytest.mark.slow),
+        pytest.param((9, 61, 8, np.uint8), marks=pytest.mark.slow),
+        pytest.param((4, 160, 64, np.uint8), marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_sums_are_exact(target, problem, tmp_path):
+    graph, x, want = product(*problem)
+    np.testing.assert_array_equal(runnable(tk.compile(graph, target=target), tmp_path)(x), want)
+
+
+@pytest.mark.slow
+def test_two_rows_share_a_matrix_product():
+    if (platform := require("aarch64-i8mm")) is None:
+        pytest.skip("this reads the cross compiler's assembly")
+    model = tk.compile(product(16, 128, 32)[0], target="aarch64-i8mm")
+    assert set(re.findall(r"smmla|sdot", instructions(model, platform.toolchain))) == {"smmla"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+def test_avx_vnni_has_no_encoding_of_avx512(compiler):
+    require("x86-64")
+    if not shutil.which(compiler):
+        pytest.skip(f"{compiler} is not installed")
+    halved = model_of([node("MatMul", "x w")], {"x": floats(24, 256)}, {"w": floats(256, 64)})
+    for graph, name in [(product(24, 128, 64)[0], "vpdpbusd"), (halved, "vpdpwssd")]:
+        model = tk.compile(graph, target="x86-64-v3-vnni", precision="half")
+        used = re.findall(
+            r"(\{vex\}\s+)?(vpdp\w+)", instructions(model, Toolchain((compiler,), ""))
+        )
+        assert used and all(prefix and found == name for prefix, found in used)
+
+
+@pytest.mark.slow
+def test_avx_vnni_multiplies_pairs_as_avx2_does(tmp_path):
+    require("x86-64-v3")
+    x = floats(13, 256)
+    graph = model_of([node("MatMul", "x w")], {"x": x}, {"w": floats(256, 40)})
+    here, there = (
+        tk.compile(graph, target=name, precision="half") for name in ("x86-64-v3", "x86-64-v3-vnni")
+    )
+    np.testing.assert_array_equal(runnable(there, tmp_path)(x), here(x))
