@@ -43,12 +43,22 @@ def nibbles(packed: Expr, shift: Expr) -> Expr:
     return Apply("nibbles", [packed, shift], packed.dtype, packed.lanes)
 
 
+def unsigned_nibbles(packed: Expr, shift: Expr) -> Expr:
+    """The 4 bits from `shift` on of each byte."""
+    return Apply("unsigned_nibbles", [packed, shift], packed.dtype, packed.lanes)
+
+
 def dot(a: Expr, b: Expr) -> Expr:
     """Each lane is the dot product of the small integers `a` with as many of `b`.
 
     A third argument, which an addition fills in, is what the sums start from.
     """
     return Apply("dot", [a, b, Const(0, INT32)], INT32, b.lanes // a.lanes)
+
+
+def short_dot(a: Expr, b: Expr) -> Expr:
+    """A `dot` whose lanes each hold two int16: the sums of the first and the last two products."""
+    return Apply("short_dot", [a, b], INT32, b.lanes // a.lanes)
 
 
 def part(vector: Expr, number: Expr, lanes: int) -> Expr:

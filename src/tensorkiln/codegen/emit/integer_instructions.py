@@ -9,12 +9,14 @@ from tensorkiln import te
 from tensorkiln.codegen.emit.approximations import ROUNDER
 from tensorkiln.codegen.emit.c_types import short_name
 from tensorkiln.codegen.emit.expansions import Expansion, raw
-from tensorkiln.dtypes import INT32, INT64, UINT8, DType
+from tensorkiln.dtypes import INT8, INT32, INT64, UINT8, DType
 from tensorkiln.loops.promotion import SMALL_INTEGERS
 from tensorkiln.loops.vectorize import lane, pack
 from tensorkiln.te import Expr
 from tensorkiln.te.expr import Apply, is_op
 from tensorkiln.te.semantics import MOST_STEPS
+
+_NO_TERM, _NOTHING = te.const(0, INT8), te.const(0, INT32)
 
 
 def selected(node: Apply) -> tuple[str, Expansion] | None:
@@ -22,8 +24,13 @@ def selected(node: Apply) -> tuple[str, Expansion] | None:
     name = f"{node.op}_{short_name(node.dtype, node.lanes)}"
     match node.op:
         case "dot":
-            first = node.args[0]
-            return name.replace("_", f"_{short_name(first.dtype, first.lanes)}_"), _dot
+            row, weights = node.args[:2]
+            kinds = short_name(row.dtype, row.lanes) + "_u8" * (weights.dtype is UINT8)
+            return name.replace("_", f"_{kinds}_"), _dot
+        case "short_dot" | "accumulate_short_dot":
+            return name, _short_dot
+        case "unsigned_nibbles":
+            return name, _unsigned_nibbles
         case "saturate":
             return name, functools.partial(_saturate, node.dtype)
         case "nibbles":
@@ -61,9 +68,22 @@ def _dot(a: Expr, b: Expr, start: Expr) -> Expr:
     return pack([functools.reduce(operator.add, terms) for terms in columns]) + start
 
 
-def _nibbles(packed: Expr, shift: Expr) -> Expr:
+def _short_dot(a: Expr, b: Expr, start: Expr = _NOTHING) -> Expr:
+    first, last = (
+        [lane(a, k) if k // 2 == half else _NO_TERM for k in range(4)] for half in (0, 1)
+    )
+    zeros = Apply("pack", [_NOTHING] * (b.lanes // a.lanes), INT32, b.lanes // a.lanes)
+    low, high = (_dot(pack(terms), b, zeros) for terms in (first, last))
+    return (start + low) & 0xFFFF | ((start >> 16) + high) << 16
+
+
+def _unsigned_nibbles(packed: Expr, shift: Expr) -> Expr:
     shifted = raw("shr", te.bitcast(packed, UINT8), te.cast(shift, UINT8))
-    return te.bitcast((shifted & 15) - 8, packed.dtype)
+    return te.bitcast(shifted & 15, packed.dtype)
+
+
+def _nibbles(packed: Expr, shift: Expr) -> Expr:
+    return _unsigned_nibbles(packed, shift) - 8
 
 
 def _saturate(dtype: DType, x: Expr) -> Expr:
