@@ -34,22 +34,9 @@ def pairings(model: ir.Model, bindings: Bindings) -> dict[str, Pairing]:
 
     A pair that is named in full overrules a pattern, and a pattern the model's own declaration.
     """
-    options = bindings.states
-    if not isinstance(options, Mapping) or not all(
-        isinstance(name, str) for pair in options.items() for name in pair
-    ):
-        raise ModelError("states must be a dict from an output's name to an input's")
     inputs = [value.name or "" for value in model.graph.inputs]
     outputs = [value.name or "" for value in model.graph.outputs]
-    patterns = {
-        output: name
-        for output, name in options.items()
-        if "*" in output + name and not (output in outputs and name in inputs)
-    }
-    named = [pair for pair in options.items() if pair[0] not in patterns]
-    require_known([output for output, _ in named], outputs, "output")
-    require_known([name for _, name in named], inputs, "input")
-    matched = [pair for each in patterns.items() for pair in _matches(*each, outputs, inputs)]
+    matched, named = requested_pairs(bindings.states, outputs, inputs)
     sources = _by_input(matched) | _by_input(named)
     if fixed := [name for name in sources if name in bindings.consts]:
         raise ModelError(f"the input {fixed[0]!r} cannot be both a state and a constant")
@@ -66,10 +53,37 @@ def pairings(model: ir.Model, bindings: Bindings) -> dict[str, Pairing]:
     }
 
 
-def _matches(
+def requested_pairs(
+    options: Mapping[str, str], outputs: Sequence[str], inputs: Sequence[str]
+) -> tuple[list[tuple[str, str]], list[tuple[str, str]]]:
+    """The outputs and inputs that patterns pair, and those that are named in full."""
+    if not isinstance(options, Mapping) or not all(
+        isinstance(name, str) for pair in options.items() for name in pair
+    ):
+        raise ModelError("states must be a dict from an output's name to an input's")
+    matched, named = [], []
+    for output, name in options.items():
+        if found := matches(output, name, outputs, inputs):
+            is_literal = found == [(output, name)]
+            (named if is_literal else matched).extend(found)
+        elif "*" in output + name:
+            raise ModelError(
+                f"the state {output}={name} matches no output with an input",
+                f"The model has the outputs {', '.join(map(repr, outputs))} and the inputs "
+                f"{', '.join(map(repr, inputs))}.",
+            )
+        else:
+            require_known([output], outputs, "output")
+            require_known([name], inputs, "input")
+    return matched, named
+
+
+def matches(
     output: str, name: str, outputs: Sequence[str], inputs: Sequence[str]
 ) -> list[tuple[str, str]]:
     """The pairs that a pattern stands for. Each `*` is the same text on both sides."""
+    if output in outputs and name in inputs:
+        return [(output, name)]
     if output.count("*") != name.count("*"):
         raise ModelError(f"the two sides of the state {output}={name} must have equally many *")
     expression = re.compile("(.*)".join(map(re.escape, output.split("*"))), re.DOTALL)
@@ -79,13 +93,7 @@ def _matches(
             parts = zip(name.split("*"), [*match.groups(), ""], strict=True)
             yield match[0], "".join(fixed + text for fixed, text in parts)
 
-    if found := [pair for pair in candidates() if pair[1] in inputs]:
-        return found
-    raise ModelError(
-        f"the state {output}={name} matches no output with an input",
-        f"The model has the outputs {', '.join(map(repr, outputs))} and the inputs "
-        f"{', '.join(map(repr, inputs))}.",
-    )
+    return [pair for pair in candidates() if pair[1] in inputs]
 
 
 def _by_input(pairs: Sequence[tuple[str, str]]) -> dict[str, str]:
