@@ -61,7 +61,8 @@ def requested_pairs(
         isinstance(name, str) for pair in options.items() for name in pair
     ):
         raise ModelError("states must be a dict from an output's name to an input's")
-    matched, named = [], []
+    matched: list[tuple[str, str]] = []
+    named: list[tuple[str, str]] = []
     for output, name in options.items():
         if found := matches(output, name, outputs, inputs):
             is_literal = found == [(output, name)]
