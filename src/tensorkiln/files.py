@@ -6,7 +6,7 @@ import logging
 import math
 import os
 import re
-import tempfile
+import shutil
 import uuid
 import zipfile
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -36,8 +36,8 @@ def replacing(
         raise InputError(f"{path} is a folder", "Name a file for the output.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as temporary:
-            new, old = Path(temporary, "new"), Path(temporary, "old")
+        with _staging(folder) as temporary:
+            new, old = temporary / "new", temporary / "old"
             new.mkdir()
             old.mkdir()
             yield new / path.name
@@ -50,6 +50,16 @@ def replacing(
         raise InputError(
             f"cannot write to {folder}: {error.strerror or error}", "Choose another place."
         ) from error
+
+
+@contextmanager
+def _staging(folder: Path) -> Iterator[Path]:
+    """On Windows, a file made in a folder of `tempfile` stays private even after it is moved."""
+    (place := folder / f".partial-{uuid.uuid4().hex[:8]}").mkdir()
+    try:
+        yield place
+    finally:
+        shutil.rmtree(place, ignore_errors=True)
 
 
 def _replaceable(

@@ -53,3 +53,10 @@ def test_zig_builds_for_the_target_and_not_for_this_processor(monkeypatch, tmp_p
         assert (
             "\tvmov" in subprocess.check_output(["objdump", "-d", library], text=True)
         ) == has_avx
+
+
+@pytest.mark.skipif(not shutil.which("clang"), reason="clang is not installed")
+def test_a_compiler_whose_libraries_export_nothing_is_refused(monkeypatch):
+    monkeypatch.setenv("CC", "clang --target=x86_64-pc-windows-msvc")
+    with pytest.raises(tk.ToolchainError, match="MinGW"):
+        find_toolchain()

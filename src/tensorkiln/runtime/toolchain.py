@@ -34,6 +34,11 @@ class Toolchain:
     def is_zig(self) -> bool:
         return "ziglang" in self.command or Path(self.command[0]).stem == "zig"
 
+    @property
+    def is_microsofts(self) -> bool:
+        """Whether it is cl.exe, or a clang that stands in for it."""
+        return Path(self.command[0]).stem.lower() == "cl" or "-windows-msvc" in self.version
+
     def build(
         self,
         folder: Path,
@@ -50,8 +55,8 @@ class Toolchain:
             objects = self.compile(folder, sources, options, Path(scratch))
             # Zig would first build a C library of its own; the process has one already.
             bare = self.is_zig and not main and sys.platform == "linux"
-            libraries = ["-nostdlib"] if bare else ["-lm"] * (not _WINDOWS)
-            libraries += ["-pthread"] * (manifest.threads > 1 and not bare)
+            posix = ["-lm", *["-pthread"] * (manifest.threads > 1)]
+            libraries = ["-nostdlib"] if bare else [] if _WINDOWS else posix
             kind = [] if main else ["-shared"]
             # Hashing the weights would take most of the linker's time.
             kind += ["-Wl,--build-id=none"] * (sys.platform == "linux" and not main)
@@ -115,11 +120,19 @@ def _zig_flags(cflags: Sequence[str]) -> list[str]:
 
 def find_toolchain() -> Toolchain:
     """`$CC`, else the system's compiler, else the one in the `ziglang` package."""
-    if found := first_compiler("CC", ["cc"], ["gcc"], ["clang"], ziglang()):
-        return found
-    raise ToolchainError(
-        "no C compiler was found", "Install gcc or clang, set CC, or run `pip install ziglang`."
-    )
+    # On Windows `clang` links as Microsoft's compilers do, so its libraries would export nothing.
+    names = ["cc", "gcc", *["clang"] * (not _WINDOWS)]
+    found = first_compiler("CC", *([name] for name in names), ziglang())
+    if found is None:
+        raise ToolchainError(
+            "no C compiler was found", "Install gcc or clang, set CC, or run `pip install ziglang`."
+        )
+    if found.is_microsofts:
+        raise ToolchainError(
+            f"Python cannot call what {found.command[0]} builds",
+            "Set CC to MinGW's gcc or clang, or unset it and run `pip install ziglang`.",
+        )
+    return found
 
 
 def ziglang(*flags: str) -> list[str]:
@@ -151,9 +164,11 @@ def _words(command: str) -> list[str]:
 @functools.cache
 def _identify(command: tuple[str, ...], variable: str) -> Toolchain:
     try:
-        done = subprocess.run([*command, "--version"], capture_output=True, text=True)
+        done = subprocess.run(
+            [*command, "--version"], capture_output=True, text=True, errors="replace"
+        )
     except OSError as error:
         raise ToolchainError(
             f"{command[0]} does not start: {error}", f"Set {variable} to another."
         ) from None
-    return Toolchain(command, done.stdout.partition("\n")[0], variable)
+    return Toolchain(command, " ".join(done.stdout.splitlines()[:2]), variable)

@@ -7,6 +7,7 @@ from typing import Any
 
 import jinja2
 
+from tensorkiln.codegen import targets
 from tensorkiln.codegen.emit import convention
 from tensorkiln.codegen.emit.text import comment
 
@@ -20,7 +21,7 @@ def _environment() -> jinja2.Environment:
         keep_trailing_newline=True,
     )
     environment.filters["comment"] = comment
-    environment.globals["convention"] = convention
+    environment.globals |= {"convention": convention, "targets": targets}
     return environment
 
 

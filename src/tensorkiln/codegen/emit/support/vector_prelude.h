@@ -1,6 +1,14 @@
+#if defined(_MSC_VER) && !defined(__clang__)
+#error "cl.exe has no vector types. Build this with clang-cl, link what `tensorkiln package --as library` builds, or compile the model for the target portable."
+#endif
+
 #define INLINE static inline __attribute__((always_inline, unused))
 /* A kernel's tile needs every register, so it is kept apart from its caller. */
+#if defined(_WIN32) || defined(__CYGWIN__)
+#define KERNEL __attribute__((noinline))
+#else
 #define KERNEL __attribute__((noinline, visibility("hidden")))
+#endif
 
 #ifdef __has_builtin
 #define HAS_BUILTIN(name) __has_builtin(name)
