@@ -71,14 +71,20 @@ def emit(code: Builder, products: Mapping[Contraction, Tile], machine: Machine) 
             with code.over(Axis("block", loops[0].row_blocks), parallel=True) as block:
                 for each in loops:
                     each.write_by_panels(block, loops[0].row_blocks)
-        elif _outgrows_cache(product, tile, machine):
-            _write_in_parts(code, product, tile, machine)
         else:
-            _Loops(code, product, tile, machine).write()
+            write_one(code, product, tile, machine)
     width = tile.vectors * instructions.select(product, machine.target).lanes
     choices = tuple((str(each), str(plan)) for each, plan in products.items())
     kind = "integer" if product.is_integer else "half" if product.has_pairs else "contraction"
     return Schedule(kind, f"{tile.rows}x{width}", choices)
+
+
+def write_one(code: Builder, product: Contraction, tile: Tile, machine: Machine) -> None:
+    """The loops for one point of the batch."""
+    if _outgrows_cache(product, tile, machine):
+        _write_in_parts(code, product, tile, machine)
+    else:
+        _Loops(code, product, tile, machine).write()
 
 
 def _row_elements(product: Contraction) -> int:

@@ -12,6 +12,7 @@ from tensorkiln.codegen.schedules import (
     attention_kernel,
     contraction,
     gathered,
+    routed,
     rows,
     vectors,
 )
@@ -57,7 +58,7 @@ def leading_group(nests: Sequence[Nest], private: Private, machine: Machine) -> 
     nests = list(itertools.takewhile(lambda nest: nest.schedule is None, nests))
     if machine.plain or not nests:
         return None
-    for recognizer in (_planes, _borders, _gathered, _attention, _siblings, _rows, _bands):
+    for recognizer in (_planes, _borders, _gathered, _routed, _attention, _siblings, _rows, _bands):
         if found := recognizer(nests, private, machine):
             run = nests[: found[0]]
             return Group(run, recognizer, private(run))
@@ -86,6 +87,12 @@ def _gathered(nests: Sequence[Nest], private: Private, machine: Machine) -> Foun
     if (found := gathered.recognize(nests[0])) is None:
         return None
     return 1, lambda code: gathered.emit(code, found, machine)
+
+
+def _routed(nests: Sequence[Nest], private: Private, machine: Machine) -> Found:
+    if (found := routed.recognize(nests[0], machine)) is None:
+        return None
+    return 1, lambda code: routed.emit(code, found, machine)
 
 
 def _attention(nests: Sequence[Nest], private: Private, machine: Machine) -> Found:
