@@ -13,6 +13,7 @@ from tensorkiln.codegen.schedules.products import as_contraction
 from tensorkiln.codegen.schedules.reuse import Kernels
 from tensorkiln.codegen.schedules.unrolling import unroll_tiles
 from tensorkiln.loops import Builder, tiles
+from tensorkiln.loops.matrix_dots import with_matrix_dots
 from tensorkiln.loops.sharing import hoist_indices, without_dead_code
 from tensorkiln.loops.statements import (
     Call,
@@ -49,6 +50,8 @@ def _finished(nests: list[Nest], write: Writer, machine: Machine) -> Kernel:
     may_flush = machine.lanes > 1 and not machine.exact and not any(x.exposure for x in nests)
     kernel = Kernel(code.block, written, operations=work, flushes_denormals=heavy and may_flush)
     kernel = parallel.divide(kernel, machine.threads, sum(points(x.axes) for x in nests))
+    if machine.target.multiplies_matrices:
+        kernel = kernel.with_blocks(with_matrix_dots)
     unroll = machine.target.core.unrolled
     return kernel.with_blocks(
         lambda body: unroll_tiles(hoist_indices(without_dead_code(body)), unroll)
