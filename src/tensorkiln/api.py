@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
 
 import onnx
 
@@ -16,19 +16,22 @@ from tensorkiln.codegen.emit import Manifest
 from tensorkiln.codegen.emit.text import model_name
 from tensorkiln.codegen.plan import Goal
 from tensorkiln.codegen.schedules import Machine
-from tensorkiln.compiler import compile_model, compile_program
+from tensorkiln.codegen.targets import variants
+from tensorkiln.compiler import compile_model, compile_programs
 from tensorkiln.errors import InputError, ModelError
 from tensorkiln.files import refuse_overwriting
 from tensorkiln.graph import reference
 from tensorkiln.importers import ModelSource, load_model, pytorch
+from tensorkiln.importers.entries import Sources, check_names, within
 from tensorkiln.importers.states import first_values
 from tensorkiln.lower.bindings import Bindings, Extent
 from tensorkiln.options import Observer, Options, log
 from tensorkiln.rewrite.output import data_file, is_too_large, save
 from tensorkiln.runtime import Model, cache
+from tensorkiln.runtime.loading import load as load
 from tensorkiln.te import Tensor
 from tensorkiln.tools import budgets
-from tensorkiln.tools.subject import Original, Subject
+from tensorkiln.tools.subject import Job, Original
 from tensorkiln.tools.tune import tuned
 from tensorkiln.tools.verify import verification
 from tensorkiln.tools.verify.verification import Verdict
@@ -37,9 +40,11 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
     from torch.nn import Module
 
+    AnyModel: TypeAlias = ModelSource | Module | ExportedProgram
+
 
 def compile(
-    model: ModelSource | Module | ExportedProgram,
+    model: AnyModel | Mapping[str, AnyModel],
     *,
     args: object = None,
     kwargs: Mapping[str, Any] | None = None,
@@ -48,6 +53,7 @@ def compile(
     shapes: Mapping[str, Sequence[Extent]] | None = None,
     consts: Mapping[str, Any] | None = None,
     states: Mapping[str, str] | None = None,
+    stream: Mapping[str, Extent] | None = None,
     max_size: int | None = None,
     max_string: int | None = None,
     max_sequence: int | None = None,
@@ -70,13 +76,18 @@ def compile(
     `dims` fixes named dimensions or gives them ranges, `shapes` does so for whole inputs, and
     `consts` turns inputs into constants. `states` maps an output to the input that it is the next
     value of, and `*` stands for the same text in both. The model's own states need no entry.
+    `stream` names a time dimension, and the size of the blocks that it comes in.
     `max_string` is the most bytes in a string, and `max_sequence` tensors in a sequence.
     `patterns` are tried before the built-in ones. `dump` names a folder for every stage's text.
     `tune` chooses each kernel's plan by measuring it, and `tuning` names a record of such choices.
     `optimize_for="ram"` gives up some speed for the least memory. `max_ram` and `max_flash` give up
     only what it takes to fit into so many bytes, or else raise `BudgetError`.
     `precision="half"` lets products be as coarse as those of float16, where that is faster.
+    `target` may list several of one family, with commas between, to pick from at run time.
     A PyTorch module needs example inputs: `args`, `kwargs` and `dynamic_shapes` are `export`'s.
+
+    A dict of models gives one build with an entry point for each, and those three are then dicts
+    by entry too. The entries share equal weights, and states of one name.
     """
     options = _options(
         model,
@@ -84,6 +95,7 @@ def compile(
         shapes=shapes,
         consts=consts,
         states=states,
+        stream=stream,
         max_size=max_size,
         max_string=max_string,
         max_sequence=max_sequence,
@@ -99,7 +111,7 @@ def compile(
         patterns=patterns,
     )
     observer = _observer(dump)
-    with _exported(model, args, kwargs, dynamic_shapes, options) as source:
+    with _exported(_examples(model, args, kwargs, dynamic_shapes), options) as source:
         if tune or tuning:
             options = tuned(source, options, observer, tune=tune, record=tuning)
         if options.goal.has_budget:
@@ -108,7 +120,7 @@ def compile(
 
 
 def verify(
-    model: ModelSource | Module | ExportedProgram,
+    model: AnyModel | Mapping[str, AnyModel],
     inputs: Mapping[str, Any] | None = None,
     *,
     against: str | None = None,
@@ -133,14 +145,25 @@ def verify(
     if not isinstance(inputs, Mapping | None):
         raise InputError("inputs must be a dict from name to array", "Give examples as args=.")
     chosen, observer = _options(model, **options), _observer(dump)
-    with _exported(model, args, kwargs, dynamic_shapes, chosen) as source, _file(source) as path:
+    examples = _examples(model, args, kwargs, dynamic_shapes)
+    originals = {
+        entry: Original(each.model, each.args, each.kwargs)
+        for entry, each in examples.items()
+        if pytorch.is_pytorch(each.model)
+    }
+    with _exported(examples, chosen) as source, _files(source) as paths:
         if tune or tuning:
-            chosen = tuned(path, chosen, observer, tune=tune, record=tuning)
-        original = Original(model, args, kwargs) if pytorch.is_pytorch(model) else None
-        subject = Subject(path, chosen, observer, original)
-        return verification.verify(
-            subject, inputs, against, seed=seed, sanitize=sanitize, per_node=per_node
-        )
+            chosen = tuned(paths, chosen, observer, tune=tune, record=tuning)
+        job = Job(paths, chosen, observer)
+        with job.subjects(originals) as subjects:
+            return verification.verify_each(
+                subjects,
+                job.divide(inputs),
+                against,
+                seed=seed,
+                sanitize=sanitize,
+                per_node=per_node,
+            )
 
 
 def _options(
@@ -150,6 +173,7 @@ def _options(
     shapes: Mapping[str, Sequence[Extent]] | None = None,
     consts: Mapping[str, Any] | None = None,
     states: Mapping[str, str] | None = None,
+    stream: Mapping[str, Extent] | None = None,
     target: str = "native",
     threads: int = 1,
     exact: bool = False,
@@ -165,46 +189,80 @@ def _options(
     return Options(
         name=model_name(model, name),
         machine=Machine.of(target, threads, exact, precision),
-        bindings=Bindings(dims or {}, shapes or {}, consts or {}, states=states or {}, **bounds),
+        bindings=Bindings(
+            dims or {},
+            shapes or {},
+            consts or {},
+            states=states or {},
+            stream=stream or {},
+            **bounds,
+        ),
         weights=weights,
         patterns=tuple(dict.fromkeys((*patterns, *rewrite.BUILT_IN))),
         goal=Goal(optimize_for, max_ram, max_flash),
+        targets=variants(target),
     )
 
 
-@contextmanager
-def _exported(
-    model: object,
-    args: object,
-    kwargs: Mapping[str, Any] | None,
-    dynamic_shapes: Any,
-    options: Options,
-) -> Iterator[ModelSource]:
-    """A PyTorch model as an ONNX file, and any other model as it is."""
-    if not pytorch.is_pytorch(model) and args is kwargs is dynamic_shapes is None:
-        yield cast(ModelSource, model)
-        return
-    exported = pytorch.export(
-        model, args, kwargs, dynamic_shapes=dynamic_shapes, ranges=options.bindings.ranges
-    )
-    # As a file, the weights are mapped rather than copied, and may be of any size.
-    with tempfile.TemporaryDirectory() as folder:
-        save(exported, file := Path(folder, "model.onnx"), external=True)
-        yield file
+class _Example(NamedTuple):
+    """A model, and for a PyTorch module what it takes to export it."""
+
+    model: object
+    args: object
+    kwargs: Any
+    dynamic_shapes: Any
+
+    @property
+    def needs_export(self) -> bool:
+        return pytorch.is_pytorch(self.model) or any(each is not None for each in self[1:])
+
+
+def _examples(model: object, *tracing: Any) -> dict[str, _Example]:
+    """By entry. A model that is given alone has the empty name."""
+    if not isinstance(model, Mapping):
+        return {"": _Example(model, *tracing)}
+    check_names(model)
+    for keyword, given in zip(_Example._fields[1:], tracing, strict=True):
+        if given is not None and not (isinstance(given, Mapping) and given.keys() <= model.keys()):
+            raise InputError(f"{keyword} must be a dict by entry: {', '.join(model)}")
+    return {x: _Example(model[x], *((each or {}).get(x) for each in tracing)) for x in model}
 
 
 @contextmanager
-def _file(source: ModelSource) -> Iterator[Path]:
-    """Other runtimes read the model as the user gave it."""
-    if isinstance(source, str | os.PathLike):
-        yield Path(source)
-        return
-    # What is no model is refused before it is written.
-    load_model(source)
-    content = source.SerializeToString() if isinstance(source, onnx.ModelProto) else source
+def _exported(examples: Mapping[str, _Example], options: Options) -> Iterator[Sources]:
+    """Each PyTorch model as an ONNX file, and any other model as it is."""
+    sources = {entry: cast(ModelSource, each.model) for entry, each in examples.items()}
     with tempfile.TemporaryDirectory() as folder:
-        (file := Path(folder, "model")).write_bytes(content)
-        yield file
+        for entry, (model, args, kwargs, shapes) in examples.items():
+            if not examples[entry].needs_export:
+                continue
+            ranges = options.bindings.ranges
+            with within(entry):
+                exported = pytorch.export(model, args, kwargs, dynamic_shapes=shapes, ranges=ranges)
+            # As a file, the weights are mapped rather than copied, and may be of any size.
+            sources[entry] = file = Path(folder, f"{entry or 'model'}.onnx")
+            save(exported, file, external=True)
+        yield sources.get("", sources)
+
+
+@contextmanager
+def _files(sources: Sources) -> Iterator[Path | dict[str, Path]]:
+    """Other runtimes read a model as the user gave it."""
+    with tempfile.TemporaryDirectory() as folder:
+
+        def file(source: ModelSource, name: str) -> Path:
+            if isinstance(source, str | os.PathLike):
+                return Path(source)
+            # What is no model is refused before it is written.
+            load_model(source)
+            content = source.SerializeToString() if isinstance(source, onnx.ModelProto) else source
+            (path := Path(folder, name)).write_bytes(content)
+            return path
+
+        if isinstance(sources, Mapping):
+            yield {entry: file(source, entry) for entry, source in sources.items()}
+        else:
+            yield file(sources, "model")
 
 
 def export(
@@ -258,29 +316,14 @@ def build(
 ) -> Model:
     """Compile tensor expressions over `te.placeholder`s into a model. A dict names the outputs."""
     machine = Machine.of(target, threads, exact, precision)
-    options = Options(model_name(None, name), machine, weights=weights)
-    program, observer = extending.program_of(inputs, outputs), _observer(dump)
-    folder = cache.entry(None, lambda place: compile_program(program, options, place, observer))
+    options = Options(model_name(None, name), machine, weights=weights, targets=variants(target))
+    programs, observer = {"": extending.program_of(inputs, outputs)}, _observer(dump)
+    folder = cache.entry(None, lambda place: compile_programs(programs, options, place, observer))
     return Model(folder, Manifest.find(folder))
 
 
 def _observer(dump: str | os.PathLike[str] | None) -> Observer:
     return Observer(note=log.info, dump=None if dump is None else Path(dump))
-
-
-def load(folder: str | os.PathLike[str]) -> Model:
-    """Open what `Model.save` or `tensorkiln compile` wrote: the folder, or its .json file.
-
-    The model takes a copy of the files, so the folder may then change or go.
-    """
-    path = Path(folder).absolute()
-    if not path.exists():
-        raise ModelError(f"{folder} does not exist", "Check the path.")
-    manifest = Manifest.read(path) if path.is_file() else Manifest.find(path)
-    model = Model(path.parent if path.is_file() else path, manifest)
-    if Manifest.find(model.folder) != manifest:
-        raise ModelError(f"{folder} changed while it was being loaded", "Load it again.")
-    return model
 
 
 def evaluate(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -13,12 +13,16 @@ import onnx_ir as ir
 
 from tensorkiln import graph, limits, rewrite
 from tensorkiln.codegen import plan
-from tensorkiln.codegen.emit import EmitOptions, Manifest, write_folder
-from tensorkiln.importers import ModelSource, load_model, pytorch
+from tensorkiln.codegen.emit import Manifest
+from tensorkiln.codegen.emit.folder import EmitOptions, Planned, write_folder
+from tensorkiln.codegen.schedules import Machine
+from tensorkiln.importers import pytorch
+from tensorkiln.importers.entries import Sources, load_entries, within
 from tensorkiln.loops.program import Program
 from tensorkiln.loops.show import show
 from tensorkiln.lower import lower, ops
 from tensorkiln.lower.bindings import forget_overridden_sizes
+from tensorkiln.lower.entries import join
 from tensorkiln.options import Observer, Options, Plan
 from tensorkiln.runtime import Model, cache
 from tensorkiln.runtime.keys import key_of
@@ -26,14 +30,15 @@ from tensorkiln.runtime.keys import key_of
 _NOTES = "notes.txt"
 
 
-def compile_model(source: ModelSource, options: Options, observer: Observer) -> Model:
+def compile_model(source: Sources, options: Options, observer: Observer) -> Model:
     """Load a model and write its C into the cache. The C compiler runs at the first call."""
 
     def fill(folder: Path) -> None:
         notes: list[str] = []
         observer.progress("Reading the model")
         with _collecting_seldom():
-            compile_graph(load_model(source), options, folder, replace(observer, note=notes.append))
+            models = load_entries(source)
+            compile_graphs(models, options, folder, replace(observer, note=notes.append))
         (folder / _NOTES).write_text(json.dumps(notes))
 
     folder = cache.entry(None if observer.dump else _key(source, options), fill)
@@ -43,8 +48,24 @@ def compile_model(source: ModelSource, options: Options, observer: Observer) -> 
 
 
 def compile_graph(model: ir.Model, options: Options, folder: Path, observer: Observer) -> Manifest:
-    observer.progress("Rewriting the graph")
     graph.normalize(model)
+    return compile_graphs({"": model}, options, folder, observer)
+
+
+def compile_graphs(
+    models: Mapping[str, ir.Model], options: Options, folder: Path, observer: Observer
+) -> Manifest:
+    """The graphs are normalized, and named by entry. A build without entries has the empty name."""
+    programs = {}
+    for entry, bindings in join(models, options.bindings).items():
+        with within(entry):
+            own = replace(options, bindings=bindings)
+            programs[entry] = _lowered(models[entry], own, observer.about(entry))
+    return compile_programs(programs, options, folder, observer)
+
+
+def _lowered(model: ir.Model, options: Options, observer: Observer) -> Program:
+    observer.progress("Rewriting the graph")
     forget_overridden_sizes(model.graph, options.bindings)
     quantization = graph.boundary_quantization(model.graph)
     exact = options.machine.exact
@@ -56,43 +77,54 @@ def compile_graph(model: ir.Model, options: Options, folder: Path, observer: Obs
 
     observer.progress("Lowering the graph")
     program = lower(model, options.bindings, observer.note, exact)
-    return compile_program(replace(program, quantization=quantization), options, folder, observer)
+    return replace(program, quantization=quantization)
 
 
-def compile_program(
-    program: Program, options: Options, folder: Path, observer: Observer
+def compile_programs(
+    programs: Mapping[str, Program], options: Options, folder: Path, observer: Observer
 ) -> Manifest:
-    machine = options.machine
-    observer.show("2-tensors.txt", lambda: show(program.body))
-    _check_ports(program)
-
-    observer.progress("Fusing")
-    fused = plan.fold_into_sums(plan.fuse(plan.mark_exposure(program)), machine.exact)
-    observer.show("3-fused.txt", lambda: show(fused.body))
-
-    observer.progress("Laying out and scheduling")
-    best = plan.pursue(fused, machine, options.goal)
-    observer.show("4-layout.txt", lambda: show(best.laid_out.body))
-    observer.show("5-loops.txt", lambda: show(best.scheduled.body))
-    scheduled, arena = best.scheduled, best.arena
-    observer.show("6-arena.txt", lambda: str(arena))
-    limits.MEMORY.check(arena.size, "the arena would take", "Use smaller sizes or ranges.")
+    machine, machines = options.machine, options.machines
+    plans = [Planned(each.target) for each in machines]
+    for entry, program in programs.items():
+        with within(entry):
+            fused = _fused(program, machine, observer.about(entry))
+            for each, planned in zip(machines, plans, strict=True):
+                watching = observer.about(entry).about(each.target.name * (len(plans) > 1))
+                best = _scheduled(fused, each, options.goal, watching)
+                planned.programs[entry], planned.arenas[entry] = best
 
     observer.progress("Writing C and packing weights")
     if machine.choices.recorded:
         record = machine.choices.record(machine.target.name)
         (folder / f"{options.name}_tuning.json").write_text(record, newline="\n")
     emit = EmitOptions(
-        options.name,
-        machine.target,
-        machine.threads,
-        options.weights,
-        options.profile,
-        machine.precision,
+        options.name, machine.threads, options.weights, options.profile, machine.precision
     )
-    manifest, calls = write_folder(scheduled, arena, emit, folder)
-    observer.planned(Plan(scheduled, arena, calls))
+    manifest, calls = write_folder(plans, emit, folder)
+    for entry, program in plans[0].programs.items():
+        observer.planned(Plan(program, plans[0].arenas[entry], calls[entry]))
     return manifest
+
+
+def _fused(program: Program, machine: Machine, observer: Observer) -> Program:
+    observer.show("2-tensors.txt", lambda: show(program.body))
+    _check_ports(program)
+    observer.progress("Fusing")
+    fused = plan.fold_into_sums(plan.fuse(plan.mark_exposure(program)), machine.exact)
+    observer.show("3-fused.txt", lambda: show(fused.body))
+    return fused
+
+
+def _scheduled(
+    fused: Program, machine: Machine, goal: plan.Goal, observer: Observer
+) -> tuple[Program, plan.Arena]:
+    observer.progress("Laying out and scheduling")
+    best = plan.pursue(fused, machine, goal)
+    observer.show("4-layout.txt", lambda: show(best.laid_out.body))
+    observer.show("5-loops.txt", lambda: show(best.scheduled.body))
+    observer.show("6-arena.txt", lambda: str(best.arena))
+    limits.MEMORY.check(best.arena.size, "the arena would take", "Use smaller sizes or ranges.")
+    return best.scheduled, best.arena
 
 
 def _check_ports(program: Program) -> None:
@@ -103,7 +135,7 @@ def _check_ports(program: Program) -> None:
         limit.check(room, f"{port.name!r} would take", "Use smaller sizes or ranges.")
 
 
-def _key(source: ModelSource, options: Options) -> str | None:
+def _key(source: Sources, options: Options) -> str | None:
     """None while a plugin is loaded, since no key covers its code."""
     has_operators = any(definition.is_users for definition in ops.definitions())
     has_patterns = options.patterns not in (None, rewrite.BUILT_IN)

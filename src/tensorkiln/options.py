@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tensorkiln import rewrite
 from tensorkiln.codegen import plan
 from tensorkiln.codegen.emit.kernels import Call
-from tensorkiln.codegen.schedules import Machine
+from tensorkiln.codegen.schedules import Choices, Machine
+from tensorkiln.codegen.targets import Target
 from tensorkiln.files import replacing
 from tensorkiln.loops.program import Program
 from tensorkiln.lower import Bindings
@@ -29,6 +30,17 @@ class Options:
     # None means the built-in ones.
     patterns: tuple[Pattern, ...] | None = None
     goal: plan.Goal = field(default_factory=plan.Goal)
+    # If the build picks among several. `machine` has the one that would run here.
+    targets: tuple[Target, ...] = ()
+
+    @property
+    def machines(self) -> list[Machine]:
+        """One for each target. Tuned choices hold only for the one that they were measured on."""
+        machine = self.machine
+        return [
+            machine if each == machine.target else replace(machine, target=each, choices=Choices())
+            for each in self.targets or [machine.target]
+        ]
 
 
 @dataclass(frozen=True)
@@ -49,6 +61,17 @@ class Observer:
     dump: Path | None = None
     rewritten: Callable[[rewrite.Report], None] = lambda report: None
     planned: Callable[[Plan], None] = lambda plan: None
+
+    def about(self, part: str) -> Observer:
+        """For the work on one entry or one target of several."""
+        if not part:
+            return self
+        return replace(
+            self,
+            progress=lambda stage: self.progress(f"{stage} ({part})"),
+            note=lambda message: self.note(f"{part}: {message}"),
+            dump=self.dump and self.dump / part,
+        )
 
     def show(self, file: str, text: Callable[[], str]) -> None:
         if self.dump is not None:

@@ -49,6 +49,8 @@ EXAMPLES = {
         "compile model.onnx -o out --dim seq=1..512",
         "compile kws.onnx -o out --target cortex-m4 --max-ram 64K --testbench",
         "compile decoder.onnx -o out --state present=past --dim length=0..256",
+        "compile encode=encoder.onnx decode=decoder.onnx -o out --name net",
+        "compile model.onnx -o out --target x86-64-v4,x86-64-v3,x86-64",
     ],
     "run": [
         "run model.onnx --inputs in.npz -o out.npz",

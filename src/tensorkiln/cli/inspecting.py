@@ -10,13 +10,15 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tensorkiln.cli import terminal
-from tensorkiln.cli.building import prepare
-from tensorkiln.cli.options import AsJson, Build, Inputs, ModelFile, with_build_options
+from tensorkiln.cli.building import prepare, subjects_of
+from tensorkiln.cli.options import AsJson, Build, Inputs, ModelFiles, OneEntry, with_build_options
 from tensorkiln.errors import InputError
 
 if TYPE_CHECKING:
+    from tensorkiln.tools.costs import Costs
     from tensorkiln.tools.inspect import Inspection
     from tensorkiln.tools.inspect.kernels import Kernel
+    from tensorkiln.tools.subject import Job
 
 _MOST_ROWS = 10
 _WIDEST_LINE = 100
@@ -25,8 +27,9 @@ _WIDEST_OPERATORS = 44
 
 @with_build_options
 def inspect(
-    model: ModelFile,
+    models: ModelFiles,
     build: Build,
+    entry: OneEntry = None,
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write the full report, as one page.")
     ] = None,
@@ -49,43 +52,76 @@ def inspect(
     """Show a model's interface, costs and unsupported nodes."""
     from tensorkiln.files import refuse_overwriting
     from tensorkiln.tools import inspect as report
-    from tensorkiln.tools.subject import Subject
+    from tensorkiln.tools.subject import Job
 
     if (float_model is None) != (data is None):
         raise InputError("--float and --data go together: the float model, and samples for it")
+    results = {}
     with terminal.observing() as observer:
-        subject, given = prepare(model, inputs, build, observer)
-        if html is not None:
-            originals = Subject(float_model, subject.options).files if float_model else []
-            refuse_overwriting(html, [*subject.files, *originals, *build.files, inputs, data])
-        found = report.inspect(subject)
-        if profile and found.error is None:
-            report.add_profile(found, subject, given)
-        if float_model and data and found.error is None:
-            report.add_quantization_error(found, subject, float_model, data)
-        if html is not None:
-            observer.progress("Writing the page")
-            report.write_page(found, html)
+        job, given = prepare(models, inputs, build, observer)
+        with subjects_of(job, entry) as subjects:
+            pages = _pages(html, [each.entry for each in subjects])
+            for page in pages.values():
+                originals = Job(float_model, job.options).files if float_model else []
+                refuse_overwriting(page, [*job.files, *originals, *build.files, inputs, data])
+            for subject in subjects:
+                results[subject.entry] = found = report.inspect(subject)
+                if profile and found.error is None:
+                    report.add_profile(found, subject, given.get(subject.entry))
+                if float_model and data and found.error is None:
+                    report.add_quantization_error(found, subject, float_model, data)
+                if html is not None:
+                    observer.progress("Writing the page")
+                    report.write_page(found, pages[subject.entry])
+        compiles = all(found.error is None for found in results.values())
+        is_part = "" not in results or len(job.options.targets) > 1
+        whole = _costs_of(job) if compiles and is_part else None
 
     if as_json:
-        terminal.print_json(found.as_json() | {"html": html and str(html)})
+        written = {name: str(page) for name, page in pages.items()}
+        each = {name: x.as_json() | {"html": written.get(name)} for name, x in results.items()}
+        document = each.get("") or {"compiles": compiles, "entries": each}
+        terminal.print_json(document | (terminal.fields(whole) if whole else {}))
     else:
-        _print_summary(found)
-        _print_heaviest(found)
-        _print_noisiest(found)
-        _print_unsupported(found)
-        if html is not None:
-            print(f"\nWrote {html}.")
-    if found.error is not None:
-        refused = sum(len(each.nodes) for each in found.unsupported)
-        verdict = (
-            f"the model does not compile: it has {terminal.counted(refused, 'unsupported node')}."
-        )
-        terminal.say("error", str(found.error) if found.has_other_fault else verdict)
+        for found in terminal.by_entry(results):
+            _print_summary(found)
+            _print_heaviest(found)
+            _print_noisiest(found)
+            _print_unsupported(found)
+        if whole:
+            print(f"\nThe whole build has {whole.weight_bytes:,} bytes of weights.")
+            print(f"Its RAM is {whole.ram_text}.")
+        if pages:
+            print(f"\nWrote {', '.join(map(str, pages.values()))}.")
+    _exit_on_faults(results)
+
+
+def _pages(html: Path | None, entries: list[str]) -> dict[str, Path]:
+    """Each of several entries has a page of its own."""
+    if html is None:
+        return {}
+    return {x: html.with_stem(f"{html.stem}.{x}") if entries[1:] else html for x in entries}
+
+
+def _costs_of(job: "Job") -> "Costs":
+    from tensorkiln.tools.costs import Costs
+
+    return Costs.of(job.fit.model.manifest)
+
+
+def _exit_on_faults(results: Mapping[str, "Inspection"]) -> None:
+    faulty = {entry: found for entry, found in results.items() if found.error is not None}
+    for entry, found in faulty.items():
+        refused = terminal.counted(sum(len(x.nodes) for x in found.unsupported), "unsupported node")
+        verdict = f"the model does not compile: it has {refused}."
+        place = f"the entry {entry}: " * bool(entry)
+        terminal.say("error", place + (str(found.error) if found.has_other_fault else verdict))
+    if faulty:
         raise typer.Exit(terminal.Status.USAGE)
-    for excess in found.over_budget:
+    excesses = dict.fromkeys(x for found in results.values() for x in found.over_budget)
+    for excess in excesses:
         terminal.say("error", excess)
-    if found.over_budget:
+    if excesses:
         raise typer.Exit(terminal.Status.FAILED)
 
 

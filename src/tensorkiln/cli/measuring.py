@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tensorkiln.cli import terminal
-from tensorkiln.cli.building import prepare
+from tensorkiln.cli.building import prepare, subjects_of
 from tensorkiln.cli.options import (
     AsJson,
     Build,
     Inputs,
-    ModelFile,
+    ModelFiles,
+    OneEntry,
     listed,
     one_of,
     with_build_options,
@@ -31,8 +32,9 @@ _WIDEST_NODES = 60
 
 @with_build_options
 def verify(
-    model: ModelFile,
+    models: ModelFiles,
     build: Build,
+    entry: OneEntry = None,
     inputs: Inputs = None,
     against: Annotated[
         str | None,
@@ -56,10 +58,11 @@ def verify(
     from tensorkiln.tools.verify import verification
 
     with terminal.observing() as observer:
-        subject, given = prepare(model, inputs, build, observer)
-        verdict = verification.verify(
-            subject, given, against, seed=seed, sanitize=sanitize, per_node=per_node
-        )
+        job, given = prepare(models, inputs, build, observer)
+        with subjects_of(job, entry) as subjects:
+            verdict = verification.verify_each(
+                subjects, given, against, seed=seed, sanitize=sanitize, per_node=per_node
+            )
     if as_json:
         terminal.print_json(terminal.fields(verdict))
     else:
@@ -106,8 +109,9 @@ def _shown(number: float | None, form: str) -> str:
 
 @with_build_options
 def bench(
-    model: ModelFile,
+    models: ModelFiles,
     build: Build,
+    entry: OneEntry = None,
     inputs: Inputs = None,
     against: Annotated[
         list[str] | None,
@@ -128,18 +132,26 @@ def bench(
 
     peers = None if against is None else [name for name in listed(against) if name != "none"]
     with terminal.observing() as observer:
-        subject, given = prepare(model, inputs, build, observer)
-        result = benchmark(subject, given, peers, seconds=seconds, per_kernel=per_kernel)
+        job, given = prepare(models, inputs, build, observer)
+        with subjects_of(job, entry) as subjects:
+            results = {
+                x.entry: benchmark(
+                    x, given.get(x.entry), peers, seconds=seconds, per_kernel=per_kernel
+                )
+                for x in subjects
+            }
+    passed = all(result.passed for result in results.values())
     if as_json:
-        terminal.print_json({"passed": result.passed, **terminal.fields(result)})
-    else:
+        fields = {name: {"passed": x.passed, **terminal.fields(x)} for name, x in results.items()}
+        terminal.print_json(fields.get("") or {"passed": passed, "entries": fields})
+    for result in () if as_json else terminal.by_entry(results):
         if result.profile is not None:
             _print_profile(result.profile)
         if result.emulation is None:
             _print_timings(result)
         else:
             _print_emulation(result, result.emulation)
-    if not result.passed:
+    if not passed:
         terminal.say("error", "no peer gets the same results. `tensorkiln verify` says more.")
         raise typer.Exit(terminal.Status.FAILED)
 

@@ -43,6 +43,13 @@ def _target_names(incomplete: str) -> list[str]:
 
 
 ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="The ONNX or .tflite file.")]
+ModelFiles = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="MODEL", help="The ONNX or .tflite file, or ENTRY=FILE for each entry point."
+    ),
+]
+OneEntry = Annotated[str | None, valued("--entry", "NAME", "One of several entry points.")]
 Inputs = Annotated[
     Path | None, valued("--inputs", "IN.npz", "Arrays by input name, in place of seeded ones.")
 ]
@@ -78,6 +85,10 @@ class Build:
         list[str] | None,
         valued("--state", "OUTPUT=INPUT", "Keep an output as the next call's input: new.*=old.*"),
     ] = None
+    stream: Annotated[
+        list[str] | None,
+        valued("--stream", "NAME=N", "Take a time dimension in blocks: t=64, t=1..512."),
+    ] = None
     max_size: MaxSize = None
     max_sequence: Annotated[
         int | None, valued("--max-sequence", "N", "The most tensors in a sequence.", min=1)
@@ -90,7 +101,7 @@ class Build:
         valued(
             "--target",
             "NAME",
-            "The processor; `tensorkiln targets` lists them.",
+            "The processor, or several with commas between; `tensorkiln targets` lists them.",
             autocompletion=_target_names,
         ),
     ] = "native"
@@ -138,7 +149,7 @@ class Build:
 
     def options(
         self,
-        model: Path,
+        model: Path | Mapping[str, Path],
         samples: Mapping[str, Any] | None = None,
         name: str | None = None,
         weights: str | None = None,
@@ -146,6 +157,7 @@ class Build:
         from tensorkiln.codegen.emit.text import model_name
         from tensorkiln.codegen.plan import Goal
         from tensorkiln.codegen.schedules import Machine
+        from tensorkiln.codegen.targets import variants
         from tensorkiln.lower import Bindings
         from tensorkiln.options import Options
 
@@ -156,6 +168,9 @@ class Build:
             shapes={key: _shape(text, key) for key, text in _pairs(self.shapes, "--shape")},
             consts={key: _value(text) for key, text in _pairs(self.consts, "--const")},
             states=dict(_pairs(self.states, "--state")),
+            stream={
+                key: _extent(x, f"--stream {key}") for key, x in _pairs(self.stream, "--stream")
+            },
             samples={key: x.shape for key, x in tensors.items()},
             max_size=self.max_size,
             max_sequence=self.max_sequence,
@@ -172,28 +187,51 @@ class Build:
                 _byte_count(self.max_ram, "--max-ram"),
                 _byte_count(self.max_flash, "--max-flash"),
             ),
+            targets=variants(self.target),
         )
 
 
 def with_build_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Spread the command's parameter `build` into one option for each field of `Build`."""
+    """Spread each parameter that is a dataclass, as `Build` is, into an option for each field."""
     keyword = inspect.Parameter.KEYWORD_ONLY
-    shared = {
-        each.name: inspect.Parameter(each.name, keyword, default=each.default, annotation=each.type)
-        for each in dataclasses.fields(Build)
-    }
     own = inspect.signature(command).parameters.values()
-    parameters = [each.replace(kind=keyword) for each in own if each.name != "build"]
-    parameters += shared.values()
+    groups: dict[str, Any] = {
+        x.name: x.annotation for x in own if dataclasses.is_dataclass(x.annotation)
+    }
+    parameters = [each.replace(kind=keyword) for each in own if each.name not in groups]
+    parameters += [
+        inspect.Parameter(each.name, keyword, default=each.default, annotation=each.type)
+        for group in groups.values()
+        for each in dataclasses.fields(group)
+    ]
 
     @functools.wraps(command)
     def spread(**values: Any) -> None:
-        build = Build(**{name: values.pop(name) for name in shared})
-        command(build=build, **values)
+        for name, group in groups.items():
+            values[name] = group(**{x.name: values.pop(x.name) for x in dataclasses.fields(group)})
+        command(**values)
 
     spread.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     spread.__annotations__ = {each.name: each.annotation for each in parameters}
     return spread
+
+
+def sources(models: list[str]) -> Path | dict[str, Path]:
+    """The file, or one for each entry. A file's own name may have an equals sign in it."""
+    if len(models) == 1 and (not re.match(r"[^/\\=]+=", models[0]) or Path(models[0]).exists()):
+        return Path(models[0])
+    entries = {}
+    for model in models:
+        name, _, file = model.partition("=")
+        if not file:
+            raise ModelError(
+                f"each of several models needs the name of its entry, and {model!r} has none",
+                "Write them as encode=a.onnx decode=b.onnx.",
+            )
+        if name in entries:
+            raise ModelError(f"two entries are called {name!r}", "Rename one.")
+        entries[name] = Path(file).expanduser()
+    return entries
 
 
 def patterns_with(plugins: list[Path] | None) -> "list[Pattern]":

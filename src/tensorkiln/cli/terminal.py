@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tensorkiln.files import json_safe
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 # In a log, only work that takes longer than this reports its stages.
 _QUIET_SECONDS = 3.0
+_Result = TypeVar("_Result")
 
 
 class Status(enum.IntEnum):
@@ -136,3 +137,11 @@ def duration(seconds: float) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def by_entry(results: Mapping[str, _Result]) -> Iterator[_Result]:
+    """Each result, after a heading if it is that of an entry."""
+    for number, (entry, result) in enumerate(results.items()):
+        if entry:
+            print("\n" * bool(number) + f"== {entry} ==\n")
+        yield result

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.loops.statements import Block
+from tensorkiln.stream import Stream
 from tensorkiln.te import Shape, Size, Tensor
 
 
@@ -69,6 +70,8 @@ class Program:
     context: tuple[Port, ...] = ()
     # The nodes of a quantized model that are not computed in integers.
     float_nodes: tuple[str, ...] = ()
+    # Set if it takes its signals a block at a time.
+    stream: Stream | None = None
 
     @property
     def ports(self) -> tuple[Port, ...]:

@@ -37,6 +37,8 @@ class Bindings:
     max_sequence: int | None = None
     # From an output to the input that it is the next value of. Both may be patterns with `*`.
     states: Mapping[str, str] = field(default_factory=dict)
+    # The dimension that comes a block at a time, with the size of a block.
+    stream: Mapping[str, Extent] = field(default_factory=dict)
 
     @property
     def ranges(self) -> dict[str, tuple[int, int]]:
@@ -77,8 +79,12 @@ class Binder:
         bindings: Bindings,
         note: Callable[[str], None],
         valid: Mapping[str, Range],
+        advice: Callable[[], str] = str,
     ) -> None:
-        """`valid` has the range that a dimension was exported for, which is also its default."""
+        """`valid` has the range that a dimension was exported for, which is also its default.
+
+        `advice` ends the message about sizes that are not bound.
+        """
         self._bindings, self._note, self._valid = bindings, note, valid
         self._sizes: dict[str, Dim] = {}
         self._unbound: dict[str, None] = {}
@@ -97,7 +103,7 @@ class Binder:
             raise ModelError(
                 "some input sizes are not fixed",
                 f"Add {options}, with a number or a range such as 1..512 for each N (in Python, "
-                "dims= or shapes=).",
+                f"dims= or shapes=).{advice()}",
             )
 
     def _name(self, dimension: int | ir.SymbolicDim) -> str | None:

@@ -17,6 +17,7 @@ from tensorkiln.loops.program import Port, Program
 from tensorkiln.loops.statements import Assign
 from tensorkiln.lower import containers
 from tensorkiln.lower.bindings import Binder, Bindings
+from tensorkiln.lower.caches import state_advice
 from tensorkiln.lower.flow import Region, Value
 from tensorkiln.lower.flow.values import content_of
 from tensorkiln.lower.graphs import Lowering
@@ -64,7 +65,9 @@ def _lower(
         inputs.append(port)
         return received
 
-    binder = Binder(graph, bindings, note, ranges.recorded(model))
+    binder = Binder(
+        graph, bindings, note, ranges.recorded(model), lambda: state_advice(graph, states)
+    )
     arguments = [argument(*pair) for pair in binder.tensors.items()]
     results, outputs = {}, []
     for value, result in zip(graph.outputs, lowering.main_graph(graph, arguments), strict=True):

@@ -17,7 +17,8 @@ from typing import IO
 import numpy as np
 
 from tensorkiln.codegen import targets
-from tensorkiln.codegen.emit.convention import Parameter, Role, parameters
+from tensorkiln.codegen.emit import Manifest
+from tensorkiln.codegen.emit.convention import Role, parameters
 from tensorkiln.codegen.emit.rendering import render
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import ToolchainError
@@ -55,8 +56,8 @@ class Image:
                 "Compile for native.",
             )
         self.files, self.manifest, self.platform = files, manifest, platform
-        self.parameters = [each for each in parameters(manifest) if each.holds_data]
-        self.slots, self.frame_bytes = _lay_out(self.parameters)
+        self.frames = {x.entry: _Frame(n, x) for n, x in enumerate(manifest.functions)}
+        self.frame_bytes = max(frame.bytes for frame in self.frames.values())
         # The measurements of the latest call.
         self.reading = Reading(0, [], 0)
         self.program()
@@ -72,10 +73,8 @@ class Image:
 
     def _build(self, place: Path) -> None:
         folder, manifest = self.files.folder, self.manifest
-        offsets = [slot.start for slot in self.slots]
-        driver = render(
-            "driver.c", manifest.name, manifest=manifest, offsets=offsets, size=self.frame_bytes
-        )
+        frames, size = self.frames.values(), self.frame_bytes
+        driver = render("driver.c", manifest.name, manifest=manifest, frames=frames, size=size)
         (place / "driver.c").write_text(driver)
         includes = [f"-I{SUPPORT}", f"-iquote{folder}"]
         objects = map(str, self.platform.objects(folder, manifest))
@@ -83,19 +82,23 @@ class Image:
         self.platform.link(inputs, manifest, place / "guest")
 
 
-def _lay_out(passed: list[Parameter]) -> tuple[list[slice], int]:
-    """Where each argument lies in the frame. Each has only its minimum alignment."""
-    slots, end = [], 0
-    for parameter in passed:
-        start = end + _GAP + parameter.alignment
-        slots.append(slice(start, start + parameter.bytes))
-        end = -(-(start + parameter.bytes) // _GAP) * _GAP
-    return slots, end + _GAP
+class _Frame:
+    """Where each argument of a function lies. Each has only its minimum alignment."""
+
+    def __init__(self, number: int, function: Manifest) -> None:
+        self.number, self.function = number, function
+        self.parameters = [each for each in parameters(function) if each.holds_data]
+        self.slots, end = list[slice](), 0
+        for parameter in self.parameters:
+            start = end + _GAP + parameter.alignment
+            self.slots.append(slice(start, start + parameter.bytes))
+            end = -(-(start + parameter.bytes) // _GAP) * _GAP
+        self.bytes = end + _GAP
 
 
 def _record_type(kernels: int) -> type[ctypes.Structure]:
     """The struct `record` of driver.c."""
-    names = ("seed", "counter", "status", "stack_bytes", "total")
+    names = ("function", "seed", "counter", "status", "stack_bytes", "total")
     fields = [*((x, ctypes.c_uint64) for x in names), ("kernels", ctypes.c_uint64 * (kernels + 1))]
     return type("Record", (ctypes.Structure,), {"_fields_": fields})
 
@@ -108,12 +111,14 @@ class Guest:
         self.context = _record_type(len(image.manifest.kernels))()
         self._process: subprocess.Popen[bytes] | None = None
 
-    def run(self, dims: Dims | None, arrays: list[Array]) -> int:
+    def run(self, dims: Dims | None, arrays: list[Array], entry: str = "") -> int:
         """The status of one call, with an array for each parameter after `dims`."""
         image, manifest = self._image, self._image.manifest
         given = [np.ctypeslib.as_array(dims)] if dims is not None else []
         buffers = [array.reshape(-1).view(np.uint8) for array in given + arrays]
-        passed = list(zip(image.parameters, image.slots, buffers, strict=True))
+        layout = image.frames[entry]
+        self.context.function = layout.number
+        passed = list(zip(layout.parameters, layout.slots, buffers, strict=True))
         sent = np.full(image.frame_bytes, _FILLER, np.uint8)
         for parameter, slot, buffer in passed:
             if parameter.role is not Role.OUTPUT:
@@ -125,7 +130,8 @@ class Guest:
         if not np.array_equal(frame, sent):
             raise ToolchainError(f"the code for {manifest.target} wrote outside its buffers")
         record = self.context
-        image.reading = Reading(record.total, record.kernels[:-1], record.stack_bytes)
+        kernels = record.kernels[: len(layout.function.kernels)]
+        image.reading = Reading(record.total, kernels, record.stack_bytes)
         return int(record.status)
 
     def _exchange(self, sent: Array) -> Array:

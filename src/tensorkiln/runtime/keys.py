@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import onnx
 
-from tensorkiln.importers import ModelSource
+from tensorkiln.importers.entries import Sources
 from tensorkiln.importers.onnx_file import external_files
 from tensorkiln.runtime import cache
 
 
-def key_of(source: ModelSource, settings: object, consts: Mapping[str, Any]) -> str | None:
+def key_of(source: Sources, settings: object, consts: Mapping[str, Any]) -> str | None:
     try:
         return cache.fingerprint(_parts(source, settings, consts))
     except (OSError, ValueError, TypeError, AttributeError):
@@ -36,7 +36,7 @@ def _stable_repr(value: object) -> str:
 
 
 def _parts(
-    source: ModelSource, settings: object, consts: Mapping[str, Any]
+    source: Sources, settings: object, consts: Mapping[str, Any]
 ) -> Iterator[bytes | str | Path]:
     yield cache.own_fingerprint()
     yield f"onnx {onnx.__version__}, numpy {np.__version__}"
@@ -45,7 +45,15 @@ def _parts(
         array = np.asarray(value)
         yield repr((name, array.dtype, array.shape))
         yield repr(array.tolist()) if array.dtype.hasobject else array.tobytes()
-    if isinstance(source, onnx.ModelProto):
+    yield from _contents(source)
+
+
+def _contents(source: Sources) -> Iterator[bytes | str | Path]:
+    if isinstance(source, Mapping):
+        for entry, each in source.items():
+            yield repr(entry)
+            yield from _contents(each)
+    elif isinstance(source, onnx.ModelProto):
         yield source.SerializeToString()
     elif isinstance(source, bytes):
         yield source

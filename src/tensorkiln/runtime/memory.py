@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from tensorkiln.codegen.emit import Manifest, convention
@@ -21,7 +21,15 @@ class Memory:
     def __init__(self, manifest: Manifest) -> None:
         self._manifest = manifest
         self._dims = {dim.name: dim for dim in manifest.dims}
-        self._names = [x for port in manifest.states for x in port.shape if isinstance(x, str)]
+        self._functions = {function.entry: function for function in manifest.functions}
+        # By entry: the names of its states, and of their varying sizes.
+        self._states = {x: [port.name for port in f.states] for x, f in self._functions.items()}
+        self._names = {
+            entry: [x for port in function.states for x in port.shape if isinstance(x, str)]
+            for entry, function in self._functions.items()
+        }
+        self._with_struct = {x for x, each in self._functions.items() if convention.members(each)}
+        self._recorded = [dim.name for dim in convention.member_dims(manifest)]
         self.lock = threading.RLock()
         self.seed = self.counter = 0
         self.reset({})
@@ -37,44 +45,47 @@ class Memory:
         for name, array in given.items():
             arguments.bind_sizes(array.shape, ports[name], self._dims, sizes)
 
-        self._sizes, self._given = sizes, set(given)
-        self._was_called = False
+        self._sizes, self._written = sizes, set(given)
         self._tensors = {x.name: manifest.first_value(x) for x in convention.pairs(manifest)}
-        # What a call is passed, in the order of its parameters.
-        self.buffers = list(self._tensors.values())
         # Unless one of its members is given, the struct stays fresh and the C starts it.
         self._fresh = not any(ports[name].in_struct for name in given)
-        if convention.members(manifest):
-            self.buffers.insert(0, self._new_struct())
+        struct = [self._new_struct()] if self._with_struct else []
+        # What each entry is passed, in the order of its parameters.
+        self.buffers = {
+            entry: struct * (entry in self._with_struct)
+            + [self._tensors[port.name] for port in convention.pairs(function)]
+            for entry, function in self._functions.items()
+        }
         for name, array in given.items():
             corner(self._tensors[name], array.shape)[...] = array
 
-    def contents(self) -> dict[str, Array]:
-        return {port.name: self._value(port).copy() for port in self._manifest.states}
+    def contents(self, states: Iterable[PortInfo]) -> dict[str, Array]:
+        return {port.name: self._value(port).copy() for port in states}
 
-    def written(self) -> dict[str, Array]:
+    def written(self, without: Collection[str] = ()) -> dict[str, Array]:
         """What `reset` needs to restore these contents, with the open sizes left open."""
-        values = self.contents()
-        return values if self._was_called else {name: values[name] for name in self._given}
+        names = self._written.difference(without)
+        return self.contents(port for port in self._manifest.states if port.name in names)
 
-    def add_sizes(self, sizes: dict[str, int]) -> None:
+    def add_sizes(self, entry: str, sizes: dict[str, int]) -> None:
         """Add the states' sizes to the inputs'. A size that is still open takes its minimum."""
-        for name, size in self._sizes.items():
-            if sizes.setdefault(name, size) != size:
+        for name in self._names[entry]:
+            if (size := self._sizes.get(name)) is None:
+                size = sizes.setdefault(name, self._dims[name].min)
+                if name in self._recorded and not self._fresh:
+                    self._struct["dims"][self._recorded.index(name)] = size
+            elif sizes.setdefault(name, size) != size:
                 raise InputError(
                     f"{name} is {sizes[name]} in the inputs, but {size} in the model's state",
                     "Call reset() to start again.",
                 )
-        for name in self._names:
-            sizes.setdefault(name, self._dims[name].min)
-        if not self._fresh and not self._was_called:
-            recorded = convention.member_dims(self._manifest)
-            self._struct["dims"] = [sizes[dim.name] for dim in recorded]
 
-    def keep_sizes(self, sizes: Mapping[str, int]) -> None:
+    def keep_sizes(self, entry: str, sizes: Mapping[str, int]) -> None:
         """Note a call that has succeeded."""
-        self._sizes = {name: sizes[name] for name in self._names}
-        self._fresh, self._was_called = False, True
+        for name in self._names[entry]:
+            self._sizes[name] = sizes[name]
+        self._written.update(self._states[entry])
+        self._fresh &= entry not in self._with_struct
 
     def _new_struct(self) -> Array:
         manifest = self._manifest
@@ -82,6 +93,8 @@ class Memory:
         struct = aligned_bytes(layout.itemsize, manifest.arena_align)
         self._struct = struct.view(layout).reshape(())
         self._struct["started"] = not self._fresh
+        if not self._fresh:
+            self._struct["dims"] = [self._sizes.get(x, convention.OPEN) for x in self._recorded]
         for port in convention.members(manifest):
             tensor = self._struct[port.c_name][: port.capacity]
             self._tensors[port.name] = tensor.reshape(manifest.largest_shape(port))

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import _ctypes
 import ctypes
+import mmap
 import sys
 import weakref
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from tensorkiln.codegen.emit import Manifest
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import ToolchainError
-from tensorkiln.runtime import cache, forks
-from tensorkiln.runtime.snapshot import Snapshot
-from tensorkiln.runtime.toolchain import find_toolchain
+from tensorkiln.runtime import forks
 
 Dims: TypeAlias = "ctypes.Array[ctypes.c_int64]"
 # Viewing an array as this is the quickest way to its address.
@@ -36,25 +37,17 @@ def _unload(handle: int) -> None:
 
 
 class Library:
-    """A compiled folder, built as a shared library. `symbols` are valid while this object lives."""
+    """A model as a shared library. `symbols` are valid while this object lives."""
 
-    def __init__(self, files: Snapshot) -> None:
-        folder, manifest = files.folder, files.manifest
+    def __init__(self, manifest: Manifest, path: Path, weights: bytes | mmap.mmap) -> None:
         self.manifest = manifest
-        toolchain = find_toolchain()
-        built = cache.made_from(
-            folder,
-            manifest.files,
-            repr(toolchain),
-            lambda place: toolchain.build(folder, manifest, place / "model.so"),
-        )
         try:
-            self.symbols = ctypes.CDLL(str(built / "model.so"))
+            self.symbols = ctypes.CDLL(str(path))
         except OSError as error:
             raise ToolchainError(f"the built model does not load: {error}") from None
         # ctypes never unloads a library. At exit, a daemon thread may still be running this one.
         weakref.finalize(self, _unload, self.symbols._handle).atexit = False
-        content = files.weights if "weights" in manifest.context else b""
+        content = weights if "weights" in manifest.context else b""
         self.weights = np.frombuffer(content, np.uint8)
         if self.weights.ctypes.data % manifest.arena_align:
             self.weights = aligned_bytes(len(content), manifest.arena_align)
@@ -69,7 +62,7 @@ class Workspace:
 
     def __init__(self, library: Library) -> None:
         self._library, manifest = library, library.manifest
-        self._run = library.symbols[f"{manifest.name}_run"]
+        self._runs = {x.entry: library.symbols[f"{x.prefix}_run"] for x in manifest.functions}
         self._arena = aligned_bytes(manifest.arena_bytes, manifest.arena_align)
         self._first = [_as_pointer(self._arena)]
         if not manifest.context:
@@ -82,14 +75,15 @@ class Workspace:
         if "pool" in manifest.context:
             self._start_threads(library, f"{manifest.name}_pool")
 
-    def run(self, dims: Dims | None, arrays: list[Array]) -> int:
+    def run(self, dims: Dims | None, arrays: list[Array], entry: str = "") -> int:
         """The status of one call, with an array for each parameter after `dims`."""
         first = self._first if dims is None else [*self._first, dims]
+        run = self._runs[entry]
         try:
-            status: int = self._run(*first, *map(_as_pointer, arrays))
+            status: int = run(*first, *map(_as_pointer, arrays))
         except (TypeError, ValueError):
             # Slower, but takes read-only arrays, and every element type.
-            status = self._run(*first, *(ctypes.c_void_p(x.ctypes.data) for x in arrays))
+            status = run(*first, *(ctypes.c_void_p(x.ctypes.data) for x in arrays))
         return status
 
     def _start_threads(self, library: Library, prefix: str) -> None:

@@ -10,7 +10,7 @@ from tensorkiln.codegen.emit import Manifest
 from tensorkiln.codegen.emit.containers import port_bytes
 from tensorkiln.compiler import compile_model
 from tensorkiln.errors import BudgetError, ToolchainError
-from tensorkiln.importers import ModelSource
+from tensorkiln.importers.entries import Sources
 from tensorkiln.options import Observer, Options
 from tensorkiln.runtime import Model
 from tensorkiln.runtime.footprint import Footprint, footprint
@@ -33,7 +33,7 @@ class Fit:
         return self.model
 
 
-def fit(source: ModelSource, options: Options, observer: Observer) -> Fit:
+def fit(source: Sources, options: Options, observer: Observer) -> Fit:
     goal = options.goal
     model = compile_model(source, options, observer)
     built = _measured(model, observer)

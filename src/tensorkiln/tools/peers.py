@@ -19,6 +19,7 @@ from onnx_ir.passes.common import RemoveInitializersFromInputsPass
 
 from tensorkiln.errors import Error, ModelError, ToolchainError
 from tensorkiln.importers import load_model, pytorch, tflite
+from tensorkiln.importers.entries import Origin
 from tensorkiln.importers.tflite.file import read
 from tensorkiln.rewrite import to_proto
 from tensorkiln.rewrite.output import save
@@ -36,9 +37,17 @@ class PeerError(ToolchainError):
     """Another runtime is not installed, or it refuses the model."""
 
 
-def make_peer(name: str, model: Path, inputs: Values, threads: int = 1) -> Peer:
-    """A callable that returns the outputs by name, in the model's order."""
+def make_peer(
+    name: str, model: Path, inputs: Values, threads: int = 1, origin: Origin | None = None
+) -> Peer:
+    """A callable that returns the outputs by name, in the model's order.
+
+    `origin` is the user's file, if `model` was made of it for an entry.
+    """
     require(name)
+    if name == "litert" and origin:
+        with blaming(name):
+            return functools.partial(entry_starter(origin, threads, optimized=True)(), inputs)
     with blaming(name), cleaned(model) as file:
         return _MAKERS[name](file, inputs, threads)
 
@@ -141,15 +150,10 @@ def litert_starter(
 
     Unless it is `optimized`, LiteRT uses its reference kernels.
     """
-    litert: Any = importlib.import_module("ai_edge_litert.interpreter")
-    kernels = litert.OpResolverType.AUTO if optimized else litert.OpResolverType.BUILTIN_REF
     inputs, outputs, states = ports or LitePorts.of(content)
 
     def start() -> Runner:
-        interpreter = litert.Interpreter(
-            model_content=content, num_threads=threads, experimental_op_resolver_type=kernels
-        )
-        interpreter.allocate_tensors()
+        interpreter = _interpreter(content, threads, optimized)
         shapes = {x["index"]: tuple(x["shape"]) for x in interpreter.get_input_details()}
 
         def resize(values: Values) -> None:
@@ -173,6 +177,31 @@ def litert_starter(
         return run
 
     return start
+
+
+def entry_starter(origin: Origin, threads: int, optimized: bool) -> Callable[[], Runner]:
+    """Like `litert_starter`, for a file that is an entry, or for one of its signatures."""
+    assert isinstance(origin.source, Path)
+    content = origin.source.read_bytes()
+    if origin.signature is None:
+        return litert_starter(content, threads, optimized)
+
+    def start() -> Runner:
+        call = _interpreter(content, threads, optimized).get_signature_runner(origin.signature)
+        names = list(call.get_input_details())
+        return lambda values: dict(call(**{name: values[name] for name in names}))
+
+    return start
+
+
+def _interpreter(content: bytes, threads: int, optimized: bool) -> Any:
+    litert: Any = importlib.import_module("ai_edge_litert.interpreter")
+    kernels = litert.OpResolverType.AUTO if optimized else litert.OpResolverType.BUILTIN_REF
+    interpreter = litert.Interpreter(
+        model_content=content, num_threads=threads, experimental_op_resolver_type=kernels
+    )
+    interpreter.allocate_tensors()
+    return interpreter
 
 
 def _litert(model: Path, inputs: Values, threads: int) -> Peer:

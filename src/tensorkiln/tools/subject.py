@@ -1,9 +1,11 @@
-"""A model file with the options that it is compiled under: what every analysis starts from."""
+"""Model files with the options that they are compiled under: what every analysis starts from."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,8 +19,11 @@ from tensorkiln.dtypes import Array
 from tensorkiln.errors import ModelError
 from tensorkiln.graph import reference
 from tensorkiln.importers import load_model, pytorch, states
+from tensorkiln.importers.entries import Origin, load_entries, origins
 from tensorkiln.importers.onnx_file import external_files
+from tensorkiln.lower.entries import divided, join
 from tensorkiln.options import Observer, Options
+from tensorkiln.rewrite.output import save
 from tensorkiln.runtime import Model
 from tensorkiln.tools import budgets, calls
 
@@ -32,12 +37,82 @@ class Original(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Job:
+    """All that goes into one build: a file, or one for each entry."""
+
+    source: Path | Mapping[str, Path]
+    options: Options
+    observer: Observer = field(default_factory=Observer)
+
+    @cached_property
+    def fit(self) -> budgets.Fit:
+        return budgets.fit(self.source, self.options, self.observer)
+
+    @cached_property
+    def compiled(self) -> Model:
+        if self.options.goal.has_budget:
+            return self.fit.required()
+        return compile_model(self.source, self.options, self.observer)
+
+    @property
+    def files(self) -> list[Path]:
+        """All that the models are read from."""
+        paths = [self.source] if isinstance(self.source, Path) else self.source.values()
+        return [file for path in paths for file in (path, *external_files(path))]
+
+    @cached_property
+    def input_types(self) -> dict[str, dict[str, np.dtype[Any] | None]]:
+        """By entry, and then by name."""
+        return {
+            entry: {x.name or "": x.dtype.numpy() if x.dtype else None for x in model.graph.inputs}
+            for entry, model in load_entries(self.source).items()
+        }
+
+    def divide(self, inputs: Mapping[str, Any] | None) -> dict[str, dict[str, Any]]:
+        """The arrays for each entry that has inputs of their names."""
+        if inputs is None or "" in origins(self.source):
+            return {} if inputs is None else {"": dict(inputs)}
+        return {entry: x for entry, x in divided(inputs, self.input_types, "input").items() if x}
+
+    @contextmanager
+    def subjects(self, originals: Mapping[str, Original] = {}) -> Iterator[list[Subject]]:
+        """One for each function of the build. `originals` go by the name of their entry.
+
+        An entry gets a file of its own, in which its states have both their inputs and outputs.
+        """
+        options, found = replace(self.options, targets=()), origins(self.source)
+        if isinstance(self.source, Path) and "" in found:
+            yield [Subject(self.source, options, self.observer, originals.get(""), self)]
+            return
+        models = load_entries(self.source)
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            subjects = []
+            for entry, bindings in join(models, options.bindings).items():
+                save(models.pop(entry), path := Path(folder, f"{entry}.onnx"))
+                own, observer = replace(options, bindings=bindings), self.observer.about(entry)
+                original = originals.get(entry)
+                subjects.append(Subject(path, own, observer, original, self, entry, found[entry]))
+            yield subjects
+
+
+@dataclass(frozen=True)
 class Subject:
+    """One function of a build. Under its options the file compiles by itself, for one target."""
+
     path: Path
     options: Options
     observer: Observer = field(default_factory=Observer)
     # What the file was exported from, if that is at hand.
     original: Original | None = None
+    # The build that it is part of. The default is one of this file alone.
+    job: Job | None = None
+    entry: str = ""
+    # For an entry, the user's own file.
+    origin: Origin | None = None
+
+    @cached_property
+    def _job(self) -> Job:
+        return self.job or Job(self.path, self.options, self.observer)
 
     @cached_property
     def _model(self) -> ir.Model:
@@ -58,29 +133,25 @@ class Subject:
             return Original(self.path)
         return self.original
 
-    @cached_property
+    @property
     def fit(self) -> budgets.Fit:
-        return budgets.fit(self.path, self.options, self.observer)
+        return self._job.fit
 
     @property
     def final_options(self) -> Options:
-        """A budget can call for other options than the given ones."""
-        return self.fit.options if self.options.goal.has_budget else self.options
+        """A budget can call for another goal than the given one."""
+        goal = self.options.goal
+        return replace(self.options, goal=self.fit.options.goal if goal.has_budget else goal)
 
     @cached_property
     def compiled(self) -> Model:
-        if self.options.goal.has_budget:
-            return self.fit.required()
-        return compile_model(self.path, self.options, self.observer)
+        """An entry has states of its own, which calls of the other subjects leave alone."""
+        model = self._job.compiled
+        return Model(model.folder, model[self.entry].manifest) if self.entry else model
 
     @property
     def files(self) -> list[Path]:
-        """All that the model is read from."""
-        return [self.path, *external_files(self.path)]
-
-    @property
-    def input_types(self) -> dict[str, np.dtype[Any] | None]:
-        return {x.name or "": x.dtype.numpy() if x.dtype else None for x in self.graph.inputs}
+        return self._job.files
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         return calls.call(built(self.compiled, self.observer), inputs)

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from tensorkiln.codegen.schedules import Choices
-from tensorkiln.compiler import compile_graph
+from tensorkiln.compiler import compile_graphs
 from tensorkiln.errors import ModelError
-from tensorkiln.importers import ModelSource, load_model
+from tensorkiln.importers.entries import Sources, load_entries
 from tensorkiln.options import Observer, Options, Plan
 from tensorkiln.runtime import Model
 from tensorkiln.runtime.guest import Image
@@ -28,20 +28,23 @@ _WORTH_A_CHANGE = 0.97
 
 
 def tuned(
-    source: ModelSource,
+    source: Sources,
     options: Options,
     observer: Observer,
     *,
     tune: bool = True,
     record: str | os.PathLike[str] | None = None,
-    inputs: Mapping[str, Any] | None = None,
+    inputs: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> Options:
-    """The options with the plans in `record`, and with `tune` measured ones for all the rest."""
+    """The options with the plans in `record`, and with `tune` measured ones for all the rest.
+
+    `inputs` has arrays for each entry, in place of seeded ones.
+    """
     known = Choices() if record is None else Choices.read(record, options.machine.target.name)
     best: dict[str, tuple[float, str]] = {}
     for rank in range(_TRIALS if tune else 0):
         observer.progress(f"Tuning, trial {rank + 1} of {_TRIALS}")
-        trial = _measure(source, _choosing(options, Choices(known.recorded, rank)), inputs)
+        trial = _measure(source, _choosing(options, Choices(known.recorded, rank)), inputs or {})
         if not trial:
             observer.note("the model has no convolution or matrix product to tune")
             break
@@ -58,18 +61,20 @@ def _choosing(options: Options, choices: Choices) -> Options:
 
 
 def _measure(
-    source: ModelSource, options: Options, inputs: Mapping[str, Any] | None
+    source: Sources, options: Options, inputs: Mapping[str, Mapping[str, Any]]
 ) -> dict[str, tuple[float, str]]:
     """For each problem, the time of the kernels that have a part in it, and its plan."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
-        folder, graph = Path(temporary), load_model(source)
-        profiled = dataclasses.replace(options, profile=True)
+        folder, seconds = Path(temporary), list[float]()
+        profiled = dataclasses.replace(options, profile=True, targets=())
         planned: list[Plan] = []
-        manifest = compile_graph(graph, profiled, folder, Observer(planned=planned.append))
-        given = inputs or sample_inputs(manifest, load_model(source).graph)
-        seconds = _kernel_costs(Model(folder, manifest), given)
+        observer = Observer(planned=planned.append)
+        manifest = compile_graphs(load_entries(source), profiled, folder, observer)
+        for function, model in zip(manifest.functions, load_entries(source).values(), strict=True):
+            given = inputs.get(function.entry) or sample_inputs(function, model.graph)
+            seconds += _kernel_costs(Model(folder, function), given)
     plans, totals = {}, defaultdict[str, float](float)
-    for call, time in zip(planned[0].calls, seconds, strict=True):
+    for call, time in zip((x for each in planned for x in each.calls), seconds, strict=True):
         for problem, plan in dict(call.statement.kernel.schedule.choices).items():
             plans[problem] = plan
             totals[problem] += time

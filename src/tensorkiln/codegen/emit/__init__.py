@@ -1,6 +1,8 @@
-"""From a planned program to a folder of C."""
+"""From a planned program to a folder of C, which `folder.py` writes.
 
-from tensorkiln.codegen.emit.folder import EmitOptions, write_folder
+Calling a model needs only its manifest, so importing this package does not import the compiler.
+"""
+
 from tensorkiln.codegen.emit.manifest import FORMAT_VERSION, Manifest
 
-__all__ = ["FORMAT_VERSION", "EmitOptions", "Manifest", "write_folder"]
+__all__ = ["FORMAT_VERSION", "Manifest"]

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from tensorkiln.codegen.emit.containers import port_bytes
-from tensorkiln.codegen.emit.manifest import DimInfo, PortInfo
+from tensorkiln.codegen.emit.manifest import DimInfo, Manifest, PortInfo
 
 _WORD = 8
 # In `net_state`, a size that no call has fixed yet, since only other entries have run.
@@ -105,9 +105,11 @@ def state_struct(function: Described) -> np.dtype[Any]:
     return np.dtype(fields, align=True)
 
 
-def argument_bytes(function: Described) -> int:
-    """The memory that the caller provides for states, inputs and outputs."""
-    return sum(each.bytes for each in parameters(function) if each.role is not Role.DIMS)
+def argument_bytes(function: Manifest) -> int:
+    """What the caller provides for the states, and for the inputs and outputs of one call."""
+    kept = (each for each in parameters(function) if each.role in (Role.STATE, Role.PAIR))
+    passed = (sum(map(port_bytes, each.inputs + each.outputs)) for each in function.functions)
+    return sum(each.bytes for each in kept) + max(passed)
 
 
 def _alignment(port: PortInfo) -> int:

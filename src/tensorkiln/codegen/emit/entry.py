@@ -1,4 +1,4 @@
-"""The function that a user calls: it checks the sizes and calls the kernels in order."""
+"""The body of a function that a user calls: it checks the sizes and calls the kernels in order."""
 
 from __future__ import annotations
 
@@ -8,15 +8,11 @@ from collections.abc import Iterator, Sequence
 from tensorkiln.codegen.emit import convention
 from tensorkiln.codegen.emit.c_types import c_type
 from tensorkiln.codegen.emit.functions import INDENT, BodyPrinter
-from tensorkiln.codegen.emit.interface import Interface
-from tensorkiln.codegen.emit.kernels import KernelTable, comment_lines
-from tensorkiln.codegen.emit.manifest import KernelInfo, PortInfo
-from tensorkiln.codegen.emit.preamble import Preamble
-from tensorkiln.codegen.emit.processors import processor_check
-from tensorkiln.codegen.emit.rendering import render
+from tensorkiln.codegen.emit.interface import Signature
+from tensorkiln.codegen.emit.kernels import Call, KernelTable, comment_lines
+from tensorkiln.codegen.emit.manifest import DimInfo, KernelInfo
 from tensorkiln.codegen.emit.weights import WeightWriter
 from tensorkiln.codegen.plan import Arena
-from tensorkiln.codegen.targets import Target
 from tensorkiln.graph.naming import Label
 from tensorkiln.graph.traits import Trait, traits_of
 from tensorkiln.loops import statements as ir
@@ -25,10 +21,10 @@ from tensorkiln.loops.sharing import without_dead_code
 from tensorkiln.loops.traffic import bytes_touched
 from tensorkiln.te import Tensor
 
-_PARAMETER = "io_"
+PARAMETER = "io_"
 
 
-def _arguments(interface: Interface) -> Iterator[tuple[Tensor, tuple[str, str]]]:
+def _arguments(interface: Signature) -> Iterator[tuple[Tensor, tuple[str, str]]]:
     """Each buffer of the caller's, with the parameter that holds it and the C for its address."""
     for port in interface.program.context:
         yield port.tensor, ("context", f"(&context->{port.name})")
@@ -36,10 +32,15 @@ def _arguments(interface: Interface) -> Iterator[tuple[Tensor, tuple[str, str]]]
         if info.in_struct:
             yield port.tensor, ("state", f"state->{info.c_name}")
             continue
-        name = _PARAMETER + info.c_name
+        name = PARAMETER + info.c_name
         yield port.tensor, (name, f"{name}->data" if port.container else name)
         for member, buffer in port.container.members.items() if port.container else ():
             yield buffer, (name, f"(&{name}->count)" if member == "count" else f"{name}->{member}")
+
+
+def weights_address(interface: Signature) -> str:
+    external = "weights" in interface.context
+    return "context->weights" if external else f"(const void *){interface.name}_weights"
 
 
 def _title(nodes: Sequence[str]) -> str:
@@ -55,24 +56,25 @@ class EntryPrinter:
 
     def __init__(
         self,
-        interface: Interface,
+        interface: Signature,
         arena: Arena,
-        preamble: Preamble,
+        kernels: KernelTable,
         weights: WeightWriter,
         profile: bool,
     ) -> None:
-        self.kernels = KernelTable(interface.name, preamble)
-        self.calls: list[KernelInfo] = []
+        self.calls: list[Call] = []
+        self.described: list[KernelInfo] = []
+        self._kernels = kernels
         self._interface, self._arena, self._weights = interface, arena, weights
         self._profile = profile
         self._prefix = f"{interface.name.upper()}_ERROR_"
-        self._printer = BodyPrinter(preamble, self._pointer, self._prefix, self._call)
+        self._printer = BodyPrinter(kernels.preamble, self._pointer, self._prefix, self._call)
         self._arguments = dict(_arguments(interface))
         self._used: set[str] = set()
         self._bytes_touched = functools.cache(bytes_touched)
 
     def body(self) -> list[str]:
-        """The lines of the function. Printing them fills `kernels`, `calls` and the weights."""
+        """The lines of the function. Printing them fills `calls`, the kernels and the weights."""
         interface, program = self._interface, self._interface.program
         block = without_dead_code(
             program.body, [*program.output_dims, *program.updated_dims.values()]
@@ -82,7 +84,8 @@ class EntryPrinter:
         for size, dim in zip(program.dims, interface.dims, strict=True):
             field, local = f"dims->{dim.c_name}", self._printer.text(size)
             if dim.in_struct:
-                head.append(f"{field} = state->started ? state->dims.{dim.c_name} : {dim.min};")
+                kept = f"state->dims.{dim.c_name}"
+                head.append(f"{field} = {self._is_fixed(dim)} ? {kept} : {dim.min};")
             if dim.given:
                 outside = f"{field} < {dim.min} || {field} > {dim.max}"
                 head.append(f"if ({outside}) return {self._prefix}DIMS;")
@@ -100,51 +103,25 @@ class EntryPrinter:
         if "memory" in self._used:
             head.insert(0, "unsigned char *const memory = arena;")
         if "weights" in self._used:
-            head.insert(0, f"const unsigned char *const weights = {self._weights_address};")
-        names = (_PARAMETER + port.c_name for port in interface.ports if not port.in_struct)
+            head.insert(0, f"const unsigned char *const weights = {weights_address(interface)};")
+        names = (PARAMETER + port.c_name for port in interface.ports if not port.in_struct)
         idle = [name for name in names if name not in self._used]
         idle += ["arena"] * ("memory" not in self._used) + ["context"] * bool(interface.context)
         head += [f"(void){name};" for name in idle] + self._mark(-1)
         lines = [INDENT + line for line in head] + body
         return lines + [INDENT + line for line in (*tail, "return 0;")]
 
-    def definitions(self, body: list[str], target: Target, stamp: bytes) -> str:
-        """All the functions that the header declares. `stamp` is what the weights must end in."""
-        interface = self._interface
-        return render(
-            "entry.c",
-            interface.name,
-            interface=interface,
-            parameters=interface.declarations(_PARAMETER),
-            arguments=[interface.name_of(x, _PARAMETER) for x in convention.parameters(interface)],
-            body=body,
-            started=self._members_to_start(),
-            check=processor_check(target),
-            is_iso_c=target.is_iso_c,
-            weights=self._weights_address,
-            stamp=stamp,
-        )
-
-    @property
-    def _weights_address(self) -> str:
-        external = "weights" in self._interface.context
-        return "context->weights" if external else f"(const void *){self._interface.name}_weights"
-
     def _state_opening(self) -> Iterator[str]:
         """A started state must have the caller's sizes, and a fresh one takes its first values."""
         for dim in convention.member_dims(self._interface):
             if not dim.in_struct:
-                differs = f"state->started && dims->{dim.c_name} != state->dims.{dim.c_name}"
-                yield f"if ({differs}) return {self._prefix}DIMS;"
-        for port in self._members_to_start():
-            reset = f"{self._interface.name}_reset_{port.c_name}"
-            yield f"if (!state->started) {reset}(state->{port.c_name});"
+                differs = f"dims->{dim.c_name} != state->dims.{dim.c_name}"
+                yield f"if ({self._is_fixed(dim)} && {differs}) return {self._prefix}DIMS;"
+        yield f"if (!state->started) {self._interface.name}_start_state(state);"
 
-    def _members_to_start(self) -> list[PortInfo]:
-        """A cache that starts empty is left alone, so that its pages are not touched."""
-        empty = {dim.name for dim in self._interface.dims if dim.in_struct and dim.min == 0}
-        members = convention.members(self._interface)
-        return [port for port in members if port.first or empty.isdisjoint(port.shape)]
+    def _is_fixed(self, dim: DimInfo) -> str:
+        is_set = f" && state->dims.{dim.c_name} != {convention.OPEN}"
+        return "state->started" + is_set * self._interface.whole.may_be_open(dim)
 
     def _pointer(self, buffer: Tensor) -> str:
         text = self._argument(buffer)
@@ -164,7 +141,7 @@ class EntryPrinter:
         return f"({kind} *)(memory + {self._arena.offsets[buffer]})"
 
     def _call(self, statement: ir.Call) -> list[str]:
-        call, kernel = self.kernels.call(statement), statement.kernel
+        call, kernel = self._kernels.call(statement), statement.kernel
         arguments = [*map(self._argument, call.buffers), *map(self._printer.text, kernel.sizes)]
         arguments = ["context"] * (kernel.part is not None) + arguments
         invocation = f"{call.function.name}({', '.join(arguments)})"
@@ -176,7 +153,8 @@ class EntryPrinter:
         work, moved = kernel.operations * strips, self._bytes_touched(kernel)
         name, schedule = call.function.name, str(kernel.schedule)
         info = KernelInfo(name, schedule, nodes, work, moved, strips, _title(nodes) or schedule)
-        self.calls.append(info)
+        self.calls.append(call)
+        self.described.append(info)
         return ["", *comment_lines(", ".join(nodes)), *lines, *self._mark(len(self.calls) - 1)]
 
     def _mark(self, number: int) -> list[str]:

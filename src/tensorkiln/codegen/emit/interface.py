@@ -1,11 +1,11 @@
-"""The interface of the generated function, as the header and the manifest state it."""
+"""The interface of the generated functions, as the header and the manifest state it."""
 
 from __future__ import annotations
 
 import base64
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from tensorkiln.codegen.emit import convention
 from tensorkiln.codegen.emit.c_types import c_type
 from tensorkiln.codegen.emit.convention import Parameter, Role
 from tensorkiln.codegen.emit.manifest import ContainerInfo, DimInfo, ErrorInfo, PortInfo
+from tensorkiln.codegen.emit.sharing import check_shared_states
 from tensorkiln.codegen.emit.text import identifiers
 from tensorkiln.loops import statements as ir
 from tensorkiln.loops.program import Port, Program
@@ -59,15 +60,63 @@ CONTEXT_FIELDS = {
 
 
 class Interface:
-    def __init__(self, program: Program, name: str, context: Sequence[str]) -> None:
-        self.program, self.name = program, name
-        wanted = [*context, *(port.name for port in program.context)]
+    """What the functions of a build share. A build without entries has one, whose name is empty."""
+
+    inputs = outputs = ()
+
+    def __init__(self, programs: Mapping[str, Program], name: str, context: Sequence[str]) -> None:
+        self.name, self.whole = name, self
+        every = programs.values()
+        wanted = [*context, *(port.name for program in every for port in program.context)]
         self.context = [field for field in CONTEXT_FIELDS if field in wanted]
+        states = {port.name: port for program in every for port in program.states}
         taken = ["arena", "context", "dims", f"{name}_dims", f"{name}_context", f"{name}_string"]
-        taken += ["started", f"{name}_state"] * any(port.in_struct for port in program.states)
+        taken += ["started", f"{name}_state"] * any(port.in_struct for port in states.values())
+        taken += [f"{name}_{entry}_dims" for entry in programs if entry]
+        # An entry called "reset" and a state called "run" would both give net_reset_run.
+        taken += ["run"] * ("reset" in programs)
         # A tensor's macros end in _SHAPE, _CAPACITY and _BYTES, as some of the model's own do.
-        macros = ["error", *["weight", "string"] * any(x.dtype.is_packed for x in program.ports)]
-        words = identifiers((x.name for x in program.ports), "tensor", name, [*taken, *macros])
+        packs = any(port.dtype.is_packed for program in every for port in program.ports)
+        taken += ["error", *["weight", "string"] * packs]
+        state_words = _named(states, "tensor", name, taken)
+        taken += state_words.values()
+        fields = _named((dim.name for program in every for dim in program.dims), "dim", name)
+        changing = {dim.name for program in every for dim in program.updated_dims}
+
+        self.functions: list[Signature] = []
+        stems = list(state_words.values())
+        for entry, program in programs.items():
+            # Macros join the entry's name and the port's, and other names may give the same.
+            start = f"{entry}_".upper()
+            clashes = [stem[len(start) :] for stem in stems if stem.upper().startswith(start)]
+            names = [port.name for port in (*program.inputs, *program.outputs)]
+            words = identifiers(names, "tensor", name, [*taken, *clashes])
+            stems += [start + word for word in words]
+            words = [state_words[port.name] for port in program.states] + words
+            dims = [_describe_dim(x, fields[x.name], program, changing) for x in program.dims]
+            self.functions.append(Signature(self, entry, program, words, dims))
+        check_shared_states({function.entry: function for function in self.functions})
+        self.states = list({x.name: x for each in self.functions for x in each.states}.values())
+        self.dims = _dims_of_states(self.functions)
+
+    def may_be_open(self, dim: DimInfo) -> bool:
+        """Whether an entry can start the state and leave this size of it for another to fix."""
+        recorded = (convention.member_dims(x) for x in self.functions if convention.members(x))
+        return any(all(dim.name != each.name for each in dims) for dims in recorded)
+
+    def element_type(self, port: PortInfo) -> str:
+        return f"{self.name}_string" if port.max_string else c_type(port.element_type)
+
+
+class Signature:
+    """The interface of one function. `words` has the C name of each of the program's ports."""
+
+    def __init__(
+        self, whole: Interface, entry: str, program: Program, words: list[str], dims: list[DimInfo]
+    ) -> None:
+        self.whole, self.entry, self.program, self.dims = whole, entry, program, dims
+        self.name, self.context = whole.name, whole.context
+        self.prefix = f"{self.name}_{entry}" if entry else self.name
         scales = program.quantization
         self.ports = [
             _describe(port, word, scales.get(port.name) or scales.get(port.source))
@@ -78,47 +127,14 @@ class Interface:
             [next(described) for _ in ports]
             for ports in (program.states, program.inputs, program.outputs)
         )
-        fields = identifiers((dim.name for dim in program.dims), "dim", name)
-        passed = [port for port in (*program.states, *program.inputs) if not port.in_struct]
-        callers_sizes = {size for port in passed for size in port.shape}
-        self.dims = [
-            DimInfo(
-                dim.name,
-                field,
-                dim.lo,
-                dim.hi,
-                dim in program.input_dims,
-                dim in program.updated_dims,
-                dim in program.updated_dims and dim not in callers_sizes,
-                _is_derived(dim, program),
-            )
-            for dim, field in zip(program.dims, fields, strict=True)
-        ]
-
-    @property
-    def whole(self) -> Interface:
-        return self
-
-    @property
-    def errors(self) -> list[ErrorInfo]:
-        checks = ir.checks(self.program.body)
-        messages = dict.fromkeys((check.status, check.message) for check in checks)
-        bounds = sorted({(check.status, check.bound.value) for check in checks if check.bound})
-        return [
-            ErrorInfo(
-                code.name,
-                code.value,
-                meaning,
-                [text for x, text in messages if x is code],
-                [option for x, option in bounds if x is code],
-            )
-            for code, meaning in _MEANINGS.items()
-        ]
 
     def declarations(self, prefix: str = "") -> str:
         """The parameter list. `prefix` keeps the ports apart from a definition's other names."""
         parameters = convention.parameters(self)
         return ", ".join(self._type(each) + self.name_of(each, prefix) for each in parameters)
+
+    def arguments(self, prefix: str = "") -> str:
+        return ", ".join(self.name_of(each, prefix) for each in convention.parameters(self))
 
     def name_of(self, parameter: Parameter, prefix: str = "") -> str:
         if parameter.port:
@@ -128,13 +144,55 @@ class Interface:
 
     def _type(self, parameter: Parameter) -> str:
         if (port := parameter.port) is None:
-            return "void *" if parameter.role is Role.ARENA else f"{self.name}_{parameter.role} *"
+            owner = self.prefix if parameter.role is Role.DIMS else self.name
+            return "void *" if parameter.role is Role.ARENA else f"{owner}_{parameter.role} *"
         qualifier = "const " * (parameter.role is Role.INPUT)
-        struct = f"struct {self.name}_{port.c_name}_value"
-        return f"{qualifier}{struct if port.container else self.element_type(port)} *"
+        struct = f"struct {self.prefix}_{port.c_name}_value"
+        return f"{qualifier}{struct if port.container else self.whole.element_type(port)} *"
 
-    def element_type(self, port: PortInfo) -> str:
-        return f"{self.name}_string" if port.max_string else c_type(port.element_type)
+
+def errors_of(programs: Iterable[Program]) -> list[ErrorInfo]:
+    checks = [check for program in programs for check in ir.checks(program.body)]
+    messages = dict.fromkeys((check.status, check.message) for check in checks)
+    bounds = sorted({(check.status, check.bound.value) for check in checks if check.bound})
+    return [
+        ErrorInfo(
+            code.name,
+            code.value,
+            meaning,
+            [text for x, text in messages if x is code],
+            [option for x, option in bounds if x is code],
+        )
+        for code, meaning in _MEANINGS.items()
+    ]
+
+
+def _named(
+    names: Iterable[str], fallback: str, model: str, taken: Iterable[str] = ()
+) -> dict[str, str]:
+    distinct = list(dict.fromkeys(names))
+    return dict(zip(distinct, identifiers(distinct, fallback, model, taken), strict=True))
+
+
+def _describe_dim(dim: Size, field: str, program: Program, changing: set[str]) -> DimInfo:
+    """`changing` names the sizes of states that a call of any entry changes."""
+    passed = [port for port in (*program.states, *program.inputs) if not port.in_struct]
+    is_callers = any(dim in port.shape for port in passed)
+    given, updated = dim in program.input_dims, dim in program.updated_dims
+    in_struct = given and dim.name in changing and not is_callers
+    derived = _is_derived(dim, program)
+    return DimInfo(dim.name, field, dim.lo, dim.hi, given, updated, in_struct, derived)
+
+
+def _dims_of_states(functions: Sequence[Signature]) -> list[DimInfo]:
+    merged: dict[str, DimInfo] = {}
+    for function in functions:
+        names = {size for port in function.states for size in port.shape}
+        for dim in (dim for dim in function.dims if dim.name in names):
+            other = merged.get(dim.name, dim)
+            updated, in_struct = dim.updated or other.updated, dim.in_struct and other.in_struct
+            merged[dim.name] = replace(dim, updated=updated, in_struct=in_struct)
+    return list(merged.values())
 
 
 def _is_derived(dim: Size, program: Program) -> bool:

@@ -65,11 +65,11 @@ def comment_lines(text: str) -> list[str]:
 
 
 class KernelTable:
-    def __init__(self, name: str, preamble: Preamble) -> None:
-        self._name, self._preamble = name, preamble
+    def __init__(self, name: str, prefix: str, preamble: Preamble) -> None:
+        """`name` is the model's, and `prefix` starts the name of each function."""
+        self._name, self._prefix, self.preamble = name, prefix, preamble
         self._functions: dict[tuple[str, ...], Function] = {}
         self._printed: dict[ir.Kernel, tuple[Function, list[Tensor]]] = {}
-        self.calls: list[Call] = []
 
     @property
     def functions(self) -> list[Function]:
@@ -80,8 +80,7 @@ class KernelTable:
             self._printed[kernel] = self._print(kernel)
         function, buffers = self._printed[kernel]
         function.uses.append(statement)
-        self.calls.append(Call(statement, function, [statement.buffers[x] for x in buffers]))
-        return self.calls[-1]
+        return Call(statement, function, [statement.buffers[x] for x in buffers])
 
     def _print(self, kernel: ir.Kernel) -> tuple[Function, list[Tensor]]:
         written, sizes = kernel.written, kernel.sizes
@@ -92,12 +91,12 @@ class KernelTable:
             role = "scratch" if isinstance(buffer, Scratch) else role
             return pointers.setdefault(buffer, printer.names.of(buffer, role))
 
-        printer = BodyPrinter(self._preamble, pointer, f"{self._name.upper()}_ERROR_")
+        printer = BodyPrinter(self.preamble, pointer, f"{self._name.upper()}_ERROR_")
         # The template of a threaded kernel declares this name, so no other variable may take it.
         printer.names.of(kernel.part, "part")
         body = printer.body(kernel.body)
         if kernel.flushes_denormals:
-            self._preamble.support("denormals")
+            self.preamble.support("denormals")
             body.insert(0, f"{INDENT}const unsigned float_mode = flush_denormals();")
             body.append(f"{INDENT}restore_float_mode(float_mode);")
         buffers = sorted(pointers, key=lambda buffer: buffer not in written)
@@ -108,7 +107,7 @@ class KernelTable:
         parameters += [f"{c_type(size.dtype)} {printer.text(size)}" for size in sizes]
         can_fail = bool(kernel.checks)
         body += [f"{INDENT}return 0;"] * can_fail
-        name = f"{self._name}_{kernel.schedule.kind}_{len(self._functions)}"
+        name = f"{self._prefix}_{kernel.schedule.kind}_{len(self._functions)}"
         forwarded = []
         if kernel.part is not None:
             for each in buffers:

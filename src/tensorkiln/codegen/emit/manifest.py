@@ -14,6 +14,7 @@ import numpy as np
 
 from tensorkiln import dtypes
 from tensorkiln.errors import ModelError
+from tensorkiln.stream import Stream
 
 FORMAT_VERSION = 2
 
@@ -133,6 +134,7 @@ class EntryInfo:
     kernels: list[KernelInfo]
     peak: list[BufferInfo]
     float_nodes: list[str]
+    stream: Stream | None
 
     @classmethod
     def of(cls, **fields: Any) -> EntryInfo:
@@ -173,6 +175,7 @@ class Manifest:
     # A hash of the code that reads the weights file, in hexadecimal. The file ends in it too.
     weights_layout: str = ""
     precision: str = "full"
+    stream: Stream | None = None
     entries: list[EntryInfo] = dataclasses.field(default_factory=list)
     # If it describes one entry: the entry's name, and the build. Neither is in the file.
     entry: str = ""
@@ -264,7 +267,8 @@ def weights_stamp(size: int, layout: str) -> bytes:
 
 def _with_records(fields: dict[str, Any]) -> dict[str, Any]:
     listed = (key for key in _RECORDS if key in fields)
-    return fields | {key: [_RECORDS[key](**record) for record in fields[key]] for key in listed}
+    records = {key: [_RECORDS[key](**record) for record in fields[key]] for key in listed}
+    return fields | records | {"stream": fields.get("stream") and Stream.of(**fields["stream"])}
 
 
 _RECORDS: dict[str, Callable[..., object]] = {

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -27,11 +27,12 @@ _WORDS_IN_A_LINE, _BYTES_IN_A_LINE = 5, 64
 _IN_A_STRING = [chr(n) if chr(n).isascii() and chr(n).isalpha() else f"\\{n:o}" for n in range(256)]
 
 
-def stay_in_a_file(program: Program, mode: str | None, target: Target) -> bool:
+def stay_in_a_file(programs: Iterable[Program], mode: str | None, target: Target) -> bool:
     """Whether the caller must load the weights: by request, or because they are too large."""
     if mode not in (None, *MODES):
         raise ModelError(f"weights must be one of {', '.join(MODES)}")
-    size = sum(each.nbytes for each in tensors_used(program.body) if isinstance(each, Weights))
+    used = (tensor for program in programs for tensor in tensors_used(program.body))
+    size = sum(each.nbytes for each in used if isinstance(each, Weights))
     if size > LARGEST_LINKED and mode not in (None, "file"):
         raise ModelError(f"{size:,} bytes of weights are too many to link", "Use --weights file.")
     limit = LARGEST_ISO_SOURCE if target.is_iso_c else LARGEST_LINKED

@@ -102,7 +102,7 @@ def _checked(
 
     def prepared(values: Mapping[str, Any]) -> peers.Peer:
         threads = subject.options.machine.threads
-        return peers.make_peer(name, subject.path, subject.feeds(values), threads)
+        return peers.make_peer(name, subject.path, subject.feeds(values), threads, subject.origin)
 
     peer, known = prepared(inputs), precisions(subject.graph, subject.options.machine.half)
     nearby = functools.cache(lambda: [prepared(each)() for each in nudged(inputs)])

@@ -58,7 +58,7 @@ class Layers:
         }
         self._inner: list[tflite.InnerTensor] = []
         self.names: list[str] = []
-        if oracle.name == "litert":
+        if oracle.name == "litert" and not subject.entry:
             found = tflite.inner_tensors(subject.path.read_bytes(), str(subject.path))
             # Where several tensors are one value, the later ones are copies of the first.
             firsts = {each.value: each for each in reversed(found) if each.value in codes}

@@ -50,6 +50,8 @@ def choose_oracles(subject: Subject, wish: str | None) -> list[Oracle]:
         return [graph_oracle(subject), *([_pytorch(subject)] if subject.pytorch_model else [])]
     if wish not in NAMES:
         raise ModelError(f"there is no oracle {wish!r}", f"Choose from {', '.join(NAMES)}.")
+    if wish == "litert" and (origin := subject.origin):
+        return [_litert(lambda: peers.entry_starter(origin, threads=1, optimized=False))]
     if wish == "litert":
         return [litert_oracle(subject.path.read_bytes())]
     return [_pytorch(subject) if wish == "pytorch" else make_oracle(wish, subject.path)]
@@ -80,8 +82,12 @@ def make_oracle(name: str, source: Path | onnx.ModelProto) -> Oracle:
 
 
 def litert_oracle(content: bytes, ports: peers.LitePorts | None = None) -> Oracle:
+    return _litert(lambda: peers.litert_starter(content, threads=1, optimized=False, ports=ports))
+
+
+def _litert(starter: Callable[[], Callable[[], Runner]]) -> Oracle:
     with peers.blaming("litert"):
-        start = peers.litert_starter(content, threads=1, optimized=False, ports=ports)
+        start = starter()
         start()
     return Oracle("litert", lambda: _refusing("litert", start()))
 

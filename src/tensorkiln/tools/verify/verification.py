@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,10 @@ import numpy as np
 
 from tensorkiln.dtypes import is_float
 from tensorkiln.errors import Error, InputError
+from tensorkiln.importers.entries import within
 from tensorkiln.runtime import Model
 from tensorkiln.tools.peers import Values
-from tensorkiln.tools.subject import Subject, built
+from tensorkiln.tools.subject import Job, Subject, built
 from tensorkiln.tools.testbenches import Sanitizer, with_testbench
 from tensorkiln.tools.verify.comparison import Difference, Precision
 from tensorkiln.tools.verify.divergence import NodeReport, compare_nodes
@@ -40,11 +41,12 @@ class Trial:
     layer_by_layer: bool = False
     # If the layers decided, how far the outputs of the whole model were apart at worst.
     end_to_end: list[Difference] = field(default_factory=list)
+    entry: str = ""
 
     @property
     def place(self) -> str:
         call = f"call {self.call} of {self.calls}" * (self.calls > 1)
-        return ", ".join(filter(None, [self.against, spelled(self.sizes), call]))
+        return ", ".join(filter(None, [self.entry, self.against, spelled(self.sizes), call]))
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,24 @@ class Verdict:
         layers = ", layer by layer" * self.layer_by_layer
         clean = ", and clean under ASan and UBSan" * (self.passed and self.sanitized)
         return f"{'PASS' if self.passed else 'FAIL'} against {self.against}{layers}{clean}"
+
+
+def verify_each(
+    subjects: Sequence[Subject],
+    inputs: Mapping[str, Values],
+    against: str | None = None,
+    **settings: Any,
+) -> Verdict:
+    """One verdict on the entries of a build. It has the nodes of the first that fails, if any."""
+    verdicts, trials = [], []
+    for subject in subjects:
+        with within(subject.entry):
+            verdicts.append(verify(subject, inputs.get(subject.entry), against, **settings))
+        trials += [replace(trial, entry=subject.entry) for trial in verdicts[-1].trials]
+    deciding = [each for each in verdicts if not each.passed] or verdicts
+    names = dict.fromkeys(x.against for x in trials if x.passed == deciding[0].passed)
+    by_layer = any(each.layer_by_layer for each in deciding)
+    return replace(deciding[0], against=" and ".join(names), layer_by_layer=by_layer, trials=trials)
 
 
 def verify(
@@ -114,17 +134,17 @@ def verify(
     return Verdict(passed, " and ".join(names), sanitize, by_layer, [x for x, _ in tried], nodes)
 
 
-def add_testbench(subject: Subject, folder: Path, inputs: Values | None) -> Model:
-    """A copy of the compiled model with a testbench that expects the oracle's results."""
-    model = subject.compiled
-    call = next(_runs(subject, graph_oracle(subject), inputs, seed=0)).first
-    return with_testbench(
-        model,
-        folder,
-        call.inputs,
-        call.wanted,
-        precisions(subject.graph, subject.options.machine.half),
-    )
+def add_testbenches(job: Job, folder: Path, inputs: Mapping[str, Values]) -> Model:
+    """A copy of the build with a testbench for each function, to expect the oracle's results."""
+    model = job.compiled
+    with job.subjects() as subjects:
+        for number, subject in enumerate(subjects):
+            given = inputs.get(subject.entry)
+            call = next(_runs(subject, graph_oracle(subject), given, seed=0)).first
+            known = precisions(subject.graph, subject.options.machine.half)
+            function = model[subject.entry] if subject.entry else model
+            model = with_testbench(function, folder / str(number), call.inputs, call.wanted, known)
+    return model
 
 
 def _runs(subject: Subject, oracle: Oracle, inputs: Values | None, seed: int) -> Iterator[Run]:
