@@ -57,6 +57,16 @@ def _ends(extent: Extent) -> tuple[int, int]:
     return lo, hi
 
 
+def size_of(label: str, extent: Extent) -> Dim:
+    try:
+        lo, hi = _ends(extent)
+    except (TypeError, ValueError):
+        raise ModelError(f"{label} must be a whole number or a pair, not {extent!r}") from None
+    if not 0 <= lo <= hi <= LARGEST_SIZE:
+        raise ModelError(f"{label} must lie in 0..{LARGEST_SIZE}, smaller end first: {extent}")
+    return lo if lo == hi else Size(label, lo, hi)
+
+
 def forget_overridden_sizes(graph: ir.Graph, bindings: Bindings) -> None:
     """Patterns must not rely on a declared size that the user has replaced.
 
@@ -164,12 +174,8 @@ class Binder:
         return self._bind(label, size)
 
     def _bind(self, label: str, extent: Extent) -> Dim:
-        try:
-            lo, hi = _ends(extent)
-        except (TypeError, ValueError):
-            raise ModelError(f"{label} must be a whole number or a pair, not {extent!r}") from None
-        if not 0 <= lo <= hi <= LARGEST_SIZE:
-            raise ModelError(f"{label} must lie in 0..{LARGEST_SIZE}, smaller end first: {extent}")
+        given = size_of(label, extent)
+        lo, hi = te.lower(given), te.upper(given)
         least, most = self._valid.get(label, (0, None))
         if lo < least or (most is not None and hi > most):
             raise ModelError(
@@ -177,7 +183,7 @@ class Binder:
                 "outside that",
                 "Stay inside, or export it again with a wider range.",
             )
-        size = self._sizes.setdefault(label, lo if lo == hi else Size(label, lo, hi))
+        size = self._sizes.setdefault(label, given)
         if (te.lower(size), te.upper(size)) != (lo, hi):
             raise ModelError(f"the dimension {label!r} is given two different sizes")
         return size
