@@ -130,5 +130,14 @@ class Target:
         return "matrix_dot_i32x4" in self.instructions
 
     @property
+    def shifts_by_multiplying(self) -> bool:
+        """Whether `rescale` is the cheapest way to shift each lane by its own count, and round."""
+        name = "i32" if self.lanes == 1 else f"i32x{self.lanes}"
+        return (
+            f"rescale_{name}" in self.instructions
+            and f"round_shift_{name}" not in self.instructions
+        )
+
+    @property
     def cflags(self) -> list[str]:
         return [*self.flags, *([] if self.is_iso_c else ["-ffp-contract=off", "-fno-math-errno"])]

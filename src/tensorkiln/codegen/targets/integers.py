@@ -30,6 +30,8 @@ def _x86(bits: int) -> dict[str, str]:
     }
     return {
         f"rescale_i32x{lanes}": f"{vector}{mm}_add_epi32({mm}_{both}, {c})",
+        f"round_shift_i32x{lanes}": f"{vector}{mm}_srai_epi32("
+        f"{mm}_add_epi32({mm}_srav_epi32({a}, {b}), {c}), 1)",
         f"min_i32x{lanes}": f"{vector}{mm}_min_epi32({a}, {b})",
         f"max_i32x{lanes}": f"{vector}{mm}_max_epi32({a}, {b})",
         **{
