@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tensorkiln.cli import terminal
+from tensorkiln.cli.data_options import DataOptions
 from tensorkiln.cli.options import (
     AsJson,
     Build,
@@ -18,26 +19,35 @@ from tensorkiln.cli.options import (
     Shapes,
     listed,
     valued,
+    with_build_options,
 )
 
 if TYPE_CHECKING:
     from tensorkiln.tools.quantize.report import LayerReport, Report
 
 
+@with_build_options
 def quantize(
     model: ModelFile,
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="OUT.onnx", help="The model to write.")
     ],
+    reading: DataOptions,
     data: Annotated[
-        Path | None, valued("--data", "DATA", "Typical inputs: .npz, .npy, or a folder of them.")
+        Path | None,
+        valued(
+            "--data", "DATA", "Typical inputs: NumPy, CSV, .bin, pictures or sounds; or a folder."
+        ),
     ] = None,
     eval_data: Annotated[
         Path | None, valued("--eval-data", "DATA", "Score on these inputs, and not on --data.")
     ] = None,
     labels: Annotated[
         str | None,
-        valued("--labels", "FILE.npy", "The scored samples' classes, or their name in the .npz."),
+        valued("--labels", "LABELS", "A file of classes, their array or column, or `folders`."),
+    ] = None,
+    classes: Annotated[
+        list[str] | None, valued("--classes", "NAME,...", "Labels' names, in the scores' order.")
     ] = None,
     weights: Annotated[str, valued("--weights", "TYPE", "int8 or int4.")] = "int8",
     activations: Annotated[
@@ -124,7 +134,6 @@ def quantize(
     from tensorkiln import rewrite
     from tensorkiln.importers import load_model
     from tensorkiln.tools.quantize import pipeline, saving
-    from tensorkiln.tools.quantize.quality import labels_beside
     from tensorkiln.tools.quantize.settings import Settings
 
     settings = Settings(
@@ -157,11 +166,12 @@ def quantize(
         settings,
         data,
         eval_data,
-        None if labels is None else labels_beside(eval_data or data, labels),
+        labels,
         encodings,
         options.bindings,
         options.patterns,
         measure=True,
+        conversion=reading.conversion(classes),
     )
     with terminal.observing() as observer:
         result = pipeline.quantize(graph, job, observer)

@@ -54,7 +54,7 @@ def test_a_floor_out_of_reach_fails_and_writes_nothing(tensorkiln, files, tmp_pa
         ("--data data.npz -o out.onnx --block-size 8 --granularity tensor", "contradicts"),
         ("--data data.npz -o out.onnx --keep-float layer9", "matches no node"),
         ("--data data.npz -o out.onnx --keep-float Gemm", "nothing to quantize"),
-        ("--data data.npz -o out.onnx --labels z", "cannot be read"),
+        ("--data data.npz -o out.onnx --labels z", "no array or column"),
         ("--data data.npz -o out.onnx --dim m=1", "no dimension 'm'"),
         ("--data data.npz -o out.onnx --encodings-version 9", "0.6.1, 1.0.0, 2.0.0"),
         ("--activations float -o out.onnx --integer-inputs", "integer --activations"),

@@ -14,8 +14,9 @@ from tensorkiln.errors import BudgetError, ModelError
 from tensorkiln.importers import ModelSource, load_model
 from tensorkiln.lower.bindings import Bindings, Extent
 from tensorkiln.options import Observer, log
+from tensorkiln.tools.data.conversion import Conversion
+from tensorkiln.tools.data.reading import Data
 from tensorkiln.tools.quantize import pipeline
-from tensorkiln.tools.quantize.reading import Data
 from tensorkiln.tools.quantize.saving import Companions
 from tensorkiln.tools.quantize.settings import Settings
 
@@ -51,6 +52,17 @@ def quantize(
     write_encodings: str | os.PathLike[str] | None = None,
     encodings_version: str = "2.0.0",
     write_float: str | os.PathLike[str] | None = None,
+    scale: float | None = None,
+    mean: float | Sequence[float] | None = None,
+    std: float | Sequence[float] | None = None,
+    layout: str | None = None,
+    bgr: bool = False,
+    resize: str | None = None,
+    sample_rate: int | None = None,
+    raw_type: str | None = None,
+    decimal: str | None = None,
+    ignore_columns: Sequence[str] = (),
+    classes: Sequence[str] = (),
     dims: Mapping[str, Extent] | None = None,
     shapes: Mapping[str, Sequence[Extent]] | None = None,
     consts: Mapping[str, Any] | None = None,
@@ -100,6 +112,19 @@ def quantize(
         Bindings(dims or {}, shapes or {}, consts or {}, max_size=max_size),
         tuple(dict.fromkeys((*patterns, *rewrite.BUILT_IN))),
         measure=report is not None,
+        conversion=Conversion(
+            scale=scale,
+            mean=mean,
+            std=std,
+            layout=layout,
+            bgr=bgr,
+            resize=resize,
+            sample_rate=sample_rate,
+            raw_type=raw_type,
+            decimal=decimal,
+            ignore_columns=ignore_columns,
+            classes=classes,
+        ),
     )
     result = pipeline.quantize(graph, job, Observer(note=log.info))
     if report is not None:

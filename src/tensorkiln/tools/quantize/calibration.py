@@ -10,11 +10,11 @@ import onnx_ir as ir
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
 from tensorkiln.graph.reference.arithmetic import subscript
+from tensorkiln.tools.data.samples import Samples
 from tensorkiln.tools.quantize.graphs import name_of
 from tensorkiln.tools.quantize.layers import Layer
 from tensorkiln.tools.quantize.observers import RangeObserver
 from tensorkiln.tools.quantize.running import Runner
-from tensorkiln.tools.quantize.samples import Samples
 
 # The second moments of this many bytes are gathered in one pass over the samples.
 _MOST_BYTES = 1 << 29

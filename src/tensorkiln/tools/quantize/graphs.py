@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 import onnx_ir as ir
 
@@ -10,6 +12,9 @@ from tensorkiln.graph import constant_array
 from tensorkiln.graph.building import GraphBuilder, values_of
 from tensorkiln.graph.signatures import imported_opsets
 from tensorkiln.importers import states
+from tensorkiln.tools.data.conversion import Conversion
+from tensorkiln.tools.data.reading import Data
+from tensorkiln.tools.data.samples import Samples
 
 
 def name_of(value: ir.Value) -> str:
@@ -62,3 +67,15 @@ def callers_ports(model: ir.Model) -> tuple[list[ir.Value], list[ir.Value]]:
     sources = {state.source for state in own.values()}
     inputs = [value for value in model.graph.inputs if value.name not in own]
     return inputs, [value for value in model.graph.outputs if value.name not in sources]
+
+
+def samples_for(
+    model: ir.Model,
+    data: Data,
+    note: Callable[[str], None],
+    conversion: Conversion | None = None,
+    labels: str | None = None,
+) -> Samples:
+    inputs, _ = callers_ports(model)
+    in_order = len(inputs) < len(model.graph.inputs)
+    return Samples(data, inputs, note, conversion, in_order=in_order, labels=labels)

@@ -10,17 +10,18 @@ import onnx_ir as ir
 from tensorkiln import rewrite
 from tensorkiln.importers import ModelSource, load_model
 from tensorkiln.options import Observer
+from tensorkiln.tools.data.conversion import Conversion
+from tensorkiln.tools.data.reading import Data
 from tensorkiln.tools.quantize.graphs import (
     builder_of,
     callers_ports,
     name_of,
     operand,
+    samples_for,
     values_by_name,
 )
 from tensorkiln.tools.quantize.quality import Noise
-from tensorkiln.tools.quantize.reading import Data
 from tensorkiln.tools.quantize.running import Runner
-from tensorkiln.tools.quantize.samples import Samples
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ def layer_noise(
     quantized_model: ModelSource,
     data: Data,
     observer: Observer | None = None,
+    conversion: Conversion | None = None,
 ) -> list[LayerNoise]:
     """A row for each quantized tensor and each output that the float model has by name too.
 
@@ -54,7 +56,7 @@ def layer_noise(
     nodes = {name: node for name, node in known.items() if node and name in twins}
     if not nodes:
         return []
-    samples = Samples(data, exact, runner.observer.note)
+    samples = samples_for(exact, data, runner.observer.note, conversion)
     want = runner.compiled(exact, samples, list(nodes))
     got = runner.compiled(rounded, samples, list(dict.fromkeys(twins[name] for name in nodes)))
     noises = {name: Noise() for name in nodes}

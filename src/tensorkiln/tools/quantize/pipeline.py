@@ -14,16 +14,17 @@ from tensorkiln import rewrite
 from tensorkiln.errors import InputError, ModelError
 from tensorkiln.lower import Bindings
 from tensorkiln.options import Observer
+from tensorkiln.tools.data.conversion import Conversion
+from tensorkiln.tools.data.labels import read_labels
+from tensorkiln.tools.data.reading import Data
 from tensorkiln.tools.quantize import aimet, preparation, qdq, search
-from tensorkiln.tools.quantize.graphs import callers_ports, name_of
+from tensorkiln.tools.quantize.graphs import callers_ports, name_of, samples_for
 from tensorkiln.tools.quantize.layers import layers_of
 from tensorkiln.tools.quantize.placement import Group, Placement
 from tensorkiln.tools.quantize.planning import Planner, Precisions, complete
-from tensorkiln.tools.quantize.quality import Judge, read_labels
-from tensorkiln.tools.quantize.reading import Data
+from tensorkiln.tools.quantize.quality import Judge
 from tensorkiln.tools.quantize.report import LayerReport, Port, Report
 from tensorkiln.tools.quantize.running import Runner
-from tensorkiln.tools.quantize.samples import Samples
 from tensorkiln.tools.quantize.settings import Settings
 
 UNMET = (
@@ -45,6 +46,7 @@ class Job:
     patterns: Iterable[rewrite.Pattern] | None = None
     # Whether to score the result even if no floor and no analysis need it.
     measure: bool = False
+    conversion: Conversion = field(default_factory=Conversion)
 
 
 @dataclass(frozen=True)
@@ -82,12 +84,16 @@ class _Work:
         self._observer, self._runner = observer, Runner(observer, job.bindings.max_size)
         self.report = Report(weight_bytes_before=rewrite.stored_bytes(model))
         observer.progress("Reading the data")
+        named = job.labels if isinstance(job.labels, str) else None
         self._samples, held_out = (
-            None if data is None else Samples(data, model, observer.note)
+            None if data is None else samples_for(model, data, observer.note, job.conversion, named)
             for data in (job.data, job.eval_data)
         )
         self._scored = held_out or self._samples
-        self._labels = None if job.labels is None else read_labels(job.labels, observer.note)
+        self._labels = None
+        if job.labels is not None and self._scored is not None:
+            within = self._scored.labels
+            self._labels = read_labels(job.labels, within, job.conversion.classes, observer.note)
         self._judge: Judge | None = None
 
     def imported(self, encodings: Path) -> qdq.Plan:

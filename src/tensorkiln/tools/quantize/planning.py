@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tensorkiln.dtypes import Array, DType
+from tensorkiln.tools.data.samples import Samples
 from tensorkiln.tools.quantize import rounding
 from tensorkiln.tools.quantize.calibration import Calibrator, Moments, in_passes
 from tensorkiln.tools.quantize.encoding import Encoding
@@ -20,7 +21,6 @@ from tensorkiln.tools.quantize.observers import RangeObserver
 from tensorkiln.tools.quantize.placement import Group, Placement, moves_codes, results_of
 from tensorkiln.tools.quantize.qdq import Plan
 from tensorkiln.tools.quantize.running import Runner
-from tensorkiln.tools.quantize.samples import Samples
 from tensorkiln.tools.quantize.settings import FLOAT, Precision, Settings
 
 # A Concat's inputs and result share one range, unless that makes one this many times as wide.

@@ -4,21 +4,17 @@ from __future__ import annotations
 
 import itertools
 import math
-import os
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
-from tensorkiln.tools.archives import read_array, read_inputs
-from tensorkiln.tools.quantize.reading import opened
+from tensorkiln.tools.data.samples import Spool
 from tensorkiln.tools.quantize.running import Run
-from tensorkiln.tools.quantize.samples import Spool
 
 
 @dataclass
@@ -177,38 +173,3 @@ def _labelled_output(answers: Mapping[str, int], labels: Array) -> str:
             "Give one class for each sample that is scored, in the same order.",
         )
     raise InputError("labels need an output of scores [batch, classes], and the model has none")
-
-
-def labels_beside(data: Path | None, name: str) -> Array | Path:
-    """The array of that name in the data's own .npz, or else the file of that name."""
-    if data is not None and data.is_file():
-        with opened(data) as arrays:
-            if name in arrays:
-                return arrays[name].whole()
-    return Path(name)
-
-
-def _stored_labels(path: Path) -> Array:
-    """In a file that holds the samples too, they are the only list of whole numbers."""
-    arrays = read_inputs(path, {})
-    lists = [x for x in arrays.values() if np.ndim(x) == 1 and np.asarray(x).dtype.kind in "iu"]
-    if len(arrays) > 1 and len(lists) != 1:
-        raise InputError(
-            f"{path} holds {', '.join(arrays)}", "Give --labels the name of one of them."
-        )
-    return np.asarray(lists[0]) if lists else read_array(path)
-
-
-def read_labels(source: Any, note: Callable[[str], None]) -> Array:
-    """The class of each sample, from numbers or from one-hot rows."""
-    try:
-        is_file = isinstance(source, str | os.PathLike)
-        labels = _stored_labels(Path(source)) if is_file else np.asarray(source)
-    except (TypeError, ValueError):
-        labels = np.array(None)
-    if labels.dtype.kind not in "biuf" or not np.array_equal(labels, np.rint(labels).clip(0)):
-        raise InputError("the labels must be the numbers of classes, from 0")
-    if labels.ndim == 2 and labels.shape[1] > 1 and (labels.sum(1) == 1).all():
-        note("the labels are taken as one-hot rows")
-        return np.asarray(labels.argmax(1))
-    return labels.astype(np.int64).ravel()

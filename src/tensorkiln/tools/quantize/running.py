@@ -19,8 +19,8 @@ from tensorkiln.graph import reference
 from tensorkiln.importers import states
 from tensorkiln.lower.bindings import Bindings
 from tensorkiln.options import Observer, Options
+from tensorkiln.tools.data.samples import Samples
 from tensorkiln.tools.quantize.graphs import callers_ports, name_of, values_by_name
-from tensorkiln.tools.quantize.samples import Samples
 from tensorkiln.tools.subject import built
 
 # From each call's inputs to its results. A model's own states go from call to call, and start each

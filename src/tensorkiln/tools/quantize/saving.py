@@ -12,10 +12,10 @@ from tensorkiln import rewrite, seals
 from tensorkiln.errors import InputError
 from tensorkiln.files import refuse_overwriting, replacing
 from tensorkiln.importers.onnx_file import external_files
+from tensorkiln.tools.data.reading import files_of
 from tensorkiln.tools.quantize import aimet
 from tensorkiln.tools.quantize.graphs import values_by_name
 from tensorkiln.tools.quantize.pipeline import Result
-from tensorkiln.tools.quantize.reading import files_of
 from tensorkiln.tools.quantize.settings import Settings
 
 

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 from tensorkiln import rewrite
 from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.tools.data.samples import Samples, Spool
 from tensorkiln.tools.quantize import qdq
 from tensorkiln.tools.quantize.placement import Group
 from tensorkiln.tools.quantize.planning import Planner, Precisions
 from tensorkiln.tools.quantize.quality import Judge, Quality
 from tensorkiln.tools.quantize.running import Runner, evaluated
-from tensorkiln.tools.quantize.samples import Samples, Spool
 from tensorkiln.tools.quantize.settings import Precision, Settings
 
 # Ranking runs the model once for each layer, and a ratio of energies needs few samples.

@@ -1,25 +1,20 @@
-"""Sample data as users have it, read a piece at a time. Nothing is unpickled."""
+"""NumPy's files, read a piece at a time. Nothing is unpickled."""
 
 from __future__ import annotations
 
 import contextlib
 import math
-import os
-import re
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, TypeAlias
+from typing import IO
 
 import numpy as np
 
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
 
-Data: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Array | Iterable[Any]
-
-_SUFFIXES = (".npy", ".npz")
 UNNAMED = "arr_0"
 
 
@@ -65,38 +60,6 @@ class Stored:
             return np.frombuffer(content, self.dtype).reshape(shape)
 
 
-def items_of(data: Data) -> Iterator[tuple[str, Any]]:
-    """Each file or element of the data, after the words that name it in a message."""
-    if isinstance(data, str | os.PathLike):
-        for path in files_of(Path(data)):
-            with opened(path) as arrays:
-                yield str(path), arrays
-    elif isinstance(data, Mapping) or hasattr(data, "__array__"):
-        yield "the data", data
-    elif isinstance(data, Iterable):
-        for position, item in enumerate(data):
-            yield f"item {position} of the data", item
-    else:
-        raise InputError(
-            "the data is a path, an array, a dict of arrays by input name or an iterable of "
-            f"those, not {type(data).__name__}"
-        )
-
-
-def files_of(path: Path) -> list[Path]:
-    """The file itself, or a folder's NumPy files, with 2.npy before 10.npy."""
-    if not path.is_dir():
-        return [path]
-    with _explained(path):
-        files = [x for x in path.iterdir() if x.suffix in _SUFFIXES and not x.name.startswith(".")]
-    if not files:
-        raise InputError(
-            f"{path} holds no .npy or .npz files",
-            "Save the samples with numpy.save, prepared as the model takes them.",
-        )
-    return sorted(files, key=lambda x: re.sub(r"\d+", lambda n: n[0].zfill(20), x.name))
-
-
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[dict[str, Stored]]:
     """The arrays of a .npz file by name, or the one of a .npy file as `UNNAMED`."""
@@ -117,9 +80,13 @@ def _explained(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}", "Check the path.") from None
+        raise unreadable(path, error) from None
     except (ValueError, EOFError, OverflowError, RuntimeError, zipfile.BadZipFile, zlib.error):
         raise InputError(
             f"{path} is damaged, or is not a NumPy file",
             "Write it with numpy.save, or with numpy.savez(path, name=array).",
         ) from None
+
+
+def unreadable(path: Path, error: OSError) -> InputError:
+    return InputError(f"{path} cannot be read: {error.strerror}", "Check the path.")

@@ -1,13 +1,10 @@
-import tracemalloc
-
 import numpy as np
 import pytest
 
 import tensorkiln as tk
 from harness import floats, model_of, node
 from tensorkiln.importers import load_model
-from tensorkiln.tools.quantize.samples import Samples
-from tools.quantize.networks import IMAGES, convnet, dense, weights
+from tensorkiln.tools.data.samples import Samples
 
 X = floats(12, 3, 4, 5)
 
@@ -16,7 +13,7 @@ def calls(data, shape=("n", 3, 4, 5), dtype=np.float32, **others):
     shapes = {"x": shape, **others}
     inputs = {name: np.zeros(1, dtype) for name in shapes}
     model = load_model(model_of([node("Identity", "x")], inputs, shapes=shapes))
-    return list(Samples(data, model, lambda note: None))
+    return list(Samples(data, model.graph.inputs, lambda note: None))
 
 
 def saved(save, name, *arrays, **named):
@@ -96,8 +93,8 @@ def with_nan():
         (X[:0], "holds no samples"),
         (with_nan(), "sample 7 .* holds NaN"),
         (X[:, :, :2], r"shape \[12, 3, 2, 5\], but the input 'x' takes \[n,3,4,5\]"),
-        (X.transpose(0, 2, 3, 1), r"channels come last.*transpose\(0, 3, 1, 2\)"),
-        ([X[0].transpose(1, 2, 0)], r"item 0 .* channels come last.*transpose\(2, 0, 1\)"),
+        (X.transpose(0, 2, 3, 1), r"--layout channels-last.*transpose\(0, 3, 1, 2\)"),
+        ([X[0].transpose(1, 2, 0)], r"item 0 .* --layout channels-last.*transpose\(2, 0, 1\)"),
         (X.transpose(0, 1, 3, 2), r"another order.*transpose\(0, 1, 3, 2\)"),
         ({"image": X}, r"no array for the input 'x'. It has \['image'\]"),
         ([(X, np.arange(12))], "without labels"),
@@ -127,7 +124,7 @@ class Trap:
 
 
 def test_bad_files_are_refused_and_nothing_is_unpickled(tmp_path):
-    with pytest.raises(tk.InputError, match=r"no \.npy or \.npz files"):
+    with pytest.raises(tk.InputError, match=r"holds no samples.*\.npy"):
         calls(tmp_path)
     np.savez(tmp_path / "objects.npz", x=np.array([Trap(), None]))
     with pytest.raises(tk.InputError, match="never unpickled"):
@@ -140,22 +137,9 @@ def test_bad_files_are_refused_and_nothing_is_unpickled(tmp_path):
                 calls(short)
 
 
-@pytest.mark.usefixtures("no_compiler")
-def test_an_infinity_that_reaches_a_quantizer_names_the_sample():
-    x = IMAGES.copy()
-    x[3, 0, 0, 0] = np.inf
-    with pytest.raises(tk.InputError, match="sample 3, 'x' holds an infinity"):
-        tk.quantize(convnet(), x)
-
-
-@pytest.mark.usefixtures("no_compiler")
-def test_memory_does_not_grow_with_the_samples(tmp_path):
-    def peak(count):
-        np.savez_compressed(tmp_path / "d.npz", x=floats(count, 8192))
-        tracemalloc.start()
-        tk.quantize(dense(weights(2, 8192)), tmp_path / "d.npz", report=lambda report: None)
-        _, most = tracemalloc.get_traced_memory()
-        tracemalloc.stop()
-        return most
-
-    assert peak(8) + 500_000 > peak(128)
+def test_flat_rows_need_a_layout_only_if_the_input_has_channels():
+    grey = X[:, :1]
+    got = calls(grey.reshape(12, -1), ("n", 1, 4, 5))
+    np.testing.assert_array_equal([call["x"][0] for call in got], grey)
+    with pytest.raises(tk.InputError, match=r"is flat.*--layout channels-first"):
+        calls(X.reshape(12, -1))

@@ -1,0 +1,1 @@
+"""Sample data as users keep it, made into the inputs of a model's calls."""
