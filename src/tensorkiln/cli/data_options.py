@@ -1,6 +1,7 @@
 """The options that say what a file of data does not."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -65,6 +66,15 @@ class DataOptions:
             ignore_columns=tuple(listed(self.ignore_columns)),
             classes=tuple(listed(classes)),
         )
+
+
+def data_files(*paths: Path | None) -> list[Path]:
+    """The files that the data is read from."""
+    if not any(paths):
+        return []
+    from tensorkiln.tools.data.reading import files_of
+
+    return [file for path in paths if path for file in files_of(path)]
 
 
 def _numbers(text: str | None, flag: str) -> list[float] | None:

@@ -113,7 +113,6 @@ MONO = STEREO.mean(1)
         ([1, 1, "t"], MONO[None, None]),
         (["time"], MONO),
         ([1, 8, 1], MONO[:16].reshape(2, 8, 1)),
-        ([4, 5], MONO.reshape(4, 5)),
         ([1, 24], np.pad(MONO, (0, 4))[None]),
         ([1, 2, 10], STEREO.reshape(2, 10, 2).mT),
         ([1, "t", 2], STEREO[None]),

@@ -144,13 +144,11 @@ def _sound_axes(
             return time, channel
         case [time, channel] if shape[channel] == channels:
             return time, channel
-        case [0, time] if (shape[0] or 0) > 2 and (shape[time] or shape[0]) >= shape[0]:
-            # A fixed batch.
-            return time, None
     raise InputError(
         f"{path} is a waveform of {channels} channel{'s' * (channels > 1)}, but the input "
         f"{port.name!r} takes {port.declared}",
-        "If that is features such as a spectrogram, compute them as in training, and save those.",
+        "If that is features such as a spectrogram, compute them as in training, and save those. "
+        "If one axis is a batch, make it 1 with --dim or --shape.",
     )
 
 

@@ -15,6 +15,7 @@ import onnx_ir as ir
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError, UnsupportedError
 from tensorkiln.graph.naming import dimension_name
+from tensorkiln.lower.bindings import Bindings
 from tensorkiln.tools.data.arrays import Stored
 from tensorkiln.tools.data.conversion import EITHER_LAYOUT, FIRST, LAST, Conversion
 
@@ -75,18 +76,17 @@ class Port:
             )
         if self.shape is None:
             return 1, lambda _: _whole(array)
-        stated, shape = self.conversion.layout, self.shape
-        ways = [lambda: _pieces(array, shape), lambda: self._turned(array, _pieces)]
-        if stated and self.layout and stated != self.layout:
-            ways = [ways[1], lambda: self._turned(array, _flat_pieces)]
+        if self.layout and self.conversion.layout not in (None, self.layout):
+            found = self._turned(array, _pieces) or self._turned(array, _flat_pieces)
         else:
-            ways.append(lambda: self._flat(array, where))
-        if found := next(filter(None, (way() for way in ways)), None):
+            found = _pieces(array, self.shape) or self._turned(array, _pieces)
+            found = found or self._flat(array, where)
+        if found:
             return found
         raise InputError(
             f"{where} has the shape {list(array.shape)}, but the input {self.name!r} takes "
             f"{self.declared}",
-            _remedy(tuple(array.shape), shape),
+            _remedy(tuple(array.shape), self.shape),
         )
 
     def _turned(
@@ -165,7 +165,7 @@ def ports_of(
     note: Callable[[str], None],
 ) -> list[Port]:
     for value in inputs:
-        if not isinstance(value.type, ir.TensorType) or value.dtype == ir.DataType.STRING:
+        if not holds_numbers(value):
             raise UnsupportedError(
                 f"the input {value.name!r} is not a tensor of numbers, so no samples can be read "
                 "for it",
@@ -187,6 +187,20 @@ def ports_of(
         name, dtype = value.name or "", value.dtype.numpy()
         ports.append(Port(name, dtype, shape, str(value.shape), conversion, note))
     return ports
+
+
+def holds_numbers(value: ir.Value) -> bool:
+    return isinstance(value.type, ir.TensorType) and value.dtype != ir.DataType.STRING
+
+
+def bound_shape(value: ir.Value, bindings: Bindings) -> ir.Shape | None:
+    """The input's shape with the sizes that the user has fixed."""
+    if (stated := bindings.shapes.get(value.name or "")) is not None:
+        return ir.Shape([size if isinstance(size, int) else None for size in stated])
+    if value.shape is None:
+        return None
+    given = ((bindings.dims.get(dimension_name(size) or ""), size) for size in value.shape)
+    return ir.Shape([fixed if isinstance(fixed, int) else size for fixed, size in given])
 
 
 def shape_of(value: ir.Value) -> Shape | None:

@@ -18,6 +18,7 @@ from tensorkiln.graph.naming import dimension_name
 from tensorkiln.graph.signatures import imported_opsets
 from tensorkiln.graph.traits import Trait, has_trait
 from tensorkiln.lower.bindings import Bindings, require_known
+from tensorkiln.tools.data.ports import bound_shape
 from tensorkiln.tools.quantize.equalization import equalize
 from tensorkiln.tools.quantize.graphs import (
     array_of,
@@ -63,18 +64,11 @@ def bind(model: ir.Model, bindings: Bindings) -> None:
             model.graph.inputs.remove(value)
             value.const_value = ir.Tensor(typed_constant(bindings.consts[name], value), name=name)
             model.graph.register_initializer(value)
-        elif name in bindings.shapes:
-            value.shape = ir.Shape([_fixed(size, None) for size in bindings.shapes[name]])
-        elif value.shape is not None:
-            given = (bindings.dims.get(dimension_name(size) or "") for size in value.shape)
-            value.shape = ir.Shape(map(_fixed, given, value.shape))
+        else:
+            value.shape = bound_shape(value, bindings)
     if bindings.shapes:
         for value in outputs:
             value.shape = value.shape and ir.Shape([None] * len(value.shape))
-
-
-def _fixed(extent: object, otherwise: int | ir.SymbolicDim | None) -> int | ir.SymbolicDim | None:
-    return extent if isinstance(extent, int) else otherwise
 
 
 def prepare(
