@@ -172,6 +172,117 @@ def rotary_embedding(draw, op_type):
     }
 
 
+@case("MRotaryEmbedding")
+def multimodal_rotary(draw, op_type):
+    x, half = draw.pick(draw.floats(2, 3, 24), draw.floats(2, 2, 3, 12)), draw.pick(4, 6)
+    options = {"num_heads": 2, "rotary_embedding_dim": 8 if half == 4 else None}
+    options |= {"interleaved": draw.int(0, 1), "mrope_layout": draw.int(0, 1)}
+    options |= {"mrope_section": [half - 3, 2, 1], "scale": draw.pick(None, 0.5)}
+    return [x, draw.integers(0, 8, 3, 2, 3), draw.floats(9, half), draw.floats(9, half)], options
+
+
+@case("MoE", "QMoE")
+def experts(draw, op_type):
+    name = draw.pick("swiglu", "swiglu", "relu", "gelu", "silu", "identity")
+    name = "swiglu" if op_type == "QMoE" else name
+    options = {"k": draw.int(1, 3), "normalize_routing_weights": draw.int(0, 1)}
+    options["activation_type"] = name
+    if name == "swiglu":
+        options |= {"swiglu_fusion": 1, "swiglu_limit": draw.pick(None, 2.0)}
+        options |= {
+            "activation_alpha": draw.pick(None, 1.7),
+            "activation_beta": draw.pick(0.0, 1.0),
+        }
+    inputs, zeros = [draw.floats(2, 3, 32), draw.floats(6, 4)], []
+    bits, block, has_zeros = draw.pick(4, 8), draw.pick(16, None), draw.int(0, 1)
+    for columns, depth in ((128 if name == "swiglu" else 64, 32), (32, 64)):
+        if op_type == "MoE":
+            inputs.append(draw.floats(4, columns, depth) / 4)
+        else:
+            *outer, count = (4, columns, depth // block) if block else (4, columns)
+            codes = draw.integers(0, 255, 4, columns, depth * bits // 8, dtype=np.uint8)
+            inputs += [codes, draw.positive(*outer, count) / 2**bits]
+            zeros.append(draw.integers(0, 255, *outer, count * bits // 8, dtype=np.uint8))
+        inputs.append(draw.maybe(draw.floats(4, columns)))
+    if op_type == "QMoE":
+        options |= {"expert_weight_bits": bits, "block_size": block}
+        # ONNX Runtime's CPU kernel normalizes whatever the attribute says.
+        options["normalize_routing_weights"] = 1
+        inputs += [None, None, None, *zeros] * has_zeros
+    return inputs, options
+
+
+@case("CausalConvWithState")
+def causal_conv(draw, op_type):
+    taps, dilation = draw.int(2, 4), draw.int(1, 2)
+    past = draw.maybe(draw.floats(2, 5, (taps - 1) * dilation))
+    inputs = [
+        draw.floats(2, 5, draw.int(1, 6)),
+        draw.floats(5, 1, taps),
+        draw.maybe(draw.floats(5)),
+    ]
+    options = {"dilation": dilation, "activation": draw.pick("silu", "none"), "outputs": 2}
+    return [*inputs, past], options
+
+
+@case("LinearAttention")
+def linear_attention(draw, op_type):
+    queries, keys, heads = draw.pick((2, 2, 4), (2, 4, 4), (4, 2, 2), (2, 2, 2))
+    rule = draw.pick("gated_delta", "gated_delta", "linear", "gated", "delta")
+    inputs = [draw.floats(2, 3, count) for count in (4 * queries, 4 * keys, 5 * heads)]
+    decay = -draw.positive(2, 3, heads * draw.pick(1, 4)) if "gated" in rule else None
+    beta = draw.positive(2, 3, draw.pick(1, heads)) if "delta" in rule else None
+    options = {"q_num_heads": queries, "kv_num_heads": heads, "update_rule": rule, "outputs": 2}
+    return [*inputs, draw.maybe(draw.floats(2, heads, 4, 5)), decay, beta], options
+
+
+@case("LinearAttentionGate", "GatedRMSNorm", "GatedAdd")
+def gate(draw, op_type):
+    x, y, vector = draw.floats(2, 3, 8), draw.floats(2, 3, 8), draw.floats(8)
+    activation = draw.pick(None, "sigmoid")
+    return {
+        "LinearAttentionGate": ([x, vector, -draw.positive(8), y], {"outputs": 2}),
+        "GatedRMSNorm": ([x / 100, vector[:4], y], {"activation": activation}),
+        "GatedAdd": ([x, y, draw.floats(2, 3, 1)], {}),
+    }[op_type]
+
+
+@case("NhwcMaxPool")
+def nhwc_max_pool(draw, op_type):
+    x = draw.integers(0, 99, 2, 6, 7, 3, dtype=draw.pick(np.uint8, np.int8))
+    return [x], {"kernel_shape": [3, 2], "strides": draw.ints(1, 2, 2), "pads": [1, 0, 1, 1]}
+
+
+@case("MatMulBnb4")
+def matmul_bnb4(draw, op_type):
+    depth = draw.pick(32, 21)
+    codes = draw.integers(0, 255, -(-5 * depth // 2), dtype=np.uint8)
+    inputs = [draw.floats(2, 3, depth), codes, draw.positive(-(-5 * depth // 16))]
+    return inputs, {"K": depth, "N": 5, "quant_type": draw.int(0, 1), "block_size": 16}
+
+
+@case("QEmbedLayerNormalization")
+def quantized_embedding(draw, op_type):
+    (ids, segment_ids, *floats, mask, _), _ = embedding(draw, op_type)
+    dtype = draw.pick(np.uint8, np.int8)
+    coded = [[None] * 3 if x is None else quantized(draw, *x.shape, dtype=dtype) for x in floats]
+    tables, scales, zeros = zip(*coded, strict=True)
+    return [ids, segment_ids, *tables, mask, *scales, *zeros], {"outputs": 2}
+
+
+@case("DynamicQuantizeLSTM")
+def dynamic_quantize_lstm(draw, op_type):
+    direction = draw.pick("forward", "reverse", "bidirectional")
+    ways = 1 + (direction == "bidirectional")
+    channels = (ways, 16)[: draw.int(1, 2)]
+    w, r = (draw.integers(0, 255, ways, depth, 16, dtype=np.uint8) for depth in (6, 4))
+    states = [draw.maybe(draw.floats(ways, 2, 4)) for _ in range(2)]
+    inputs = [draw.floats(3, 2, 6), w, r, draw.maybe(draw.floats(ways, 32)), None, *states, None]
+    for _ in range(2):
+        inputs += [draw.positive(*channels) / 100, np.full(channels, draw.int(99, 150), np.uint8)]
+    return inputs, {"hidden_size": 4, "direction": direction, "outputs": 3}
+
+
 @case("MatMulNBits")
 def matmul_n_bits(draw, op_type):
     bits, depth = draw.pick(2, 4, 8), draw.pick(40, 48)

@@ -11,6 +11,7 @@ import exporting
 import networks
 import tensorkiln as tk
 from exports import assert_same, check, eager, in_c, inputs_of, operators
+from harness import schedules_of
 
 
 @pytest.fixture(autouse=True)
@@ -58,3 +59,38 @@ def test_the_example_generates_what_pytorch_does():
         logits = network(torch.tensor([[*text, 13]])).logits[0].numpy()
     assert text[len(prompt) :] == logits[len(prompt) - 1 : -2].argmax(1).tolist()
     assert_same([step(np.array([[13]]))], [logits[-1]])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("implementation", ["grouped_mm", "batched_mm"])
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        ("Mixtral", {"num_local_experts": 4}),
+        ("GptOss", {"num_local_experts": 4, "head_dim": 8}),
+        ("Qwen2Moe", {"num_experts": 6, "shared_expert_intermediate_size": 32}),
+    ],
+)
+def test_only_the_chosen_experts_are_read(family, sizes, implementation):
+    transformers = pytest.importorskip("transformers")
+    config = getattr(transformers, f"{family}Config")(
+        vocab_size=50,
+        hidden_size=32,
+        intermediate_size=48,
+        moe_intermediate_size=48,
+        num_hidden_layers=1,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        num_experts_per_tok=2,
+        initializer_range=0.2,
+        use_cache=False,
+        experts_implementation=implementation,
+        **sizes,
+    )
+    module = getattr(transformers, f"{family}Model")(config).eval()
+    ids = torch.randint(0, 50, (1, 20))
+    shapes = [{1: torch.export.Dim("tokens", min=1, max=20)}]
+    compiled = tk.compile(module, args=(ids[:, :8],), dynamic_shapes=shapes)
+    assert schedules_of(compiled).count("routed") >= 2
+    for args in ((ids,), (ids[:, :1],)):
+        assert_same(in_c(compiled, inputs_of(args)), eager(module, args))

@@ -8,7 +8,15 @@ from graph.reference.single_node import Draw, node_model
 from graph.reference.test_microsoft_operators import CASES
 from harness import assert_same, floats, model_of, node, onnx_runtime
 
-QUANTIZED = ("QLinear", "QGemm", "QAtt", "Quantize", "Dequantize", "Dynamic", "MatMul")
+QUANTIZED = (
+    "QLinear",
+    "QGemm",
+    "Quantize",
+    "Dequantize",
+    "DynamicQuantizeMat",
+    "MatMulI",
+    "MatMulN",
+)
 FLOAT = [case for case in CASES if not case.id.startswith(QUANTIZED)]
 SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 8))]
 

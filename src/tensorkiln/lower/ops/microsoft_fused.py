@@ -14,6 +14,7 @@ from tensorkiln.lower.ops.axes import require_rank, require_shape
 from tensorkiln.lower.ops.broadcasting import elementwise, plus
 from tensorkiln.lower.ops.casting import converted
 from tensorkiln.lower.ops.convolution import conv
+from tensorkiln.lower.ops.heads import split_axis
 from tensorkiln.lower.ops.indexing import looked_up
 from tensorkiln.lower.ops.movement import transpose
 from tensorkiln.lower.ops.normalization import layer_normalization, rms_normalization
@@ -38,6 +39,31 @@ def bias_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
 @operator(MICROSOFT, "FastGelu")
 def fast_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
     return elementwise(functools.partial(activations.gelu, approximate="tanh"), plus(x, bias))
+
+
+@operator(MICROSOFT, "GemmFastGelu")
+def gemm_fast_gelu(x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
+    return fast_gelu(matmul(x, w), bias)
+
+
+@operator(MICROSOFT, "BiasSplitGelu")
+def bias_split_gelu(x: Tensor, bias: Tensor) -> Tensor:
+    require_rank(x, 3, "the input")
+    halves = split_axis(plus(x, bias), 2, 2, "the last size")
+    return te.compute(
+        (*x.shape[:2], halves.shape[3]),
+        lambda b, t, n: halves[b, t, 0, n] * activations.gelu(halves[b, t, 1, n]),
+    )
+
+
+@operator(MICROSOFT, "BiasAdd")
+def bias_add(x: Tensor, bias: Tensor, skip: Tensor) -> Tensor:
+    return plus(x, bias, skip)
+
+
+@operator(MICROSOFT, "GatedAdd")
+def gated_add(x: Tensor, y: Tensor, gate: Tensor) -> Tensor:
+    return plus(x, elementwise(te.Expr.__mul__, y, gate))
 
 
 @operator(MICROSOFT, "QuickGelu")

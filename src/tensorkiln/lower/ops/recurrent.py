@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from tensorkiln import te
+from tensorkiln.errors import ModelError
 from tensorkiln.graph.traits import Trait
 from tensorkiln.lower.ops.activations import named
 from tensorkiln.lower.ops.axes import require_choice, require_rank, require_shape
 from tensorkiln.lower.ops.movement import concat, item, sliced, transpose
+from tensorkiln.lower.ops.quantization import decoded, dequantize, dynamic_quantize
 from tensorkiln.lower.ops.recurrence import State, recur
-from tensorkiln.lower.ops.registry import operator
+from tensorkiln.lower.ops.registry import MICROSOFT, known_to, operator
 from tensorkiln.lower.ops.shapes import unsqueezed
 from tensorkiln.te import Dim, Expr, Tensor
 
@@ -37,6 +39,7 @@ class _Direction:
     bias: Tensor
     activations: Sequence[Callable[[Expr], Expr]]
     clip: float
+    rounded: Callable[[Tensor], Tensor] | None
 
     def activate(self, which: int, total: Expr) -> Expr:
         return self.activations[which](te.clamp(total, -self.clip, self.clip))
@@ -64,6 +67,7 @@ def _layer(
     lengths: Tensor | None,
     initial: Sequence[Tensor | None],
     *,
+    rounded: Callable[[Tensor], Tensor] | None = None,
     direction: str = "forward",
     layout: bool = False,
     hidden_size: int | None = None,
@@ -72,6 +76,8 @@ def _layer(
     activation_alpha: Sequence[float] = (),
     activation_beta: Sequence[float] = (),
 ) -> list[Tensor]:
+    """`rounded` stands between the input or the hidden state and their weights."""
+
     def time_first(tensor: Tensor, what: str) -> Tensor:
         require_rank(tensor, 3, what)
         return transpose(tensor, perm=(1, 0, 2)) if layout else tensor
@@ -98,9 +104,9 @@ def _layer(
     te.require(len(names) >= each * count, f"it must name {each * count} activations")
     alphas, betas = iter(activation_alpha), iter(activation_beta)
     functions = [named(name, alphas, betas) for name in names]
-    results = []
+    results, x = [], rounded(x) if rounded else x
     for d, backward in enumerate(backwards[direction]):
-        way = _Direction(d, item(r, d), item(b, d), functions[d * each :], clip)
+        way = _Direction(d, item(r, d), item(b, d), functions[d * each :], clip, rounded)
         fed = _fed(kind, way, x, item(w, d))
         results.append(_run(kind, way, fed, [item(start, d) for start in starts], length, backward))
     axes = [1] + [0] * len(starts)
@@ -154,7 +160,12 @@ def _run(
                 new.shape, lambda n, j: te.where(time < length(n), new[n, j], old[n, j])
             )
 
-        return list(map(unless_over, kind.cell(way, item(fed, time), state), state))
+        seen = state
+        if way.rounded:
+            # A sample that is over has no say in the range.
+            live = unless_over(state[0], te.full(state[0].shape, 0, state[0].dtype))
+            seen = [way.rounded(live), *state[1:]]
+        return list(map(unless_over, kind.cell(way, item(fed, time), seen), state))
 
     def unless_empty(state: Tensor) -> Tensor:
         return te.compute(state.shape, lambda n, j: te.where(length(n) > 0, state[n, j], 0))
@@ -254,3 +265,43 @@ def lstm(
 
     kind = _Kind(cell, 4, ["Sigmoid", "Tanh", "Tanh"], 4)
     return _layer(kind, x, w, r, b, sequence_lens, [initial_h, initial_c], **attributes)
+
+
+@operator(MICROSOFT, "DynamicQuantizeLSTM", traits=Trait.QUANTIZES)
+def dynamic_quantize_lstm(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    *operands: Tensor | None,
+    input_forget: bool = False,
+    **attributes: Any,
+) -> list[Tensor]:
+    """The input is quantized as a whole, and the hidden state anew at each step.
+
+    The operands are the other five of LSTM, and then a scale and a zero point for W and for R.
+    """
+
+    def weights(codes: Tensor, scale: Tensor | None, zero: Tensor | None) -> Tensor:
+        if scale is None or zero is None:
+            raise ModelError("a scale or a zero point of its weights is missing")
+        require_rank(codes, 3, "W or R")
+        directions, depth, width = codes.shape
+        for each in (scale, zero):
+            require_shape(each, (directions, width)[: scale.rank or 1], "a scale or a zero point")
+
+        def element(d: Expr, n: Expr, k: Expr) -> Expr:
+            channel = (d, n)[: scale.rank]
+            return decoded(codes[d, k, n], zero[channel]) * scale[channel]
+
+        return te.compute((directions, width, depth), element)
+
+    te.require(len(operands) == 9, "it needs 12 inputs")
+    return lstm(
+        x,
+        weights(w, *operands[5:7]),
+        weights(r, *operands[7:9]),
+        *operands[:5],
+        input_forget=input_forget,
+        rounded=lambda each: dequantize(*dynamic_quantize(each)),
+        **known_to(_layer, attributes),
+    )

@@ -271,3 +271,43 @@ def rotary_embedding(
     used = slice(rotary_embedding_dim // 2 or None)
     y = _rotated(heads, positions, cos[:, used], sin[:, used], interleaved)
     return y if x.ndim == 4 else _merged(y)
+
+
+@operator("MRotaryEmbedding", domain=MICROSOFT)
+def multimodal_rotary_embedding(
+    x: Array,
+    positions: Array,
+    cos: Array,
+    sin: Array,
+    *,
+    mrope_section: Sequence[int],
+    mrope_layout: int = 0,
+    scale: float = 1.0,
+    **options: Any,
+) -> Any:
+    check_range(positions, 0, len(cos) - 1, "position")
+    ends, tokens = np.cumsum(mrope_section), positions[0].size
+
+    def mixed(cache: Array) -> Any:
+        """A cache with a row for each token."""
+        rows = cache[positions.reshape(3, tokens), : ends[2]]
+        for n in (1, 2):
+            own = slice(n, 3 * mrope_section[n], 3) if mrope_layout else slice(ends[n - 1], ends[n])
+            rows[0, :, own] = rows[n, :, own]
+        return rows[0] * scale
+
+    numbers = np.arange(tokens).reshape(positions.shape[1:])
+    return rotary_embedding(x, numbers, mixed(cos), mixed(sin), **options)
+
+
+@operator("RelativePositionBias", domain=MICROSOFT)
+def relative_position_bias(
+    table: Array, queries: Array, keys: Array, *, max_distance: int, is_bidirectional: int = 0
+) -> Any:
+    ahead = np.arange(keys.item()) - np.arange(queries.item())[:, None]
+    count = len(table) // 2 if is_bidirectional else len(table)
+    distance, exact = np.abs(ahead) if is_bidirectional else np.maximum(-ahead, 0), count // 2
+    growth = np.log(np.maximum(distance, exact) / exact) / np.log(max_distance / exact)
+    far = np.minimum(exact + (growth * (count - exact) + 1e-9).astype(int), count - 1)
+    buckets = np.where(distance < exact, distance, far) + (ahead > 0) * is_bidirectional * count
+    return table.reshape(table.shape[::-1]).take(buckets, axis=1)[None]

@@ -34,6 +34,27 @@ def fast_gelu(x: Array, bias: Array | None = None) -> Any:
     return gelu(_total(x, bias), approximate="tanh")
 
 
+@operator("GemmFastGelu", domain=MICROSOFT)
+def gemm_fast_gelu(x: Array, w: Array, bias: Array | None = None) -> Any:
+    return fast_gelu(x @ w, bias)
+
+
+@operator("BiasSplitGelu", domain=MICROSOFT)
+def bias_split_gelu(x: Array, bias: Array) -> Any:
+    left, right = np.split(x + bias, 2, axis=-1)
+    return left * gelu(right)
+
+
+@operator("BiasAdd", domain=MICROSOFT)
+def bias_add(x: Array, bias: Array, skip: Array) -> Any:
+    return x + bias + skip
+
+
+@operator("GatedAdd", domain=MICROSOFT)
+def gated_add(x: Array, y: Array, gate: Array) -> Any:
+    return x + y * gate
+
+
 @operator("QuickGelu", domain=MICROSOFT)
 def quick_gelu(x: Array, *, alpha: float = 1.702) -> Any:
     return x * sigmoid(alpha * x)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from tensorkiln.graph.reference.arithmetic import (
     softmax,
 )
 from tensorkiln.graph.reference.operators.elementwise import leaky_relu
+from tensorkiln.graph.reference.operators.microsoft_fused import embed_layer_normalization
 from tensorkiln.graph.reference.operators.quantized import (
     dequantize,
     dynamic_quantize,
@@ -21,6 +23,7 @@ from tensorkiln.graph.reference.operators.quantized import (
     quantize,
     rounded,
 )
+from tensorkiln.graph.reference.operators.recurrent import lstm
 from tensorkiln.graph.reference.operators.windows import average_pool, global_average_pool
 from tensorkiln.graph.reference.registry import MICROSOFT, operator
 
@@ -117,10 +120,10 @@ def dynamic_quantize_matmul(
     return matmul_integer_to_float(steps, b, a_scale, b_scale, a_zero, b_zero, bias)
 
 
-def _fields(packed: Array, bits: int) -> Array:
+def fields(packed: Array, bits: int) -> Array:
     """The codes in each row of bytes, the low bits first."""
-    fields = packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)
-    return (fields & ((1 << bits) - 1)).reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits)
+    shifted = packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)
+    return (shifted & ((1 << bits) - 1)).reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits)
 
 
 @operator("GatherBlockQuantized", domain=MICROSOFT, widens=False)
@@ -138,8 +141,8 @@ def gather_block_quantized(
     """An index that is out of range gives zeros."""
     size = data.shape[gather_axis]
     if data.dtype == np.uint8:
-        data = _fields(data, bits)
-        zeros = np.full(scales.shape, 1 << (bits - 1)) if zeros is None else _fields(zeros, bits)
+        data = fields(data, bits)
+        zeros = np.full(scales.shape, 1 << (bits - 1)) if zeros is None else fields(zeros, bits)
     length = data.shape[quantize_axis]
     blocks = np.arange(length) // (block_size or length)
     table = data.astype(np.float32)
@@ -169,7 +172,7 @@ def matmul_n_bits(
     weight_prepacked: int = 0,
 ) -> Any:
     def unpacked(packed: Array) -> Array:
-        return _fields(packed.reshape(N, -1), bits)
+        return fields(packed.reshape(N, -1), bits)
 
     if weight_prepacked or bits not in (2, 4, 8):
         raise NotImplementedError("its weights must have 2, 4 or 8 bits, in the portable packing")
@@ -181,3 +184,51 @@ def matmul_n_bits(
         weights -= (unpacked(zeros) if zeros.dtype == np.uint8 else zeros.reshape(N, -1))[:, blocks]
     weights *= scales.reshape(N, -1)[:, blocks]
     return a @ weights.T if bias is None else a @ weights.T + bias
+
+
+@operator("MatMulBnb4", domain=MICROSOFT)
+def matmul_bnb4(
+    a: Array,
+    b: Array,
+    absmax: Array,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    transB: int = 1,
+    training_mode: int = 0,
+) -> Any:
+    if not transB:
+        raise NotImplementedError("without transB it is for training")
+    codes = np.stack([b >> 4, b & 15], axis=-1).ravel()[: N * K]
+    if quant_type:
+        # Quantiles of the normal distribution, 7 below zero and 8 above.
+        quantile, top = NormalDist().inv_cdf, 0.9677083
+        below = [-quantile(p) for p in np.linspace(top, 0.5, 8)[:-1]]
+        levels = np.array([*below, *map(quantile, np.linspace(0.5, top, 9))]) / quantile(top)
+    else:
+        levels = np.outer([1, -1], [0, 0.0625, 8, 12, 4, 6, 2, 3]).ravel() / 12
+    scales = absmax.ravel()[np.arange(N * K) // block_size]
+    weights = (levels.astype(a.dtype)[codes] * scales).reshape(N, K)
+    return a @ weights.T
+
+
+@operator("QEmbedLayerNormalization", domain=MICROSOFT)
+def quantized_embedding(ids: Array, segment_ids: Array | None, *inputs: Any, **options: Any) -> Any:
+    coded = zip(inputs[:5], inputs[6:11], inputs[11:], strict=True)
+    tables: list[Any] = [None if each[0] is None else dequantize(*each) for each in coded]
+    return embed_layer_normalization(ids, segment_ids, *[*tables, inputs[5]], **options)
+
+
+@operator("DynamicQuantizeLSTM", domain=MICROSOFT)
+def dynamic_quantize_lstm(x: Array, w: Array, r: Array, *inputs: Any, **options: Any) -> Any:
+    def weights(codes: Array, scale: Array, zero: Array) -> Any:
+        scale, zero = (each.reshape(len(codes), -1, 1) for each in (scale, zero))
+        return (codes.mT.astype(x.dtype) - zero) * scale
+
+    def coarse(reals: Array) -> Any:
+        return dequantize(*dynamic_quantize(reals))
+
+    w, r = weights(w, *inputs[5:7]), weights(r, *inputs[7:9])
+    return lstm(coarse(x), w, r, *inputs[:5], recalled=coarse, **options)

@@ -86,8 +86,10 @@ def lstm(
     *,
     clip: float = math.inf,
     input_forget: int = 0,
+    recalled: Callable[[Array], Array] = np.asarray,
     **options: Any,
 ) -> Any:
+    """`recalled` gives the hidden state as its weights see it."""
     bias = _biases(r, b).sum(1)
 
     def cell(d: int, functions: Activations, fed: Array, state: State) -> State:
@@ -96,7 +98,7 @@ def lstm(
             return functions[0](peeped.clip(-clip, clip))
 
         h, c = state
-        i, o, f, g = np.split(fed + h @ r[d].T + bias[d], 4, axis=1)
+        i, o, f, g = np.split(fed + recalled(h) @ r[d].T + bias[d], 4, axis=1)
         admit = gate(i, 0, c)
         retain = 1 - admit if input_forget else gate(f, 2, c)
         c = retain * c + admit * functions[1](g.clip(-clip, clip))

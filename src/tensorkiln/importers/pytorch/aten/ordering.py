@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from tensorkiln.importers.pytorch.aten.indexing import index_add
 from tensorkiln.importers.pytorch.aten.reductions import any_true
 from tensorkiln.importers.pytorch.calls import Result
 from tensorkiln.importers.pytorch.registry import aten
@@ -12,6 +13,7 @@ from tensorkiln.importers.pytorch.values import (
     INT64,
     Axis,
     Compared,
+    Number,
     Size,
     Value,
     full,
@@ -81,6 +83,21 @@ def searchsorted(
     """Counting needs no order, so `sorter` makes no difference."""
     rows = unsqueeze(sorted_sequence, -2) if sorted_sequence.rank > 1 else sorted_sequence
     return bucketize(self, rows, right or side == "right")
+
+
+@aten("histc")
+def histc(x: Value, bins: int, min: Number, max: Number) -> Value:
+    """Equal limits stand for the range of the data. The last bin includes its upper edge."""
+    flat = reshape(x, [-1])
+    low, high = tensor(min, x.dtype), tensor(max, x.dtype)
+    if min == max:
+        low, high = op.ReduceMin(flat), op.ReduceMax(flat)
+        margin = op.Equal(low, high).to(x.dtype)
+        low, high = low - margin, high + margin
+    is_inside = (low <= flat) & (flat <= high)
+    place = op.Where(is_inside, (flat - low) * bins / (high - low), 0).to(INT64)
+    place = op.Where(place < bins, place, bins - 1)
+    return index_add(full([bins], 0, x.dtype), 0, place, is_inside.to(x.dtype), 1)
 
 
 @aten("_unique", "_unique2", "unique_dim", folds=False)

@@ -12,6 +12,7 @@ from tensorkiln.importers.pytorch.registry import aten
 from tensorkiln.importers.pytorch.values import (
     BOOL,
     FLOAT,
+    INT64,
     Axis,
     Number,
     Operand,
@@ -38,6 +39,26 @@ def matmul(x: Operand, other: Operand) -> Value:
 @aten("mm", "bmm")
 def mm(x: Operand, mat2: Operand) -> Value:
     return x @ mat2
+
+
+@aten("_grouped_mm")
+def grouped_mm(x: Operand, mat2: Operand, offs: Value | None, bias: Value | None) -> Value:
+    """The rows up to each offset take one matrix. PyTorch leaves any further rows undefined."""
+    if bias is not None or (x.rank, mat2.rank) != (2 if offs is not None else 3, 3):
+        refuse("only groups of rows, without a bias, have a translation")
+    if offs is None:
+        return x @ mat2
+    ends = unsqueeze(offs.to(INT64), 1)
+    groups = op.ReduceSum((ends <= positions(x.size(0))).to(INT64), [0], keepdims=0)
+    groups = op.Where(groups < mat2.size(0), groups, 0)
+    return squeeze(unsqueeze(x, 1) @ op.Gather(mat2, groups), 1)
+
+
+@aten("transformers::grouped_mm_fallback")
+def grouped_mm_fallback(x: Operand, weight: Operand, offs: Value) -> Value:
+    """Here the rows after the last offset are zeros."""
+    is_grouped = positions(x.size(0)) < op.Gather(offs.to(INT64), offs.size(0) - 1)
+    return op.Where(unsqueeze(is_grouped, 1), grouped_mm(x, weight, offs, None), 0)
 
 
 @aten("mv")
