@@ -31,6 +31,8 @@ class Stream:
     # The length of a whole signal must be `remainder` more than a multiple of `multiple`.
     multiple: int
     remainder: int
+    # After so many steps, every call does what an earlier one has done.
+    horizon: int
     # Two states: the steps taken so far, and one more than the signal's length once that is known.
     position: str
     end: str

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,88 +11,99 @@ import numpy as np
 from tensorkiln.codegen.emit import Manifest
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
+from tensorkiln.runtime import arguments
+from tensorkiln.stream import Stream
 
 if TYPE_CHECKING:
     from tensorkiln.runtime.calling import Caller
 
 
+def stream_of(manifest: Manifest) -> Stream:
+    if manifest.stream is None:
+        raise InputError("only a stream can be flushed", "Compile the model with stream=.")
+    return manifest.stream
+
+
 def block_sizes(manifest: Manifest) -> range:
-    assert manifest.stream
-    port = next(port for port in manifest.inputs if port.name in manifest.stream.inputs)
-    size = port.shape[manifest.stream.inputs[port.name]]
+    axes = stream_of(manifest).inputs
+    size = next(port.shape[axes[port.name]] for port in manifest.inputs if port.name in axes)
     if isinstance(size, int):
         return range(size, size + 1)
     return next(range(dim.min, dim.max + 1) for dim in manifest.dims if dim.name == size)
+
+
+class Signal:
+    """Inputs of any length, checked. With none of those that have time, it has no steps."""
+
+    def __init__(self, manifest: Manifest, inputs: Mapping[str, Any]) -> None:
+        self._axes, self.arrays = stream_of(manifest).inputs, dict[str, Array]()
+        lengths = set()
+        for port in manifest.inputs:
+            shape, axis = manifest.largest_shape(port), self._axes.get(port.name)
+            if port.name in inputs:
+                array = arguments.as_array(inputs[port.name], port)
+            elif axis is None:
+                raise InputError(f"the input {port.name!r} is needed until the stream has ended")
+            else:
+                array = np.empty([*shape[:axis], 0, *shape[axis + 1 :]], port.element_type.numpy)
+            if axis is not None and axis < array.ndim:
+                shape[axis] = array.shape[axis]
+                lengths.add(shape[axis])
+            arguments.bind_sizes(array.shape, replace(port, shape=[*shape]), {}, {})
+            self.arrays[port.name] = array
+        if len(lengths) > 1:
+            raise InputError(f"the inputs must be equally long, and have {sorted(lengths)} steps")
+        self.steps: int = lengths.pop()
+
+    def block(self, start: int, size: int) -> dict[str, Array]:
+        """Filled with zeros where the signal has ended."""
+        block = dict(self.arrays)
+        for name, axis in self._axes.items():
+            part = block[name][(slice(None),) * axis + (slice(start, start + size),)]
+            widths = [(0, (size - length) * (n == axis)) for n, length in enumerate(part.shape)]
+            block[name] = np.pad(part, widths)
+        return block
 
 
 def flush(
     model: Caller, inputs: Mapping[str, Any], choose: Callable[[range], int] = max
 ) -> dict[str, Array]:
     """All that is still to come, if the signal ends with `inputs`. `choose` sizes each block."""
-    manifest, state = model.manifest, model.state
-    if (stream := manifest.stream) is None:
-        raise InputError("only a stream can be flushed", "Compile the model with stream=.")
-    rest, steps = _rest_of_signal(manifest, inputs)
+    stream, signal, state = stream_of(model.manifest), Signal(model.manifest, inputs), model.state
     taken = int(state[stream.position])
-    total = taken + steps
-    if total % stream.multiple != stream.remainder:
+    total = taken + signal.steps
+    if missing := (stream.remainder - total) % stream.multiple:
         raise InputError(
             f"the signal has {total} steps, and the model takes only lengths that leave "
             f"{stream.remainder} when divided by {stream.multiple}",
-            f"Add {(stream.remainder - total) % stream.multiple} steps of silence.",
+            f"Add {missing} steps of silence.",
         )
-    owed = {
-        name: max(output.delay + stream.length(name, total) - output.given(taken), 0)
-        for name, output in stream.outputs.items()
-    }
+    ends = {name: x.delay + stream.length(name, total) for name, x in stream.outputs.items()}
+    blocks: list[dict[str, Array]] = []
+    now, sizes = taken, block_sizes(model.manifest)
     model.reset(state | {stream.end: np.int64(total + 1)})
     try:
-        return _drained(model, rest, owed, choose)
+        while not blocks or any(x.given(now) < ends[name] for name, x in stream.outputs.items()):
+            size = choose(sizes)
+            blocks.append(model.run(signal.block(now - taken, size)))
+            now += size
     except InputError:
         model.reset(state)
         raise
-
-
-def _rest_of_signal(manifest: Manifest, inputs: Mapping[str, Any]) -> tuple[dict[str, Any], int]:
-    """The inputs and their steps. With no signal among them, they have none."""
-    assert manifest.stream
-    axes, rest, lengths = manifest.stream.inputs, dict(inputs), set[int]()
-    for port in (port for port in manifest.inputs if port.name in axes):
-        shape = manifest.largest_shape(port)
-        shape[axes[port.name]] = 0
-        empty = np.empty(shape, port.element_type.numpy)
-        rest[port.name] = signal = np.asarray(inputs.get(port.name, empty))
-        if signal.ndim != len(shape):
-            raise InputError(f"the input {port.name!r} must have rank {len(shape)}")
-        lengths.add(signal.shape[axes[port.name]])
-    if len(lengths) > 1:
-        raise InputError(f"the inputs must be equally long, and have {sorted(lengths)} steps")
-    return rest, lengths.pop()
-
-
-def _drained(
-    model: Caller, rest: Mapping[str, Any], owed: Mapping[str, int], choose: Callable[[range], int]
-) -> dict[str, Array]:
-    stream, sizes = model.manifest.stream, block_sizes(model.manifest)
-    assert stream
-    blocks: list[dict[str, Array]] = []
-    start, missing = 0, dict(owed)
-    while not blocks or max(missing.values()) > 0:
-        size = choose(sizes)
-        signals = {x: _block(rest[x], axis, start, size) for x, axis in stream.inputs.items()}
-        blocks.append(model.run({**rest, **signals}))
-        start += size
-        for name, output in stream.outputs.items():
-            missing[name] -= blocks[-1][name].shape[output.axis]
     results = blocks[-1]
     for name, output in stream.outputs.items():
         joined = np.concatenate([block[name] for block in blocks], output.axis)
-        results[name] = joined.take(np.arange(owed[name]), output.axis)
+        results[name] = joined.take(np.arange(ends[name] - output.given(taken)), output.axis)
     return results
 
 
-def _block(signal: Array, axis: int, start: int, size: int) -> Array:
-    """Filled with zeros where the signal has ended."""
-    part = signal[(slice(None),) * axis + (slice(start, start + size),)]
-    widths = [(0, (size - part.shape[axis]) * (each == axis)) for each in range(part.ndim)]
-    return np.pad(part, widths)
+def run_whole(
+    model: Caller, inputs: Mapping[str, Any], choose: Callable[[range], int] = max
+) -> dict[str, Array]:
+    """What the model gives for a whole signal, without the delay."""
+    model.reset()
+    results = flush(model, inputs, choose)
+    model.reset()
+    for name, output in stream_of(model.manifest).outputs.items():
+        results[name] = np.delete(results[name], slice(output.delay), output.axis)
+    return results

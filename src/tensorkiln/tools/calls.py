@@ -1,7 +1,11 @@
-"""Calling a model like its graph: states are passed as inputs and returned as outputs."""
+"""Calling a model like its graph: states are passed as inputs and returned as outputs.
+
+A stream is given whole signals, as its graph is, and its states stay inside.
+"""
 
 from __future__ import annotations
 
+import random
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,7 +13,7 @@ import numpy as np
 
 from tensorkiln.codegen.emit import Manifest
 from tensorkiln.codegen.emit.encoding import corner
-from tensorkiln.runtime import Model, arguments
+from tensorkiln.runtime import Model, arguments, streams
 
 
 def completed(
@@ -23,6 +27,9 @@ def completed(
     full = dict.fromkeys(optionals) | dict(values)
     states = [port.name for port in manifest.states]
     arguments.check_names([name for name in full if name not in states], manifest.inputs)
+    if manifest.stream:
+        signal = streams.Signal(manifest, full)
+        return signal.arrays, {manifest.stream.dimension: signal.steps}
     dims, sizes = {dim.name: dim for dim in manifest.dims}, dict[str, int]()
     for port in manifest.inputs + manifest.states:
         if port.container:
@@ -39,14 +46,27 @@ def completed(
 
 def call(model: Model, values: Mapping[str, Any]) -> dict[str, Any]:
     """The outputs, and each state's next value under the name of its output."""
+    if model.manifest.stream:
+        signals, _ = completed(model.manifest, values)
+        return streams.run_whole(model, signals, _varied(random.Random(0)))
     outputs = repeatable(model, values)()
     state = model.state
     return outputs | {port.source: state[port.name] for port in model.manifest.states}
 
 
+def _varied(chance: random.Random) -> Callable[[range], int]:
+    """Sizes for blocks, with both ends of their range often among them."""
+    return lambda sizes: chance.choice([sizes[0], sizes[-1], chance.choice(sizes)])
+
+
 def repeatable(model: Model, values: Mapping[str, Any]) -> Callable[[], dict[str, Any]]:
     """A call to time. A state that grows is reset before each call, since it would overflow."""
     inputs, _ = completed(model.manifest, values)
+    if model.manifest.stream:
+        signal, sizes = streams.Signal(model.manifest, inputs), streams.block_sizes(model.manifest)
+        block = signal.block(0, min(max(signal.steps, sizes[0]), sizes[-1]))
+        model.reset()
+        return lambda: model.run(block)
     state = {port.name: inputs.pop(port.name) for port in model.manifest.states}
     state = {name: value for name, value in state.items() if name in values}
     model.reset(state)

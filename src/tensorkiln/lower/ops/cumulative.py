@@ -4,22 +4,58 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 
 from tensorkiln import te
 from tensorkiln.loops import Procedure
-from tensorkiln.lower.ops.axes import single_axis
+from tensorkiln.lower.ops.axes import put, single_axis
+from tensorkiln.lower.ops.recurrence import State, recur
 from tensorkiln.lower.ops.reductions import SHORT_RUN
 from tensorkiln.lower.ops.registry import operator
 from tensorkiln.te import Expr, Tensor
 from tensorkiln.te.reductions import neutral
 from tensorkiln.te.scalar import binary
+from tensorkiln.te.tensor import smooth
 
 _RUN = 16
 
 
+class Accumulation(Procedure):
+    def __init__(self, op: str, x: Tensor, axis: int, exclusive: bool, reverse: bool) -> None:
+        super().__init__()
+        self._problem = op, x, axis, exclusive, reverse
+
+    @cached_property
+    def as_recurrence(self) -> Tensor:
+        """The same result in formulas, which a stream can run a block at a time."""
+        op, x, axis, exclusive, reverse = self._problem
+        length, shape = x.shape[axis], put(x.shape, axis)
+
+        def place(number: te.Dim) -> te.Dim:
+            return length - 1 - number if reverse else number
+
+        def step(number: te.Dim, state: State) -> State:
+            _, before, excess = state
+            term = te.compute(shape, lambda *i: x[*i[:axis], place(number), *i[axis:]] - excess[i])
+            total = te.compute(shape, lambda *i: binary(op, before[i], term[i]))
+            if op == "add" and x.dtype.is_float:
+                excess = smooth(te.compute(shape, lambda *i: _excess(total[i], before[i], term[i])))
+            return [before if exclusive else total, total, excess]
+
+        start = te.full(shape, neutral(op, x.dtype), x.dtype)
+        (shown,), _ = recur(length, [start, start, te.full(shape, 0, x.dtype)], step)
+        return te.compute(x.shape, lambda *i: shown[place(i[axis]), *put(i, axis)])
+
+
+def _excess(total: Expr, before: Expr, term: Expr) -> Expr:
+    """What an addition rounded in."""
+    error = (total - before) - term
+    return te.where(abs(error) < math.inf, error, 0)
+
+
 def accumulated(op: str, x: Tensor, axis: int, exclusive: bool, reverse: bool) -> Tensor:
     """Each slice along the axis is the one before it combined with a slice of `x`."""
-    code = Procedure()
+    code = Accumulation(op, x, axis, exclusive, reverse)
     y = code.tensor(x.shape, x.dtype)
     length, inner = x.shape[axis], x.shape[axis + 1 :]
     # Kahan's summation: what the last addition rounded in is taken off the next term.
@@ -53,8 +89,7 @@ def accumulated(op: str, x: Tensor, axis: int, exclusive: bool, reverse: bool) -
             else:
                 term = code.let("term", term - excess[i])
                 total = code.let("total", y[last] + term)
-                error = code.let("error", (total - y[last]) - term)
-                code.store(excess[i], te.where(abs(error) < math.inf, error, 0))
+                code.store(excess[i], _excess(total, y[last], term))
                 code.store(y[here], total)
     return y
 
@@ -79,8 +114,7 @@ def _sum_in_runs(
                 code.assign(run, run + x[here])
                 code.store(y[here], base + earlier)
             total = code.let("total", base + run)
-            error = code.let("error", (total - base) - run)
-            code.assign(excess, te.where(abs(error) < math.inf, error, 0))
+            code.assign(excess, _excess(total, base, run))
             code.assign(base, total)
 
 

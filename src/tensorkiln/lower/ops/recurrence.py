@@ -8,9 +8,40 @@ from typing import TypeAlias
 from tensorkiln.loops import Procedure
 from tensorkiln.lower.ops.movement import item, sliced
 from tensorkiln.lower.ops.shapes import unsqueezed
-from tensorkiln.te import Dim, Tensor
+from tensorkiln.te import Axis, Dim, Tensor
+from tensorkiln.te.tensor import Assembly, Compute
+from tensorkiln.te.traverse import loads
 
 State: TypeAlias = Sequence[Tensor]
+
+
+class Recurrence(Procedure):
+    """It remembers its formulas, for a stream to run them a block at a time."""
+
+    initial: State
+    recorded: int
+    # In the step numbered `step`, `inner` is computed, and the state goes from `before` to `after`.
+    step: Axis
+    before: State
+    after: State
+    # The recorded histories, and then the last state.
+    results: State
+
+    @property
+    def inner(self) -> list[Compute | Assembly]:
+        """Each after those that it reads."""
+        found: dict[Compute | Assembly, None] = {}
+
+        def visit(tensor: Tensor) -> None:
+            is_own = self.before[-1].serial < tensor.serial < self.results[0].serial
+            if is_own and isinstance(tensor, Compute | Assembly) and tensor not in found:
+                for load in loads(tensor.at([Axis("i", size) for size in tensor.shape])):
+                    visit(load.tensor)
+                found[tensor] = None
+
+        for tensor in self.after:
+            visit(tensor)
+        return list(found)
 
 
 def recur(
@@ -32,12 +63,16 @@ def recur(
         for number, value in enumerate(state):
             code.fill(kept[number], value, at=[slot(number, time)])
 
-    code = Procedure()
+    code = Recurrence()
     kept = [
         code.tensor((steps + 1 if number < recorded else 2, *each.shape), each.dtype, "state")
         for number, each in enumerate(initial)
     ]
     keep(initial, 0)
-    with code.loop(steps, "step") as time:
-        keep(step(time, state_at(time)), time + 1)
-    return [sliced(each, 0, 1, steps) for each in kept[:recorded]], state_at(steps)
+    code.initial, code.recorded, code.step = initial, recorded, Axis("step", steps)
+    with code.over(code.step) as time:
+        code.before = state_at(time)
+        code.after = step(time, code.before)
+        keep(code.after, time + 1)
+    code.results = [*(sliced(each, 0, 1, steps) for each in kept[:recorded]), *state_at(steps)]
+    return code.results[:recorded], code.results[recorded:]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import functools
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -70,6 +70,11 @@ class _Probe:
     def __init__(self, subject: Subject, oracle: str, inputs: Mapping[str, Any]) -> None:
         self._options = subject.final_options
         self._sources = [port.source for port in subject.compiled.manifest.states]
+        if subject.compiled.manifest.stream:
+            # Inner tensors such as shapes are no signals, so these are the whole model's.
+            bindings, (_, length) = self._options.bindings, subject.completed(inputs)
+            whole = replace(bindings, dims={**bindings.dims, **length}, stream={})
+            self._options, self._sources = replace(self._options, bindings=whole), []
         self._inputs = inputs
         self._precisions = precisions(subject.graph, subject.options.machine.half)
         self._model = to_proto(subject.load())

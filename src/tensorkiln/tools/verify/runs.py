@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from tensorkiln.errors import InputError
+from tensorkiln.tools import calls
 from tensorkiln.tools.peers import Values
 from tensorkiln.tools.samples import sample_inputs, trial_sizes
 from tensorkiln.tools.subject import Subject
@@ -164,9 +165,12 @@ def performed(subject: Subject, oracle: Oracle, run: Run) -> list[Call]:
     model.reset(run.states)
     call: Call | None = run.first
     while call is not None:
-        got = model.run({port.name: call.inputs[port.name] for port in model.manifest.inputs})
-        state = model.state
-        got |= {port.source: state[port.name] for port in model.manifest.states}
+        if model.manifest.stream:
+            got, state = calls.call(model, call.inputs), {}
+        else:
+            got = model.run({port.name: call.inputs[port.name] for port in model.manifest.inputs})
+            state = model.state
+            got |= {port.source: state[port.name] for port in model.manifest.states}
         done.append(replace(call, got=got))
         call = run.follow(state)
     nearby = nearby_results(oracle, [subject.feeds(each.inputs) for each in done])
