@@ -26,6 +26,7 @@ from tensorkiln.runtime.guest import Image
 from tensorkiln.tools.bench import emulation
 from tensorkiln.tools.bench.profile import profile, profiled
 from tensorkiln.tools.costs import Costs
+from tensorkiln.tools.data.conversion import Conversion
 from tensorkiln.tools.inspect import remedies
 from tensorkiln.tools.inspect.graphs import Argument, Node, Source, make_names_unique, nodes_of
 from tensorkiln.tools.inspect.kernels import Buffer, Kernel, Rates, buffers_of, kernels_of
@@ -191,9 +192,15 @@ def add_profile(found: Inspection, subject: Subject, inputs: Mapping[str, Any] |
         )
 
 
-def add_quantization_error(found: Inspection, subject: Subject, original: Path, data: Path) -> None:
+def add_quantization_error(
+    found: Inspection,
+    subject: Subject,
+    original: Path,
+    data: Path,
+    conversion: Conversion | None = None,
+) -> None:
     """Compare each quantized tensor with the float model's, on the samples in `data`."""
-    found.quantization = layer_noise(original, subject.path, data, subject.observer)
+    found.quantization = layer_noise(original, subject.path, data, subject.observer, conversion)
     if not found.quantization:
         raise ModelError(
             f"{subject.path} and {original} share no tensor's name",
