@@ -9,10 +9,11 @@ from tensorkiln import te
 from tensorkiln.dtypes import FLOAT32
 from tensorkiln.lower.integers.curves import Curves
 from tensorkiln.te import Expr, Tensor
-from tensorkiln.te.expr import Const, Load, Reduce, Var, is_op
+from tensorkiln.te.expr import Load, Reduce, Var, is_op
 from tensorkiln.te.known import is_known
+from tensorkiln.te.learned import data_in, is_number, number
 from tensorkiln.te.tensor import Assembly, Compute
-from tensorkiln.te.traverse import find, loads, replace
+from tensorkiln.te.traverse import find, replace
 
 _FEW_ELEMENTS = 4096
 
@@ -21,7 +22,7 @@ def quantized_earlier(
     body: Expr, curves: Curves, convert: Callable[[Iterable[Tensor]], None]
 ) -> Expr | None:
     """The quantizer `body`, moved if it can be. `convert` gets each new tensor of codes."""
-    read = loads(body)
+    read = data_in(body)
     if len(read) != 1 or read[0].dtype is not FLOAT32 or not _is_rising(body, read[0]):
         return None
     (load,) = read
@@ -44,7 +45,7 @@ def quantized_earlier(
         return Assembly(source.shape, pieces, source.name)[load.args] if pieces else None
     if not isinstance(source, Compute) or curves.of(body) is not None:
         return None
-    inner = loads(source.body)
+    inner = data_in(source.body)
     if len(inner) == 1 and source.body is not inner[0] and _is_rising(source.body, inner[0]):
         return quantized_earlier(replace(body, {load: source.at(load.args)}), curves, convert)
     # A few rows that are picked from a large table are better quantized afterwards.
@@ -58,9 +59,9 @@ def quantized_earlier(
 def _is_rising(body: Expr, argument: Expr) -> bool:
     """Whether it only clamps, scales by a positive number, and rounds."""
     while body is not argument:
-        varying = [arg for arg in body.args if not isinstance(arg, Const)]
+        varying = [arg for arg in body.args if not is_number(arg)]
         if is_op(body, "mul", "div"):
-            fits = isinstance(factor := body.args[1], Const) and factor.value > 0
+            fits = number(body.args[1]) > 0
         else:
             fits = is_op(body, "larger", "smaller", "encode", "saturate")
         if not fits or len(varying) != 1:

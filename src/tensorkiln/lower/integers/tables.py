@@ -9,6 +9,7 @@ import numpy as np
 from tensorkiln.dtypes import INT32, Array, DType
 from tensorkiln.te import Axis, Expr
 from tensorkiln.te.interpret import tabulate
+from tensorkiln.te.learned import Learned, is_learned
 from tensorkiln.te.tensor import Constant, points
 from tensorkiln.te.traverse import loads, replace
 
@@ -28,6 +29,7 @@ class Grid:
         own, merged = axes_of(*exprs), axes_of(*(replace(expr, indices) for expr in exprs))
         self._indices = indices if points(merged) < points(own) else {}
         self._axes = merged if self._indices else own
+        self.is_learned = is_learned(*exprs)
 
     def values(self, expr: Expr) -> Array:
         return tabulate(replace(expr, self._indices), self._axes).astype(np.float64)
@@ -36,10 +38,12 @@ class Grid:
         """The expression that has these values. It is a table over the axes that matter."""
         origins = {axis: index for index, axis in self._indices.items()}
         positions = [origins.get(axis, axis) for axis in self._axes]
-        return lookup(values.astype(dtype.numpy), positions, name)
+        return lookup(values.astype(dtype.numpy), positions, name, self.is_learned)
 
 
-def lookup(values: Array, positions: Sequence[Expr], name: str) -> Expr:
+def lookup(values: Array, positions: Sequence[Expr], name: str, learned: bool = False) -> Expr:
+    if learned:
+        return Learned(np.asarray(values), name)[positions]
     for axis in reversed(range(values.ndim)):
         if values.shape[axis] and (values == values.take([0], axis)).all():
             values, positions = values.take(0, axis), [*positions[:axis], *positions[axis + 1 :]]
