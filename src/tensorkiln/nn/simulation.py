@@ -119,6 +119,8 @@ def simulate(
     options are those of `tk.quantize`; activations may also be "int4" or "uint4". `keep_float`
     has paths of modules, with wildcards. The result exports in QDQ form.
     """
+    if activations == "dynamic":
+        raise ModelError("dynamic activations cannot be simulated", 'Use activations="float".')
     settings = Settings(
         weights=weights,
         activations=activations.replace("int4", "int8"),

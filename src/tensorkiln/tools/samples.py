@@ -70,10 +70,8 @@ def sample_inputs(
     values = {value.name: value for value in graph.inputs} if graph is not None else {}
 
     def tensor(port: PortInfo) -> Array:
-        uses = list(_final_uses(values[port.name])) if port.name in values else []
         dtype = port.element_type.numpy
-        drawn = _draw(port.name, dtype, shapes[port.name], uses, shapes, random)
-        return np.asarray(drawn).astype(dtype)
+        return seeded_tensor(port.name, dtype, values.get(port.name), shapes, random)
 
     def value(port: PortInfo) -> Any:
         if port.container and port.container.sequence:
@@ -81,6 +79,18 @@ def sample_inputs(
         return tensor(port)
 
     return {port.name: value(port) for port in ports}
+
+
+def seeded_tensor(
+    name: str,
+    dtype: np.dtype[Any],
+    value: ir.Value | None,
+    shapes: Mapping[str, list[int]],
+    random: np.random.Generator,
+) -> Array:
+    """`shapes` has those of all the inputs."""
+    uses = [] if value is None else list(final_uses(value))
+    return np.asarray(_draw(name, dtype, shapes[name], uses, shapes, random)).astype(dtype)
 
 
 def _draw(
@@ -133,7 +143,7 @@ def _padding_mask(shape: list[int], random: np.random.Generator) -> Array:
     return np.arange(shape[-1]) < lengths
 
 
-def _final_uses(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
+def final_uses(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
     """Where the elements end up, past the nodes that only move or convert them."""
     seen, stack = {value}, [value]
     while stack:

@@ -77,6 +77,41 @@ def test_a_tied_table_is_stored_once(form, embeddings, bits, width, calibrated):
     assert fidelity(model, quantized, x) > {4: 17, 8: 39}[bits]
 
 
+def with_outliers(length):
+    """A table with two loud channels, which a product reads after a cache of earlier rows."""
+    table, inputs = floats(200, 64), {"ids": ints(*range(200))[None], "past": floats(1, 0, 64)}
+    table[:, [5, 40]] *= 30
+    nodes = [
+        node("Gather", "t ids", "e"),
+        node("Concat", "past e", "present", axis=1),
+        node("MatMul", "present w"),
+    ]
+    shapes = {"ids": ("batch", length), "past": ("batch", "seen", 64)}
+    return model_of(nodes, inputs, {"t": table, "w": floats(64, 48)}, shapes=shapes), inputs
+
+
+@pytest.mark.parametrize("activations", ["float", "dynamic"])
+def test_random_tokens_show_which_channels_matter(activations):
+    def quality(length):
+        model, inputs = with_outliers(length)
+        quantized = tk.quantize(model, None, "int4", activations, embeddings="int8")
+        calls = [inputs | {"ids": ids[None]} for ids in inputs["ids"].reshape(-1, 4)]
+        results = ([onnx_runtime(x, call)["y"] for call in calls[:8]] for x in (model, quantized))
+        return sqnr(*map(np.array, results))
+
+    assert quality("count") > quality(4) + 3
+
+
+def test_scales_beat_those_that_put_each_block_s_peak_at_the_end():
+    w = floats(256, 32)
+    blocks = w.reshape(8, 32, 32)
+    steps = np.take_along_axis(blocks, np.abs(blocks).argmax(1)[:, None], 1) / -8
+    plain = (np.rint(blocks / steps).clip(-8, 7) * steps).reshape(w.shape)
+    x = np.eye(256, dtype=np.float32)
+    model = model_of([node("MatMul", "x w")], {"x": x}, {"w": w})
+    assert fidelity(model, tk.quantize(model, None, "int4", "dynamic"), x) > sqnr(w, plain) + 0.3
+
+
 def test_convolutions_keep_float_inputs():
     report = {}
     quantized = tk.quantize(convnet(), activations="dynamic", report=report.update)

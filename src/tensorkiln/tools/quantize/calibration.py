@@ -25,12 +25,12 @@ _POSITIONS_AT_ONCE = 256
 
 
 class Moments:
-    """The mean of a layer's input patches, and optionally their covariance, for each group."""
+    """The mean and energy of a layer's input patches, and optionally their covariance."""
 
     def __init__(self, layer: Layer, second: bool) -> None:
         self._layer, self._second = layer, second
         self._random = np.random.default_rng(0)
-        self._sum = self._squares = np.zeros(())
+        self._sum = self._energy = self._squares = np.zeros(())
         self._origin: Array | None = None
         self._waiting: list[Array] = []
         self.count = 0
@@ -46,6 +46,7 @@ class Moments:
         columns = patches.reshape(self._layer.groups, -1, min(count, _MOST_POSITIONS))
         self.count += columns.shape[2]
         self._sum = self._sum + columns.sum(2, np.float64)
+        self._energy = self._energy + np.square(columns, dtype=np.float64).sum(2)
         if self._second:
             # Squares are taken around a point near the mean, which keeps float32 accurate.
             if self._origin is None:
@@ -58,6 +59,11 @@ class Moments:
     def mean(self) -> Array:
         """[groups, depth]"""
         return self._sum / self.count
+
+    def energy(self, centred: bool) -> Array:
+        """[groups, depth]: the diagonal of the second moment. Few positions tell little of it."""
+        energy = (self._energy / self.count - centred * self.mean**2).clip(0)
+        return np.asarray(energy + energy.mean(1, keepdims=True) / self.count)
 
     def second_moment(self, centred: bool) -> Array | None:
         """[groups, depth, depth], around the mean or around 0."""

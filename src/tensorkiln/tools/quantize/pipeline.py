@@ -11,13 +11,13 @@ from typing import Any
 import onnx_ir as ir
 
 from tensorkiln import rewrite
-from tensorkiln.errors import InputError, ModelError
+from tensorkiln.errors import InputError, ModelError, UnsupportedError
 from tensorkiln.lower import Bindings
 from tensorkiln.options import Observer
 from tensorkiln.tools.data.conversion import Conversion
 from tensorkiln.tools.data.labels import read_labels
 from tensorkiln.tools.data.reading import Data
-from tensorkiln.tools.quantize import aimet, preparation, qdq, search
+from tensorkiln.tools.quantize import aimet, preparation, probing, qdq, search
 from tensorkiln.tools.quantize.graphs import callers_ports, name_of, samples_for
 from tensorkiln.tools.quantize.layers import layers_of
 from tensorkiln.tools.quantize.placement import Group, Placement
@@ -116,6 +116,8 @@ class _Work:
                 if self._settings.calibration == "auto":
                     search.choose_calibration(planner, asked, self._samples)
                 self.report.calibration = planner.method
+        elif "int4" in (self._settings.weights, self._settings.embeddings):
+            self._probe(planner, asked)
         chosen, ranking = self._search(planner, asked)
         plan = planner.plan(chosen)
         self.report.layers = [
@@ -169,6 +171,14 @@ class _Work:
             counts = ", ".join(f"{count} {kind}" for kind, count in left.items())
             self._observer.note(f"these nodes keep float weights: {counts}")
         return placement, precisions
+
+    def _probe(self, planner: Planner, asked: Precisions) -> None:
+        if (inputs := probing.random_tokens(self._model)) is not None:
+            self._observer.progress("Running random tokens")
+            try:
+                planner.probe(asked, inputs)
+            except (InputError, ModelError, UnsupportedError) as error:
+                self._observer.note(f"--data would help, as random tokens do not run: {error}")
 
     def _search(self, planner: Planner, asked: Precisions) -> tuple[Precisions, dict[Group, float]]:
         """The precisions that meet the floor, if there is one, and the ranking, if one was made."""

@@ -20,7 +20,7 @@ from tensorkiln.tools.quantize.layers import Layer, layers_of
 from tensorkiln.tools.quantize.observers import RangeObserver
 from tensorkiln.tools.quantize.placement import Group, Placement, moves_codes, results_of
 from tensorkiln.tools.quantize.qdq import Plan
-from tensorkiln.tools.quantize.running import Runner
+from tensorkiln.tools.quantize.running import Runner, evaluated
 from tensorkiln.tools.quantize.settings import FLOAT, Precision, Settings
 
 # A Concat's inputs and result share one range, unless that makes one this many times as wide.
@@ -47,6 +47,7 @@ class Planner:
         self._observers: dict[ir.Value, RangeObserver] = {}
         self._ranges: dict[tuple[ir.Value, DType], tuple[float, float]] = {}
         self._means: dict[Layer, Array] = {}
+        self._energies: dict[Layer, Array] = {}
         self._rounded: dict[tuple[Layer, DType], _Rounded] = {}
 
     def observers(self, precisions: Precisions) -> dict[ir.Value, RangeObserver]:
@@ -68,7 +69,9 @@ class Planner:
             group.layer: group.layer.source
             for group, precision in precisions.items()
             if group.layer and group.layer.source and precision.weights
-            if settings.rounds_by_data or (settings.correct_bias and group.layer.bias)
+            if settings.rounds_by_data
+            or (settings.correct_bias and group.layer.bias)
+            or precision.weights.bits < 8
         }
         calibrator = Calibrator(self.model, [*self._observers, *sources.values()], samples, runner)
         types = {group.layer: x.weights for group, x in precisions.items() if x.weights}
@@ -77,6 +80,19 @@ class Planner:
             while moments:
                 layer, learnt = moments.popitem()
                 self._learn(layer, types[layer], learnt)
+
+    def probe(self, precisions: Precisions, inputs: Mapping[str, Array]) -> None:
+        """Learn from inputs that are not typical: only how large each channel is."""
+        sources = {
+            group.layer: name_of(group.layer.source)
+            for group, precision in precisions.items()
+            if group.layer and group.layer.source and precision.weights
+        }
+        (tensors,) = evaluated(self.model, list(sources.values()))([inputs])
+        for layer, name in sources.items():
+            (moments := Moments(layer, second=False)).update(tensors[name])
+            if moments.count and np.isfinite(tensors[name]).all():
+                self._energies[layer] = moments.energy(centred=False)
 
     @property
     def values_seen(self) -> int:
@@ -170,6 +186,7 @@ class Planner:
         corrects = self._settings.correct_bias and layer.bias is not None
         if corrects:
             self._means[layer] = moments.mean
+        self._energies[layer] = moments.energy(centred=corrects)
         self._round(layer, dtype, moments.second_moment(centred=corrects), moments.count)
 
     def _round(
@@ -178,7 +195,7 @@ class Planner:
         if (layer, dtype) in self._rounded:
             return self._rounded[layer, dtype]
         settings, root = self._settings, layer.source and self.placement.roots[layer.source]
-        encoding = rounding.weight_encoding(layer, dtype, settings, moment)
+        encoding = rounding.weight_encoding(layer, dtype, settings, self._energies.get(layer))
         if root in self._observers and (activations := settings.precision.activations):
             read = Encoding.of_range(*self._range(root, activations), activations)
             encoding = rounding.with_room_for_bias(encoding, layer, read.scale)

@@ -35,9 +35,9 @@ def partners(layer: Layer, dtype: DType, settings: Settings) -> Array | None:
 
 
 def weight_encoding(
-    layer: Layer, dtype: DType, settings: Settings, moment: Array | None = None
+    layer: Layer, dtype: DType, settings: Settings, energy: Array | None = None
 ) -> Encoding:
-    """The grid on which the weights lose least. `moment` says how much each one matters."""
+    """The grid on which the weights lose least. Each matters as much as its input has energy."""
     weights = array_of(layer.weights)
     axis, block = None if settings.granularity == "tensor" else layer.channel_axis, 0
     is_packed = settings.is_dynamic and layer.is_matrix
@@ -51,10 +51,11 @@ def weight_encoding(
         encoding = Encoding.of_values(weights, dtype, settings.symmetric_weights, axis, block)
     else:
         importance = None
-        if moment is not None:
-            energy = _damped(moment.diagonal(0, 1, 2))[:, None].astype(np.float32)
+        if energy is not None:
+            damped = _damped(energy)
+            relative = (damped / damped.max(1, keepdims=True))[:, None].astype(np.float32)
             shape = layer.matrices(weights).shape
-            importance = layer.from_matrices(np.broadcast_to(energy, shape))
+            importance = layer.from_matrices(np.broadcast_to(relative, shape))
         grid = Grid(dtype, settings.symmetric_weights, axis, block, signed=is_packed)
         encoding = grid.fitted(weights, importance)
     return _with_short_scales(encoding, layer) if is_packed else encoding
