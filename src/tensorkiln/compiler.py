@@ -56,8 +56,8 @@ def compile_graphs(
     models: Mapping[str, ir.Model], options: Options, folder: Path, observer: Observer
 ) -> Manifest:
     """The graphs are normalized, and named by entry. A build without entries has the empty name."""
-    programs = {}
-    for entry, bindings in join(models, options.bindings).items():
+    programs, shared = {}, replace(options.bindings, replaceable=options.weights == "file")
+    for entry, bindings in join(models, shared).items():
         with within(entry):
             own = replace(options, bindings=bindings)
             programs[entry] = _lowered(models[entry], own, observer.about(entry))

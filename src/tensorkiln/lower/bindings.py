@@ -39,6 +39,8 @@ class Bindings:
     states: Mapping[str, str] = field(default_factory=dict)
     # The dimension that comes a block at a time, with the size of a block.
     stream: Mapping[str, Extent] = field(default_factory=dict)
+    # Whether the weights may be replaced, so that the code must not depend on their values.
+    replaceable: bool = False
 
     @property
     def ranges(self) -> dict[str, tuple[int, int]]:

@@ -22,6 +22,7 @@ from tensorkiln.lower.flow import Region, Value
 from tensorkiln.lower.flow.values import content_of
 from tensorkiln.lower.graphs import Lowering
 from tensorkiln.lower.integers import Integers, float_nodes
+from tensorkiln.lower.learned import learned_values
 from tensorkiln.lower.ops.registry import OLDEST_OPSET
 from tensorkiln.lower.ports import as_stored, receive
 from tensorkiln.lower.states import States
@@ -47,6 +48,8 @@ def _lower(
     lowering = Lowering(
         model.opset_imports, bindings.max_size, bindings.max_sequence, integers, exact
     )
+    if bindings.replaceable:
+        lowering.values.update(learned_values(graph))
     region = lowering.region
     states = States(model, bindings, region)
     inputs: list[Port] = []

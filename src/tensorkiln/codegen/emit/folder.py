@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -60,12 +59,15 @@ def write_folder(
     external = weights.stay_in_a_file(plans[0].programs.values(), options.weights, target)
     context = ["weights"] * external + ["parallel_for", "pool"] * (options.threads > 1)
     block = folder / f"{name}.weights"
+    replaceable = options.weights == "file"
+    interfaces = [Interface(plan.programs, name, context, replaceable) for plan in plans]
     with block.open("w+b") as file:
-        writer = weights.WeightWriter(file)
+        file.write(interfaces[0].encodings + bytes(-len(interfaces[0].encodings) % ALIGNMENT))
+        writer = weights.WeightWriter(file, replaceable)
         settings = {"alone": len(plans) == 1, "profile": options.profile}
         variants = [
-            Variant(x.target, Interface(x.programs, name, context), x.arenas, writer, **settings)
-            for x in plans
+            Variant(plan.target, interface, plan.arenas, writer, **settings)
+            for plan, interface in zip(plans, interfaces, strict=True)
         ]
         weight_bytes, digest = writer.finish()
         mode = "file" if external else options.weights or weights.default_mode(weight_bytes, target)
@@ -74,6 +76,8 @@ def write_folder(
         # It takes the end of the padding, which is read but never used.
         file.seek(weight_bytes - len(stamp))
         file.write(stamp)
+    if replaceable and stamp:
+        weights.seal(block, stamp)
     declarations = []
     if weight_bytes and not external:
         weights.embed(block, name, mode, digest, target)
@@ -204,7 +208,13 @@ def _entries(variant: Variant, arenas: Mapping[str, Arena]) -> list[EntryInfo]:
 
 def _layout_of(variants: Sequence[Variant]) -> str:
     """Builds with the same code pack their weights alike, and may exchange them."""
-    code = "\n".join(text for variant in variants for text in variant.code)
+    ports = (port for function in variants[0].interface.functions for port in function.ports)
+    # What the code says of its ports must hold for the weights too.
+    stated = (
+        repr((x.first, (x.scale, x.zero_point) if x.encoding_at is None else x.encoding_at))
+        for x in ports
+    )
+    code = "\n".join([*stated, *(text for variant in variants for text in variant.code)])
     return hashlib.sha256(code.encode()).hexdigest()[:32]
 
 
@@ -225,8 +235,7 @@ def descriptions(manifest: Manifest) -> dict[str, str]:
     cmake = render(
         "CMakeLists.txt", manifest.name, manifest=manifest, testbench=testbench, bare=bare
     )
-    document = json.dumps(manifest.as_json(), indent=2) + "\n"
-    return {"CMakeLists.txt": cmake, f"{manifest.name}.json": document}
+    return {"CMakeLists.txt": cmake, f"{manifest.name}.json": manifest.as_stored()}
 
 
 def write_texts(folder: Path, texts: dict[str, str]) -> None:

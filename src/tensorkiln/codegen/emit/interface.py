@@ -13,7 +13,7 @@ from tensorkiln import te
 from tensorkiln.codegen.emit import convention
 from tensorkiln.codegen.emit.c_types import c_type
 from tensorkiln.codegen.emit.convention import Parameter, Role
-from tensorkiln.codegen.emit.manifest import ContainerInfo, DimInfo, ErrorInfo, PortInfo
+from tensorkiln.codegen.emit.manifest import ENCODING, ContainerInfo, DimInfo, ErrorInfo, PortInfo
 from tensorkiln.codegen.emit.sharing import check_shared_states
 from tensorkiln.codegen.emit.text import identifiers
 from tensorkiln.loops import statements as ir
@@ -64,8 +64,12 @@ class Interface:
 
     inputs = outputs = ()
 
-    def __init__(self, programs: Mapping[str, Program], name: str, context: Sequence[str]) -> None:
+    def __init__(
+        self, programs: Mapping[str, Program], name: str, context: Sequence[str], replaceable: bool
+    ) -> None:
+        """If the weights are `replaceable`, they start with `encodings`."""
         self.name, self.whole = name, self
+        self.encodings, self._replaceable = b"", replaceable
         every = programs.values()
         wanted = [*context, *(port.name for program in every for port in program.context)]
         self.context = [field for field in CONTEXT_FIELDS if field in wanted]
@@ -99,6 +103,13 @@ class Interface:
         self.states = list({x.name: x for each in self.functions for x in each.states}.values())
         self.dims = _dims_of_states(self.functions)
 
+    def placed(self, port: PortInfo) -> PortInfo:
+        if not self._replaceable or port.scale is None:
+            return port
+        start = len(self.encodings)
+        self.encodings += ENCODING.pack(port.scale, port.zero_point)
+        return replace(port, encoding_at=start)
+
     def may_be_open(self, dim: DimInfo) -> bool:
         """Whether an entry can start the state and leave this size of it for another to fix."""
         recorded = (convention.member_dims(x) for x in self.functions if convention.members(x))
@@ -119,7 +130,7 @@ class Signature:
         self.prefix = f"{self.name}_{entry}" if entry else self.name
         scales = program.quantization
         self.ports = [
-            _describe(port, word, scales.get(port.name) or scales.get(port.source))
+            whole.placed(_describe(port, word, scales.get(port.name) or scales.get(port.source)))
             for port, word in zip(program.ports, words, strict=True)
         ]
         described = iter(self.ports)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import base64
 import dataclasses
 import json
-from collections.abc import Callable
+import struct
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,7 @@ from tensorkiln.errors import ModelError
 from tensorkiln.stream import Stream
 
 FORMAT_VERSION = 2
+ENCODING = struct.Struct("<fi")
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,8 @@ class PortInfo:
     first: str = ""
     # Whether a state is a member of `net_state`, and not a parameter of its own.
     in_struct: bool = False
+    # If the weights may be replaced, where they hold the scale and the zero point, as `ENCODING`.
+    encoding_at: int | None = None
 
     @classmethod
     def of(cls, container: dict[str, Any] | None = None, **fields: Any) -> PortInfo:
@@ -228,12 +233,20 @@ class Manifest:
         del document["entry"], document["build"]
         return document
 
+    def as_stored(self) -> str:
+        """The file, which leaves out what new weights would change."""
+        document = self.as_json()
+        for port in _encoded_ports(document):
+            port.update(scale=None, zero_point=None)
+        return json.dumps(document, indent=2) + "\n"
+
     @classmethod
     def read(cls, path: Path) -> Manifest:
         try:
             fields = json.loads(path.read_text(encoding="utf-8"))
             if fields["format_version"] > FORMAT_VERSION:
                 raise ModelError(f"{path} was written by a newer Tensorkiln", "Upgrade to read it.")
+            _read_encodings(fields, path.with_suffix(".weights"))
             manifest = cls(**_with_records(fields))
             bytes.fromhex(manifest.weights_layout)
             for state in manifest.states:
@@ -263,6 +276,20 @@ class Manifest:
 def weights_stamp(size: int, layout: str) -> bytes:
     """The last bytes of a weights file. Files of format version 1 have no layout, and no stamp."""
     return b"TKWEIGHT" + size.to_bytes(8, "little") + bytes.fromhex(layout) if layout else b""
+
+
+def _encoded_ports(document: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    for function in (document, *document.get("entries", ())):
+        ports = (port for role in ("inputs", "outputs", "states") for port in function[role])
+        yield from (port for port in ports if dict(port).get("encoding_at") is not None)
+
+
+def _read_encodings(document: dict[str, Any], weights: Path) -> None:
+    """If the weights are missing or damaged, whoever needs them says so."""
+    for port in _encoded_ports(document):
+        with suppress(OSError, struct.error), weights.open("rb") as file:
+            file.seek(port["encoding_at"])
+            port["scale"], port["zero_point"] = ENCODING.unpack(file.read(ENCODING.size))
 
 
 def _with_records(fields: dict[str, Any]) -> dict[str, Any]:

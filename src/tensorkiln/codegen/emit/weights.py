@@ -9,9 +9,11 @@ from typing import BinaryIO
 
 import numpy as np
 
+from tensorkiln import seals
 from tensorkiln.codegen.emit.encoding import in_memory
 from tensorkiln.codegen.emit.rendering import render
 from tensorkiln.codegen.targets import Target
+from tensorkiln.dtypes import Array
 from tensorkiln.errors import ModelError
 from tensorkiln.loops.buffers import ALIGNMENT, Weights
 from tensorkiln.loops.program import Program
@@ -23,6 +25,7 @@ LARGEST_SOURCE = 4 << 20
 LARGEST_LINKED = (1 << 31) - (1 << 27)
 # gcc takes about 30 times an array's size in memory to compile it.
 LARGEST_ISO_SOURCE = 64 << 20
+_DISTINCTIVE_BYTES, _SEAL_BYTES = 1024, 38
 _WORDS_IN_A_LINE, _BYTES_IN_A_LINE = 5, 64
 _IN_A_STRING = [chr(n) if chr(n).isascii() and chr(n).isalpha() else f"\\{n:o}" for n in range(256)]
 
@@ -47,8 +50,9 @@ def default_mode(size: int, target: Target) -> str:
 class WeightWriter:
     """Packs each buffer on first use, and stores equal buffers once."""
 
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
+    def __init__(self, file: BinaryIO, replaceable: bool = False) -> None:
+        """If the weights are `replaceable`, no offset may depend on an equality by chance."""
+        self._file, self._replaceable = file, replaceable
         self._offsets: dict[Weights | bytes, int] = {}
         self._digest = hashlib.sha256()
 
@@ -65,17 +69,30 @@ class WeightWriter:
         return self._offsets[weights]
 
     def _write(self, weights: Weights) -> bytes:
-        digest = hashlib.sha256()
+        digest, is_distinctive = hashlib.sha256(), False
         for piece in weights.pieces():
             content = in_memory(piece, weights.dtype).data
+            is_distinctive |= self._replaceable and _is_distinctive(piece)
             digest.update(content)
             self._file.write(content)
+        if self._replaceable and not is_distinctive:
+            digest.update(b"%d" % self._file.tell())
         return digest.digest()
 
     def finish(self) -> tuple[int, str]:
         """The size of the block, with room to read a vector past its end, and its digest."""
-        self._file.write(bytes(ALIGNMENT if self._offsets else 0))
+        # A file that may be replaced has its own seal there, beside the stamp.
+        self._file.write(bytes(ALIGNMENT * (1 + self._replaceable) if self._file.tell() else 0))
         return self._file.tell(), self._digest.hexdigest()
+
+
+def _is_distinctive(piece: Array) -> bool:
+    return piece.nbytes >= _DISTINCTIVE_BYTES and bool((piece != piece.flat[0]).any())
+
+
+def seal(block: Path, stamp: bytes) -> None:
+    """With a checksum of its own it needs none in the C, which other weights must not change."""
+    seals.append(block, seals.Format(lambda text: text + stamp, overlap=_SEAL_BYTES + len(stamp)))
 
 
 def embed(block: Path, name: str, mode: str, digest: str, target: Target) -> None:
