@@ -67,7 +67,7 @@ def test_unsupported_operators_are_listed_at_once(tensorkiln):
         ({"z": floats(3, 8)}, ["'z'", "x"]),
         ({"x": np.zeros((3, 8))}, ["float32", "float64"]),
         ({"x": floats(3, 7)}, ["shape", "[3, 7]"]),
-        ({"x": floats(8)}, ["shape", "[8]"]),
+        ({"x": floats(7)}, ["shape", "[7]"]),
         ({}, ["'x'"]),
         ({"x": np.array([None])}, ["numpy.savez"]),
     ],

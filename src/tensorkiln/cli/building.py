@@ -1,7 +1,8 @@
 """The commands `compile` and `run`."""
 
+import functools
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tensorkiln.cli import terminal
+from tensorkiln.cli.data_options import DataOptions, data_files
 from tensorkiln.cli.options import (
     AsJson,
     Build,
@@ -24,31 +26,45 @@ from tensorkiln.errors import ModelError, ToolchainError
 if TYPE_CHECKING:
     from tensorkiln.codegen.emit import Manifest
     from tensorkiln.options import Observer
+    from tensorkiln.runtime import Model
     from tensorkiln.runtime.footprint import Footprint
     from tensorkiln.tools.costs import Costs
     from tensorkiln.tools.subject import Job, Subject
 
-# Arrays by entry, and then by input.
-Given = dict[str, dict[str, Any]]
+
+class Given(dict[str, dict[str, Any]]):
+    """The first call's arrays, by entry and then by input."""
+
+    # The calls after it, if --inputs holds several samples for one entry.
+    later: Sequence[dict[str, Any]] = ()
 
 
 def prepare(
-    models: list[str], inputs: Path | None, build: Build, observer: "Observer", **named: str | None
+    models: list[str],
+    inputs: Path | None,
+    build: Build,
+    observer: "Observer",
+    reading: DataOptions | None = None,
+    entry: str | None = None,
+    **named: str | None,
 ) -> "tuple[Job, Given]":
     """The models with their options, and the user's inputs other than those fixed by --const."""
-    from tensorkiln.tools.archives import read_inputs
+    from tensorkiln.tools.data.inputs import read_calls
     from tensorkiln.tools.subject import Job
     from tensorkiln.tools.tune import tuned
 
-    source, arrays = sources(models), None
+    source, arrays, later = sources(models), None, list[dict[str, Any]]()
     job = Job(source, build.options(source, None, **named), observer)
     if inputs is not None:
-        types = {name: x for each in job.input_types.values() for name, x in each.items()}
-        arrays = read_inputs(inputs, types)
+        entries = job.signatures if entry is None else [_require_entry(entry, job.signatures)]
+        signatures = [job.signatures[each] for each in entries]
+        conversion = (reading or DataOptions()).conversion()
+        arrays, *later = read_calls(inputs, signatures, conversion, observer.note)
     for name in job.options.bindings.consts:
         if arrays and arrays.pop(name, None) is not None:
             observer.note(f"{name!r} in {inputs} is ignored, since --const fixes it")
-    options, given = build.options(source, arrays, **named), job.divide(arrays)
+    options, given = build.options(source, arrays, **named), Given(job.divide(arrays))
+    given.later = later
     if build.tune or build.tuning:
         options = tuned(
             source, options, observer, tune=build.tune, record=build.tuning, inputs=given
@@ -81,6 +97,7 @@ def compile(
         Path, typer.Option("--output", "-o", metavar="DIR", help="The folder for the C.")
     ],
     build: Build,
+    reading: DataOptions,
     name: Annotated[
         str | None,
         typer.Option(
@@ -115,8 +132,8 @@ def compile(
     from tensorkiln.tools.verify.verification import add_testbenches
 
     with terminal.observing(dump) as observer, tempfile.TemporaryDirectory() as scratch:
-        job, given = prepare(models, inputs, build, observer, name=name, weights=weights)
-        read = [*job.files, *build.files, *filter(None, [inputs])]
+        job, given = prepare(models, inputs, build, observer, reading, name=name, weights=weights)
+        read = [*job.files, *build.files, *data_files(inputs)]
         compiled, excesses = job.fit.model, job.fit.excesses
         costs = Costs.of(compiled.manifest)
         manifest, built = compiled.manifest, Footprint()
@@ -182,9 +199,10 @@ def run(
         list[str], typer.Argument(metavar="MODEL", help="As for compile, or a compiled folder.")
     ],
     build: Build,
+    reading: DataOptions,
     entry: OneEntry = None,
     inputs: Annotated[
-        Path | None, typer.Option(metavar="IN.npz", help="Arrays by input name.")
+        Path | None, typer.Option(metavar="DATA", help="Arrays by input name, or samples.")
     ] = None,
     output: Annotated[
         Path | None,
@@ -198,6 +216,7 @@ def run(
     """Compile a model and run it on arrays."""
     from tensorkiln.files import refuse_overwriting
     from tensorkiln.tools import archives
+    from tensorkiln.tools.data.inputs import joined_results
 
     model = Path(models[0])
     is_compiled = len(models) == 1 and (model.is_dir() or model.suffix == ".json")
@@ -205,38 +224,49 @@ def run(
         raise ModelError(f"{model} is compiled already", "To change options, give the model file.")
     with terminal.observing() as observer:
         if is_compiled:
-            outputs, read = _run_folder(model, entry, inputs, observer)
+            outputs, read = _run_folder(model, entry, inputs, reading, observer)
         else:
-            job, given = prepare(models, inputs, build, observer)
+            job, given = prepare(models, inputs, build, observer, reading, entry)
             with job.subjects() as subjects:
                 by_entry = {each.entry: each for each in subjects}
                 subject = by_entry[_require_entry(entry, by_entry)]
-                execute = subject.evaluate if reference else subject.run
-                outputs, read = execute(given.get(subject.entry, {})), job.files
+                calls, read = [given.get(subject.entry, {}), *given.later], job.files
+                if reference:
+                    own = {name: state.source for name, state in subject.own_states.items()}
+                    outputs = joined_results(subject.evaluate, calls, own)
+                else:
+                    outputs = _run(subject.compiled, calls, observer)
     arrays = archives.flattened(outputs)
     if output is not None:
-        refuse_overwriting(output, [*read, *build.files, inputs])
+        refuse_overwriting(output, [*read, *build.files, *data_files(inputs)])
         archives.write_arrays(output, arrays)
     _print_outputs(arrays, output, as_json)
 
 
 def _run_folder(
-    folder: Path, entry: str | None, inputs: Path | None, observer: "Observer"
+    folder: Path, entry: str | None, inputs: Path | None, reading: DataOptions, observer: "Observer"
 ) -> tuple[dict[str, Any], list[Path]]:
     from tensorkiln.runtime.loading import load
-    from tensorkiln.tools.archives import read_inputs
-    from tensorkiln.tools.calls import call
-    from tensorkiln.tools.subject import built
+    from tensorkiln.tools.data.inputs import Signature, read_calls
 
     model = load(folder)
     if name := _require_entry(entry, model.entries or [""]):
         model = model[name]
-    ports = model.manifest.inputs + model.manifest.states
-    types = {port.name: port.element_type.numpy for port in ports}
-    given = {} if inputs is None else read_inputs(inputs, types)
-    outputs = call(built(model, observer), given)
+    signatures, calls = [Signature.of_manifest(model.manifest)], [dict[str, Any]()]
+    if inputs is not None:
+        calls = read_calls(inputs, signatures, reading.conversion(), observer.note)
+    outputs = _run(model, calls, observer)
     place = folder if folder.is_dir() else folder.parent
     return outputs, [place / x for x in model.manifest.files]
+
+
+def _run(model: "Model", calls: list[dict[str, Any]], observer: "Observer") -> dict[str, Any]:
+    from tensorkiln.tools.calls import call
+    from tensorkiln.tools.data.inputs import joined_results
+    from tensorkiln.tools.subject import built
+
+    states = {port.name: port.source for port in model.manifest.states}
+    return joined_results(functools.partial(call, built(model, observer)), calls, states)
 
 
 def _print_outputs(arrays: dict[str, Any], file: Path | None, as_json: bool) -> None:

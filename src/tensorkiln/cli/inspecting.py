@@ -11,6 +11,7 @@ import typer
 
 from tensorkiln.cli import terminal
 from tensorkiln.cli.building import prepare, subjects_of
+from tensorkiln.cli.data_options import DataOptions, data_files
 from tensorkiln.cli.options import AsJson, Build, Inputs, ModelFiles, OneEntry, with_build_options
 from tensorkiln.errors import InputError
 
@@ -29,6 +30,7 @@ _WIDEST_OPERATORS = 44
 def inspect(
     models: ModelFiles,
     build: Build,
+    reading: DataOptions,
     entry: OneEntry = None,
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write the full report, as one page.")
@@ -45,7 +47,7 @@ def inspect(
     ] = None,
     data: Annotated[
         Path | None,
-        typer.Option(metavar="DATA.npz", help="The samples for --float, as in quantize."),
+        typer.Option(metavar="DATA", help="The samples for --float, as in quantize."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -58,18 +60,22 @@ def inspect(
         raise InputError("--float and --data go together: the float model, and samples for it")
     results = {}
     with terminal.observing() as observer:
-        job, given = prepare(models, inputs, build, observer)
+        job, given = prepare(models, inputs, build, observer, reading, entry)
         with subjects_of(job, entry) as subjects:
             pages = _pages(html, [each.entry for each in subjects])
             for page in pages.values():
                 originals = Job(float_model, job.options).files if float_model else []
-                refuse_overwriting(page, [*job.files, *originals, *build.files, inputs, data])
+                refuse_overwriting(
+                    page, [*job.files, *originals, *build.files, *data_files(inputs, data)]
+                )
             for subject in subjects:
                 results[subject.entry] = found = report.inspect(subject)
                 if profile and found.error is None:
                     report.add_profile(found, subject, given.get(subject.entry))
                 if float_model and data and found.error is None:
-                    report.add_quantization_error(found, subject, float_model, data)
+                    report.add_quantization_error(
+                        found, subject, float_model, data, reading.conversion()
+                    )
                 if html is not None:
                     observer.progress("Writing the page")
                     report.write_page(found, pages[subject.entry])

@@ -7,6 +7,7 @@ import typer
 
 from tensorkiln.cli import terminal
 from tensorkiln.cli.building import prepare, subjects_of
+from tensorkiln.cli.data_options import DataOptions
 from tensorkiln.cli.options import (
     AsJson,
     Build,
@@ -34,6 +35,7 @@ _WIDEST_NODES = 60
 def verify(
     models: ModelFiles,
     build: Build,
+    reading: DataOptions,
     entry: OneEntry = None,
     inputs: Inputs = None,
     against: Annotated[
@@ -58,10 +60,16 @@ def verify(
     from tensorkiln.tools.verify import verification
 
     with terminal.observing() as observer:
-        job, given = prepare(models, inputs, build, observer)
+        job, given = prepare(models, inputs, build, observer, reading, entry)
         with subjects_of(job, entry) as subjects:
             verdict = verification.verify_each(
-                subjects, given, against, seed=seed, sanitize=sanitize, per_node=per_node
+                subjects,
+                given,
+                against,
+                given.later,
+                seed=seed,
+                sanitize=sanitize,
+                per_node=per_node,
             )
     if as_json:
         terminal.print_json(terminal.fields(verdict))
@@ -111,6 +119,7 @@ def _shown(number: float | None, form: str) -> str:
 def bench(
     models: ModelFiles,
     build: Build,
+    reading: DataOptions,
     entry: OneEntry = None,
     inputs: Inputs = None,
     against: Annotated[
@@ -132,7 +141,7 @@ def bench(
 
     peers = None if against is None else [name for name in listed(against) if name != "none"]
     with terminal.observing() as observer:
-        job, given = prepare(models, inputs, build, observer)
+        job, given = prepare(models, inputs, build, observer, reading, entry)
         with subjects_of(job, entry) as subjects:
             results = {
                 x.entry: benchmark(

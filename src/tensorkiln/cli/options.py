@@ -51,7 +51,8 @@ ModelFiles = Annotated[
 ]
 OneEntry = Annotated[str | None, valued("--entry", "NAME", "One of several entry points.")]
 Inputs = Annotated[
-    Path | None, valued("--inputs", "IN.npz", "Arrays by input name, in place of seeded ones.")
+    Path | None,
+    valued("--inputs", "DATA", "Arrays by input name, or samples, in place of seeded ones."),
 ]
 Plugins = Annotated[
     list[Path] | None, valued("--plugin", "FILE.py", "Load your own operators and patterns.")

@@ -26,6 +26,7 @@ from tensorkiln.options import Observer, Options
 from tensorkiln.rewrite.output import save
 from tensorkiln.runtime import Model
 from tensorkiln.tools import budgets, calls
+from tensorkiln.tools.data.inputs import Signature
 
 
 class Original(NamedTuple):
@@ -61,18 +62,19 @@ class Job:
         return [file for path in paths for file in (path, *external_files(path))]
 
     @cached_property
-    def input_types(self) -> dict[str, dict[str, np.dtype[Any] | None]]:
-        """By entry, and then by name."""
-        return {
-            entry: {x.name or "": x.dtype.numpy() if x.dtype else None for x in model.graph.inputs}
-            for entry, model in load_entries(self.source).items()
-        }
+    def signatures(self) -> dict[str, Signature]:
+        """By entry."""
+        models = load_entries(self.source).items()
+        return {entry: Signature.of_model(model, self.options.bindings) for entry, model in models}
 
     def divide(self, inputs: Mapping[str, Any] | None) -> dict[str, dict[str, Any]]:
         """The arrays for each entry that has inputs of their names."""
         if inputs is None or "" in origins(self.source):
             return {} if inputs is None else {"": dict(inputs)}
-        return {entry: x for entry, x in divided(inputs, self.input_types, "input").items() if x}
+        names = {
+            entry: [x.name or "" for x in each.inputs] for entry, each in self.signatures.items()
+        }
+        return {entry: x for entry, x in divided(inputs, names, "input").items() if x}
 
     @contextmanager
     def subjects(self, originals: Mapping[str, Original] = {}) -> Iterator[list[Subject]]:

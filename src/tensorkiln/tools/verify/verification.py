@@ -42,11 +42,16 @@ class Trial:
     # If the layers decided, how far the outputs of the whole model were apart at worst.
     end_to_end: list[Difference] = field(default_factory=list)
     entry: str = ""
+    # Which of several given samples it is, from 0.
+    sample: int | None = None
 
     @property
     def place(self) -> str:
         call = f"call {self.call} of {self.calls}" * (self.calls > 1)
-        return ", ".join(filter(None, [self.entry, self.against, spelled(self.sizes), call]))
+        sample = "" if self.sample is None else f"sample {self.sample}"
+        return ", ".join(
+            filter(None, [self.entry, self.against, sample, spelled(self.sizes), call])
+        )
 
 
 @dataclass(frozen=True)
@@ -82,13 +87,15 @@ def verify_each(
     subjects: Sequence[Subject],
     inputs: Mapping[str, Values],
     against: str | None = None,
+    later: Sequence[Values] = (),
     **settings: Any,
 ) -> Verdict:
     """One verdict on the entries of a build. It has the nodes of the first that fails, if any."""
     verdicts, trials = [], []
     for subject in subjects:
         with within(subject.entry):
-            verdicts.append(verify(subject, inputs.get(subject.entry), against, **settings))
+            given = inputs.get(subject.entry)
+            verdicts.append(verify(subject, given, against, later=later, **settings))
         trials += [replace(trial, entry=subject.entry) for trial in verdicts[-1].trials]
     deciding = [each for each in verdicts if not each.passed] or verdicts
     names = dict.fromkeys(x.against for x in trials if x.passed == deciding[0].passed)
@@ -101,11 +108,12 @@ def verify(
     inputs: Values | None = None,
     against: str | None = None,
     *,
+    later: Sequence[Values] = (),
     seed: int = 0,
     sanitize: bool = False,
     per_node: bool = False,
 ) -> Verdict:
-    """Compare on `inputs`, or else on seeded ones at several sizes of each varying dimension."""
+    """Compare on `inputs` and any `later` samples, or else on seeded ones at several sizes."""
     observer = subject.observer
     model = built(subject.compiled, observer)
     oracles = choose_oracles(subject, against)
@@ -116,8 +124,10 @@ def verify(
         sanitizer = Sanitizer(model, Path(scratch)) if sanitize else None
         for oracle in oracles:
             layers = Layers(subject, oracle)
-            runs = _runs(subject, oracle, inputs, seed)
-            tried += [_try(subject, oracle, layers, run, sanitizer) for run in runs]
+            for number, sample in enumerate([inputs, *later]):
+                for run in _runs(subject, oracle, sample, seed):
+                    trial, call = _try(subject, oracle, layers, run, sanitizer)
+                    tried.append((replace(trial, sample=number if later else None), call))
     for remark in dict.fromkeys(x for each in tried for x in _remarks(subject, *each)):
         observer.note(remark)
 
