@@ -7,6 +7,7 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import onnx_ir as ir
@@ -23,6 +24,7 @@ from tensorkiln.loops.show import show
 from tensorkiln.lower import lower, ops
 from tensorkiln.lower.bindings import forget_overridden_sizes
 from tensorkiln.lower.entries import join
+from tensorkiln.lower.streaming import streamed
 from tensorkiln.options import Observer, Options, Plan
 from tensorkiln.runtime import Model, cache
 from tensorkiln.runtime.keys import key_of
@@ -60,11 +62,11 @@ def compile_graphs(
     for entry, bindings in join(models, shared).items():
         with within(entry):
             own = replace(options, bindings=bindings)
-            programs[entry] = _lowered(models[entry], own, observer.about(entry))
+            programs[entry] = _lowered(models[entry], own, observer.about(entry), entry)
     return compile_programs(programs, options, folder, observer)
 
 
-def _lowered(model: ir.Model, options: Options, observer: Observer) -> Program:
+def _lowered(model: ir.Model, options: Options, observer: Observer, entry: str) -> Program:
     observer.progress("Rewriting the graph")
     forget_overridden_sizes(model.graph, options.bindings)
     quantization = graph.boundary_quantization(model.graph)
@@ -76,7 +78,8 @@ def _lowered(model: ir.Model, options: Options, observer: Observer) -> Program:
     observer.show("1-graph.txt", lambda: str(model.graph))
 
     observer.progress("Lowering the graph")
-    program = lower(model, options.bindings, observer.note, exact)
+    lowering = partial(streamed, entry=entry) if options.bindings.stream else lower
+    program = lowering(model, options.bindings, observer.note, exact)
     return replace(program, quantization=quantization)
 
 

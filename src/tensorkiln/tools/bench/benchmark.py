@@ -67,7 +67,10 @@ def benchmark(
         drawn = sample_inputs(model.manifest, subject.graph)
         inputs = {name: x for name, x in drawn.items() if name not in subject.own_states}
     given, _ = subject.completed(inputs)
-    got = calls.call(model, given)
+    if model.manifest.stream and against:
+        observer.note("other runtimes keep no history, so a stream's block is timed alone")
+        against = []
+    got = calls.call(model, given) if against else {}
     if calls.grows(model.manifest):
         observer.note("our time includes putting the state back before each call")
 

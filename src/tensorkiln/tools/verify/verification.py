@@ -23,6 +23,7 @@ from tensorkiln.tools.verify.layerwise import Layers
 from tensorkiln.tools.verify.oracles import GRAPH_ORACLES, Oracle, choose_oracles, graph_oracle
 from tensorkiln.tools.verify.precision import precisions
 from tensorkiln.tools.verify.runs import Call, Run, given_run, performed, seeded_runs, spelled
+from tensorkiln.tools.verify.streams import single_call, whole_runs
 
 
 @dataclass(frozen=True)
@@ -150,7 +151,7 @@ def add_testbenches(job: Job, folder: Path, inputs: Mapping[str, Values]) -> Mod
     with job.subjects() as subjects:
         for number, subject in enumerate(subjects):
             given = inputs.get(subject.entry)
-            call = next(_runs(subject, graph_oracle(subject), given, seed=0)).first
+            call = single_call(subject, next(_runs(subject, graph_oracle(subject), given, 0)).first)
             known = precisions(subject.graph, subject.options.machine.half)
             function = model[subject.entry] if subject.entry else model
             model = with_testbench(function, folder / str(number), call.inputs, call.wanted, known)
@@ -159,7 +160,9 @@ def add_testbenches(job: Job, folder: Path, inputs: Mapping[str, Values]) -> Mod
 
 def _runs(subject: Subject, oracle: Oracle, inputs: Values | None, seed: int) -> Iterator[Run]:
     subject.observer.progress(f"Comparing with {oracle.name}")
-    if inputs is None:
+    if subject.compiled.manifest.stream:
+        yield from whole_runs(subject, oracle, inputs, seed)
+    elif inputs is None:
         yield from seeded_runs(subject, oracle, seed)
     else:
         yield given_run(subject, oracle, inputs)
@@ -170,10 +173,12 @@ def _try(
 ) -> tuple[Trial, Call]:
     first, states = run.first, subject.compiled.manifest.states
     stopped = Trial(oracle.name, dict(first.sizes), passed=False)
-    unseen = {x.source: first.inputs[x.name] for x in states if x.source not in first.wanted}
     # The sanitized program goes first, since a fault that it finds could end this process.
-    if sanitizer and (findings := sanitizer.findings(first.inputs, {**unseen, **first.wanted})):
-        return replace(stopped, problem=findings), first
+    if sanitizer:
+        one = single_call(subject, first)
+        unseen = {x.source: one.inputs[x.name] for x in states if x.source not in one.wanted}
+        if findings := sanitizer.findings(one.inputs, {**unseen, **one.wanted}):
+            return replace(stopped, problem=findings), first
     try:
         calls = performed(subject, oracle, run)
     except InputError as error:
