@@ -1,6 +1,7 @@
 # find_package(Tensorkiln) defines
 #
 #   tensorkiln_add_model(<name> <model> [<option of `tensorkiln compile`>...] [DEPENDS <file>...])
+#   tensorkiln_add_model(<name> <entry>=<model>... [<option>...] [DEPENDS <file>...])
 #
 # which makes the static library <name>, and compiles the model again whenever it changes.
 #
@@ -70,7 +71,6 @@ function(tensorkiln_add_model name model)
     message(STATUS "${name} gets the target portable. Add --target for faster code.")
     list(APPEND options --target portable)
   endif()
-  get_filename_component(model "${model}" ABSOLUTE)
   set(depends "")
   foreach(file IN LISTS given_DEPENDS)
     get_filename_component(file "${file}" ABSOLUTE)

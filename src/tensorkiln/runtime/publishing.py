@@ -12,7 +12,7 @@ from pathlib import Path
 from tensorkiln import seals
 from tensorkiln.codegen import targets
 from tensorkiln.codegen.emit import Manifest
-from tensorkiln.codegen.emit.folder import descriptions
+from tensorkiln.codegen.emit.descriptions import descriptions
 from tensorkiln.codegen.emit.rendering import render
 from tensorkiln.errors import InputError, ModelError
 from tensorkiln.files import replacing

@@ -39,6 +39,9 @@ class Toolchain:
         """Whether it is cl.exe, or a clang that stands in for it."""
         return Path(self.command[0]).stem.lower() == "cl" or "-windows-msvc" in self.version
 
+    def flags_for(self, manifest: Manifest) -> list[str]:
+        return _zig_flags(manifest.cflags) if self.is_zig else manifest.cflags
+
     def build(
         self,
         folder: Path,
@@ -49,8 +52,7 @@ class Toolchain:
     ) -> None:
         """Build a compiled folder as a shared library, or as a program if `main` is given."""
         sources = [*manifest.sources, *([main] if main else [])]
-        cflags = _zig_flags(manifest.cflags) if self.is_zig else manifest.cflags
-        options = [*["-fPIC"] * (not _WINDOWS), *cflags, *flags]
+        options = [*["-fPIC"] * (not _WINDOWS), *self.flags_for(manifest), *flags]
         with tempfile.TemporaryDirectory() as scratch:
             objects = self.compile(folder, sources, options, Path(scratch))
             # Zig would first build a C library of its own; the process has one already.
@@ -112,7 +114,7 @@ class Toolchain:
 
 
 def _zig_flags(cflags: Sequence[str]) -> list[str]:
-    """Zig builds for the host's processor by default, and spells Arm's `-march` as features."""
+    """Zig's default is the host's processor. Folders of version 1 have a `-march` that it lacks."""
     arm = re.compile(r"-march=arm(v\d+)\.(\d+)-a")
     spelled = [arm.sub(r"-mcpu=baseline+\1_\2a", flag) for flag in cflags]
     return ["-mcpu=baseline", *spelled]

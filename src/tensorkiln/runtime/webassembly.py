@@ -8,8 +8,9 @@ import shutil
 from pathlib import Path
 
 from tensorkiln.codegen import targets
-from tensorkiln.codegen.emit import Manifest, javascript
-from tensorkiln.codegen.emit.folder import descriptions, write_texts
+from tensorkiln.codegen.emit import Manifest
+from tensorkiln.codegen.emit.descriptions import descriptions, write_texts
+from tensorkiln.codegen.emit.wrappers import public_functions
 from tensorkiln.errors import ToolchainError
 from tensorkiln.runtime import cache
 from tensorkiln.runtime.platforms import WebAssembly
@@ -34,8 +35,6 @@ def packaged(folder: Path, manifest: Manifest) -> tuple[Path, Manifest]:
             shutil.copyfile(folder / each, place / each)
         write_texts(place, descriptions(fuller))
         objects = map(str, platform.objects(folder, manifest))
-        platform.link_module(
-            [*manifest.cflags, *objects], javascript.exports(manifest), place / file
-        )
+        platform.link_module([*manifest.cflags, *objects], public_functions(manifest), place / file)
 
     return cache.made_from(folder, manifest.files, f"module by {toolchain}", fill), fuller

@@ -49,7 +49,7 @@ class Sanitizer:
         self._library = scratch / "sanitized.so"
         if self._toolchain.is_zig:
             raise ToolchainError("--sanitize needs gcc or clang; ziglang has no AddressSanitizer.")
-        manifest = model.manifest
+        manifest = model.manifest.whole
         if not targets.host_can_run(targets.resolve(manifest.target)):
             emulation = f"-D{manifest.name.upper()}_EMULATE_TARGET"
             manifest = dataclasses.replace(manifest, cflags=[emulation])
@@ -58,8 +58,8 @@ class Sanitizer:
     def findings(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> str:
         """What the sanitizers report for one call. `outputs` gives the shapes of the results."""
         folder, program = self._scratch / "model", self._scratch / "testbench"
-        bench = with_testbench(self._model, folder, inputs, outputs, {})
-        source = f"testbench/{bench.manifest.name}_testbench.c"
+        with_testbench(self._model, folder, inputs, outputs, {})
+        source = f"testbench/{self._model.manifest.prefix}_testbench.c"
         arguments = [*_FLAGS, source, str(self._library), "-lm", "-o", str(program)]
         self._toolchain.run(arguments, folder)
         # The code owns no memory, and the leak checker cannot run in many containers.

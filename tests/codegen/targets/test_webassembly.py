@@ -13,6 +13,7 @@ import pytest
 from onnx import helper
 
 import browser
+import shipped
 import tensorkiln as tk
 from elsewhere import require
 from harness import floats, ints, model_of, node, onnx_runtime
@@ -179,3 +180,25 @@ def test_the_example_page_reads_drawn_digits(tensorkiln, tmp_path):
                 page.mouse.up()
             assert page.locator("output").inner_text() == f"This is a {digit}."
             page.get_by_role("button", name="Clear").click()
+
+
+def test_entries_share_the_states(tmp_path):
+    body = """
+        const { add, append } = model.entries;
+        const call = (entry, ...x) => [...entry.run({ x: Float32Array.from(x) }).y];
+        const round = () => [call(add, 1, 2), call(append, 1), call(add, 1, 2), call(append, 2)];
+        return [round(), model.reset(), round(), append.dims.n];
+    """
+    got = in_node(tmp_path, shipped.ENTRIES, body, dims={"n": (0, 3)}, states={"present": "past"})
+    want = [[-6, -9], [-1], [-7, -11], [-1, -2]]
+    assert got == [want, None, want, 2]
+
+
+def test_a_stream_gives_its_tail(tmp_path):
+    body = """
+        const block = (...x) => [...model.run({ x: Float32Array.from(x) }).y];
+        const first = block(1, 2);
+        model.streamEnd(1);
+        return [...first, ...block(4, 99)].slice(model.streamDelay);
+    """
+    assert in_node(tmp_path, shipped.SMOOTHING, body, stream={"t": 2}) == [3, 7, 6]

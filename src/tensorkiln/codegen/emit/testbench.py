@@ -12,10 +12,11 @@ import numpy as np
 from tensorkiln.codegen.emit import containers, convention
 from tensorkiln.codegen.emit.c_types import c_type
 from tensorkiln.codegen.emit.convention import Parameter, Role
+from tensorkiln.codegen.emit.descriptions import descriptions, write_texts
 from tensorkiln.codegen.emit.encoding import corner, encode, encoded_bytes
-from tensorkiln.codegen.emit.folder import descriptions, write_texts
 from tensorkiln.codegen.emit.manifest import Manifest, PortInfo
 from tensorkiln.codegen.emit.rendering import render
+from tensorkiln.codegen.targets import resolve
 from tensorkiln.dtypes import FLOAT8E8M0
 from tensorkiln.te.narrow import FloatFormat
 
@@ -31,9 +32,10 @@ def add_testbench(
     """`limits` holds the error allowed in each output, and `ratios` that allowed beside a value.
 
     A state starts from its value in `inputs`, or else from its first value, and must end as its
-    output in `outputs`.
+    output in `outputs`. `manifest` may be an entry's, and the result is that of the whole build.
     """
-    name = manifest.name
+    name, prefix = manifest.name, manifest.prefix
+    contents: dict[str, bytes] = {}
     (folder / "testbench").mkdir(exist_ok=True)
     sizes: dict[int | str, int] = {}
     next_sizes: dict[int | str, int] = {}
@@ -50,8 +52,8 @@ def add_testbench(
             content, count = encode(array, dtype).tobytes(), array.size
             room = encoded_bytes(port.capacity, dtype)
             sizes.update(() if port.source else zip(port.shape, array.shape, strict=True))
-        path = f"testbench/{name}_{port.c_name}{suffix}.bin"
-        (folder / path).write_bytes(content)
+        path = f"testbench/{prefix}_{port.c_name}{suffix}.bin"
+        contents[path] = content
         rounded = dtype.is_narrow and not dtype.is_packed and dtype is not FLOAT8E8M0
         limit = limits.get(port.source or port.name, 0.0)
         return {
@@ -95,10 +97,14 @@ def add_testbench(
         return f"{array}[{[file['port'] for file in files].index(parameter.port)}]"
 
     ends = sizes | next_sizes
-    source = f"testbench/{name}_testbench.c"
+    target, source = resolve(manifest.target), f"testbench/{prefix}_testbench.c"
+    # Firmware may have no file system, so it gets the same data as arrays.
+    has_bare_form = target.is_bare or target.is_iso_c
     text = render(
         "testbench.c",
         name,
+        has_bare_form=has_bare_form,
+        paths=list(contents),
         manifest=manifest,
         inputs=given,
         outputs=wanted,
@@ -109,11 +115,17 @@ def add_testbench(
         given_dims=[sizes[dim.name] if dim.given else 0 for dim in manifest.dims],
         wanted_dims=[(x.c_name, ends[x.name]) for x in manifest.dims if x.updated or not x.given],
     )
-    files = {*manifest.files, source, *(file["path"] for file in given + wanted)}
-    files.update(starts.values())
-    manifest = dataclasses.replace(manifest, files=sorted(files))
-    write_texts(folder, {source: text} | descriptions(manifest))
-    return manifest
+    texts = {source: text}
+    if has_bare_form:
+        arrays = [np.frombuffer(content, np.uint8).tolist() for content in contents.values()]
+        texts[f"testbench/{prefix}_testbench_data.h"] = render(
+            "testbench_data.h", name, arrays=arrays
+        )
+    for path, content in contents.items():
+        (folder / path).write_bytes(content)
+    build = dataclasses.replace(manifest.whole, files=sorted({*manifest.files, *texts, *contents}))
+    write_texts(folder, texts | descriptions(build))
+    return build
 
 
 def _is_first(state: PortInfo, inputs: Mapping[str, Any], manifest: Manifest) -> bool:
