@@ -25,7 +25,7 @@ def _environment(package: str) -> jinja2.Environment:
     return environment
 
 
-def render(template: str, name: str, package: str = __package__, **values: Any) -> str:
+def render(template: str, name: str, package: str = __package__, /, **values: Any) -> str:
     """Fill in a file of the folder `templates` in that Python package."""
     page = _environment(package).get_template(f"{template}.jinja")
     return page.render(name=name, NAME=name.upper(), **values)

@@ -39,4 +39,6 @@ def state_dims(function: Manifest) -> list[DimInfo]:
 def state_offset(function: Manifest, state: str) -> int:
     """Where a member of `net_state` starts, in bytes."""
     member = next(port.c_name for port in function.states if port.name == state)
-    return int((state_struct(function).fields or {})[member][1])
+    fields = state_struct(function).fields
+    assert fields is not None
+    return fields[member][1]
