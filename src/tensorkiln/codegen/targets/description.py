@@ -60,6 +60,8 @@ class MultiplyAdd:
     pair_limit: int | None = None
     # Whether its sums have 16 bits, and so must be widened after `unroll` steps.
     is_short: bool = False
+    # If it serves only constant weights: the most rows that their product may have.
+    most_rows: float | None = None
 
 
 @dataclass(frozen=True)
