@@ -43,7 +43,8 @@ def replacing(
             yield new / path.name
             files = sorted(x.relative_to(new).as_posix() for x in new.rglob("*") if x.is_file())
             replaced, unverified = _replaceable(path, form, new, files, earlier)
-            seals.append(new / path.name, form, [new / x for x in files if x != path.name])
+            companions = (new / file for file in files if file != path.name)
+            seals.append(new / path.name, form, [x for x in companions if not seals.is_intact(x)])
             _back_up(folder, unverified)
             _swap(folder, sorted({*files, *replaced, *unverified}), new, old)
     except OSError as error:
