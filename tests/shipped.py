@@ -41,6 +41,12 @@ SMOOTHING = model_of(
     shapes={"x": [1, 1, "t"]},
 )
 
+QUANTIZED = model_of(
+    [node("DequantizeLinear", "x scale zero")],
+    {"x": np.int8([1, 2])},
+    {"scale": np.float32(0.5), "zero": np.int8(-3)},
+)
+
 
 def listed(array):
     return ", ".join(map(str, array.ravel().tolist()))

@@ -202,3 +202,10 @@ def test_a_stream_gives_its_tail(tmp_path):
         return [...first, ...block(4, 99)].slice(model.streamDelay);
     """
     assert in_node(tmp_path, shipped.SMOOTHING, body, stream={"t": 2}) == [3, 7, 6]
+
+
+def test_scales_come_with_a_weights_file(tmp_path):
+    body = "return model.quantization;"
+    assert in_node(tmp_path, shipped.QUANTIZED, body, weights="file") == {
+        "x": {"scale": 0.5, "zeroPoint": -3}
+    }

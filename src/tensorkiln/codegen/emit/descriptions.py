@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 
 from tensorkiln.codegen.emit.manifest import Manifest
@@ -13,7 +12,7 @@ def descriptions(manifest: Manifest) -> dict[str, str]:
     """The manifest and the CMake file, which list the other files."""
     return {
         "CMakeLists.txt": render("CMakeLists.txt", manifest.name, manifest=manifest),
-        f"{manifest.name}.json": json.dumps(manifest.as_json(), indent=2) + "\n",
+        f"{manifest.name}.json": manifest.as_stored(),
     }
 
 
