@@ -40,5 +40,9 @@ class Choices:
             return cls({problem: str(plan) for problem, plan in document["plans"].items()})
         except OSError as error:
             raise ModelError(f"{path} cannot be read: {error.strerror}") from None
+        except json.JSONDecodeError as error:
+            raise ModelError(
+                f"{path} is not a tuning record: {error}", "--tune writes one."
+            ) from None
         except (ValueError, KeyError, TypeError, AttributeError):
             raise ModelError(f"{path} is not a tuning record", "--tune writes one.") from None
