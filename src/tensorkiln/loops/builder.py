@@ -164,6 +164,13 @@ class Procedure(Builder):
             self.store(result[position], source[position])
         return result
 
+    def grown(self, source: Tensor, shape: Iterable[Dim]) -> Tensor:
+        """A tensor that starts with `source` in its corner. The rest is still to be filled."""
+        result = Result(shape, source.dtype, source.name, self)
+        result.origin = source if len(self._open) == 1 else None
+        self.fill(result, source)
+        return result
+
     def fill(self, tensor: Tensor, source: Tensor, at: Sequence[Dim] = ()) -> None:
         """`tensor[*at] = source`, fused and scheduled like the formulas of any operator.
 

@@ -194,7 +194,17 @@ def _accumulate(
         runs = steps.Runs.of(group[0].axes, length)
         hints = map_expressions(beside, lambda expr: substitute(expr, runs.positions))
         return _accumulate(code, [runs.nested(each) for each in group], unroll, hints)
-    initials = expand_reductions(code, [reduction.initial for reduction in group])
+    looped, unrolled = unrolling(group[0].axes, unroll)
+    points = [
+        dict(zip(unrolled, position, strict=True))
+        for position in itertools.product(*[range(te.upper(axis.extent)) for axis in unrolled])
+    ]
+    if group[0].op == "add_shorts" and not looped:
+        # A run of 16-bit sums is so short that adding its first term to zero would show.
+        first = points.pop(0)
+        initials = named(code, [substitute(each.body, first) for each in group])
+    else:
+        initials = expand_reductions(code, [reduction.initial for reduction in group])
     totals = [
         code.variable("acc", initial, lanes=reduction.lanes)
         for reduction, initial in zip(group, initials, strict=True)
@@ -211,11 +221,9 @@ def _accumulate(
         with code.nested(group[0].axes):
             code.add(*share(updates(expand_reductions(code, bodies, unroll, beside))))
         return totals
-    looped, unrolled = unrolling(group[0].axes, unroll)
     with code.nested(looped):
         written_out = []
-        for position in itertools.product(*[range(te.upper(axis.extent)) for axis in unrolled]):
-            point = dict(zip(unrolled, position, strict=True))
+        for point in points:
             written_out += updates([substitute(body, point) for body in bodies])
         code.add(*beside, *share(written_out))
     return totals
@@ -252,6 +260,8 @@ def _step(op: str, term: Expr, total: Expr, is_wide: bool) -> Expr:
         )
     if op == "add" and is_op(term, "pairs"):
         return Apply("accumulate_pairs", (*term.args, total), total.dtype, total.lanes)
+    if op == "add_shorts":
+        return Apply("accumulate_short_dot", (*term.args, total), total.dtype, total.lanes)
     return binary(op, term, total)
 
 

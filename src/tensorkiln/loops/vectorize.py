@@ -153,7 +153,7 @@ def _vectorizer(span: Span) -> Callable[[Expr], Expr]:
             return gathered(node) if vector is None else vector
         if (counted := _on_lane_numbers(node, span)) is not None:
             return counted
-        if is_op(node, "dot"):
+        if isinstance(node, Apply) and node.op in ("dot", "short_dot"):
             return _dot_across(node, span)
         if is_vector_sum(node):
             return node.rebuild([visit(arg) for arg in node.args])
@@ -240,11 +240,17 @@ def _looked_up_code(load: Load) -> Expr | None:
     return codes[0] if len(codes) == 1 and is_op(codes[0].args[0], "saturate") else None
 
 
-def _dot_across(dot: Expr, span: Span) -> Expr:
-    """The second operands of neighbouring points lie side by side, padded to whole vectors."""
-    a, b, _ = dot.args
-    read = vector_at(span.at(loads(b)[0], 0), b.lanes * span.lanes)
-    return fixed.dot(a, fixed.nibbles(read, b.args[1]) if is_op(b, "nibbles") else read)
+def _dot_across(dot: Apply, span: Span) -> Expr:
+    a, b, *start = dot.args
+    return Apply(dot.op, [a, weights_across(b, span), *start], INT32, span.lanes)
+
+
+def weights_across(b: Expr, span: Span) -> Expr:
+    """A dot product's second operands at neighbouring points, which lie side by side."""
+    weights = vector_at(span.at(loads(b)[0], 0), b.lanes * span.lanes)
+    if isinstance(b, Apply) and b.op in ("nibbles", "unsigned_nibbles"):
+        return Apply(b.op, [weights, b.args[1]], b.dtype, weights.lanes)
+    return weights
 
 
 def store(target: Load, value: Expr, span: Span) -> list[Statement]:
@@ -314,7 +320,7 @@ def is_converted(dtype: DType) -> bool:
 
 def _has_vector_form(node: Apply, vectors: Sequence[Expr]) -> bool:
     source = node.args[0].dtype
-    if node.op == "where":
+    if node.op in ("where", "masked"):
         return node.dtype in VECTOR_TYPES
     if node.op == "cast":
         widens = source in SMALL_INTEGERS and node.dtype is INT32 and is_op(vectors[0], "load")

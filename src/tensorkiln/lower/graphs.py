@@ -38,10 +38,10 @@ class Lowering:
         integers: Integers | None = None,
         exact: bool = False,
     ) -> None:
-        self._integers, self._exact = integers, exact
+        self._integers = integers
         self._unrounded: dict[Tensor, Tensor] = {}
         self.opsets, self.max_size = opsets, max_size
-        self.region = Region(max_sequence)
+        self.region = Region(max_sequence, exact)
         self.values: dict[ir.Value, Any] = {}
         self._refused: dict[ir.Node, Error | None] = {}
         # Nodes that need no definition: they were folded, or lie in a branch that is never taken.
@@ -168,7 +168,7 @@ class Lowering:
             if isinstance(result, Tensor) and result.serial > start:
                 result.name = output.name or result.name
                 self.region.realize([result])
-                if result in wide and not self._exact and not node_showing_rounding([output]):
+                if result in wide and not self.region.exact and not node_showing_rounding([output]):
                     self._unrounded[result] = wide[result]
                     self.region.realize([wide[result]])
         return results

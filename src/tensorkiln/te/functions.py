@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
+from tensorkiln.dtypes import BOOL
 from tensorkiln.errors import ModelError
 from tensorkiln.te.expr import Const, Expr, Operand
 from tensorkiln.te.scalar import apply, as_expr, binary, equal, unary, unify, where
@@ -42,6 +43,12 @@ def multiply_add(a: Expr, b: Operand, c: Operand) -> Expr:
     """`a * b + c`, with one rounding where the processor has the instruction."""
     operands = [a, as_expr(b, a.dtype), as_expr(c, a.dtype)]
     return apply("multiply_add", operands, a.dtype, max(x.lanes for x in operands))
+
+
+def masked(visible: Operand, score: Expr) -> Expr:
+    """The score, or else minus infinity. Unlike `where` it guards nothing, so it vectorizes."""
+    condition = as_expr(visible, BOOL)
+    return apply("masked", [condition, score], score.dtype, max(condition.lanes, score.lanes))
 
 
 def horner(x: Expr, coefficients: Sequence[float]) -> Expr:

@@ -53,18 +53,21 @@ def interpret(root: Expr, values: Mapping[Axis, Array] | Mapping[Var, Array]) ->
                 return semantics.perform(node.op, [visit(arg) for arg in node.args], node.dtype)
             case Reduce(op="add"):
                 return _total(node, values) + visit(node.initial)
-            case Load(tensor=Constant() as constant):
-                view = _strided_view(constant.array, node.args, done)
+            case Load(tensor=Constant(array=array)):
+                view = _strided_view(array, node.args, done)
                 if view is not None:
                     return view
                 # A guard may hide a position outside the array, whose value is then dropped.
-                ends = [size - 1 for size in constant.array.shape]
+                ends = [size - 1 for size in array.shape]
                 positions = map(np.clip, map(visit, node.args), [0] * len(ends), ends)
                 nothing = "" if node.dtype.is_string else 0
-                return constant.array[tuple(positions)] if constant.array.size else nothing
+                return array[tuple(positions)] if array.size else nothing
         raise TypeError(f"{node} has no value at compile time")
 
-    return visit(root)
+    result = visit(root)
+    # The closures form a cycle, which would keep every array until the next collection.
+    done.clear()
+    return result
 
 
 def _total(reduction: Reduce, values: Mapping[Axis, Array] | Mapping[Var, Array]) -> Array:

@@ -128,6 +128,8 @@ def apply(op: str, args: Sequence[Expr], dtype: DType, lanes: int = 1) -> Expr:
     """Build one primitive operation. In a vector one, a scalar argument stands for every lane."""
     if op == "where":
         return _select(args[0], args[1], args[2], lanes)
+    if op == "masked" and isinstance(args[0], Const):
+        return where(args[0], args[1], -math.inf)
     if op in _INDEX_RULES and args[0].dtype is INDEX:
         return _INDEX_RULES[op](*args)
     constants = [arg for arg in args if isinstance(arg, Const)]

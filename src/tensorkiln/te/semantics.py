@@ -116,6 +116,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "shl": lambda a, count: _shift(a, count, np.left_shift),
     "shr": lambda a, count: _shift(a, count, np.right_shift),
     "where": np.where,
+    "masked": lambda visible, score: np.where(visible, score, -np.inf),
     "decode": lambda steps: steps,
     "encode": _encode,
     "rescale": _rescale,

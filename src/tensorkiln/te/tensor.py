@@ -66,13 +66,17 @@ class Mutable(Placeholder):
 class Constant(Tensor):
     def __init__(self, array: Array, name: str = "constant") -> None:
         super().__init__(array.shape, dtype_of(array.dtype), name)
-        self.array = as_strings(array, self.dtype) if self.dtype.is_string else array
+        self._array = as_strings(array, self.dtype) if self.dtype.is_string else array
+
+    @property
+    def array(self) -> Array:
+        return self._array
 
     def element(self, indices: tuple[Expr, ...]) -> Expr:
-        if self.array.size == 1:
+        if self.capacity == 1:
             return Const(self.array.item(), self.dtype)
-        pairs = zip(indices, self.array.shape, strict=True)
-        if all(0 <= i.lo == i.hi < size for i, size in pairs):
+        pairs = zip(indices, self.shape, strict=True)
+        if all(0 <= i.lo == i.hi < index.upper(size) for i, size in pairs):
             return Const(self.array.item(*[i.lo for i in indices]), self.dtype)
         return Load(self, indices)
 

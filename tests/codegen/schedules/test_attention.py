@@ -139,3 +139,22 @@ def test_two_maxima_between_the_products():
         NODES[-1],
     ]
     check(nodes, inputs_for(20, 30), {"last": np.array([-1])})
+
+
+@pytest.mark.parametrize("precision", ["full", pytest.param("half", marks=pytest.mark.slow)])
+def test_keys_that_a_causal_mask_hides_are_skipped_and_the_rest_are_not(precision):
+    def inputs(queries, old):
+        fresh = inputs_for(queries, queries, 32, 32)
+        past = {"pk": floats(2, 3, old, 32, seed=3), "pv": floats(2, 3, old, 32, seed=4)}
+        return {name: fresh[name] for name in "qkv"} | past
+
+    causal = node("Attention", "q k v _ pk pv", "y keys values", is_causal=1)
+    shapes = dict.fromkeys("qkv", (2, 3, "n", 32)) | dict.fromkeys(["pk", "pv"], (2, 3, "m", 32))
+    model = model_of([causal], inputs(1, 1), opset=23, shapes=shapes)
+    compiled = tk.compile(model, dims={"n": (1, 410), "m": (0, 100)}, precision=precision)
+    for sizes in [(17, 0), (97, 0), (33, 63), (410, 81)]:
+        want = tk.evaluate(model, inputs(*sizes))["y"]
+        limit = 1e-5 if precision == "full" else 2e-3
+        np.testing.assert_allclose(
+            compiled.run(inputs(*sizes))["y"], want, 0, limit * np.abs(want).max()
+        )

@@ -6,6 +6,7 @@ An operation whose name starts with `raw_` is C's own, used where its inputs are
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 
@@ -33,6 +34,8 @@ def unsigned(dtype: DType) -> DType:
 def safe_form(node: Apply) -> Expr | None:
     """C's own operation, or a cheaper one of ours, if the arguments make it right."""
     op, first, last = node.op, node.args[0], node.args[-1]
+    if op == "masked":
+        return te.where(first, last, -math.inf)
     if op in ("floordiv", "mod") and first.lo >= 0 and last.lo > 0:
         return raw("div" if op == "floordiv" else "rem", first, last)
     if node.dtype.is_narrow or first.dtype.is_narrow:

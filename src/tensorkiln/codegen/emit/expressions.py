@@ -167,7 +167,7 @@ class ExpressionPrinter:
 
     def _call_integer_function(self, node: Apply, name: str, body: expansions.Expansion) -> str:
         widths = [1 if x.dtype is INDEX else node.lanes for x in node.args]
-        if node.op == "dot":
+        if node.op in ("dot", "short_dot", "accumulate_short_dot"):
             widths[:2] = (x.lanes for x in node.args[:2])
         operands = [Var("x", x.dtype, lanes=n) for x, n in zip(node.args, widths, strict=True)]
         self.helpers.function(name, Apply(name, operands, node.dtype, node.lanes), body)

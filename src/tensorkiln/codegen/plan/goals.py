@@ -11,6 +11,7 @@ from tensorkiln.codegen.plan.chains import gather_chains
 from tensorkiln.codegen.plan.kernels import form_kernels
 from tensorkiln.codegen.plan.layout import lay_out
 from tensorkiln.codegen.plan.memory import Arena, allocate, footprint
+from tensorkiln.codegen.plan.narrowing import narrow_storage
 from tensorkiln.codegen.plan.precision import halve_products
 from tensorkiln.codegen.plan.ram import IN_PLACE, IN_STRIPS, save_ram
 from tensorkiln.codegen.plan.sizes import name_sizes
@@ -105,4 +106,5 @@ def _attempts(fused: Program, machine: Machine, goal: Goal) -> Iterator[Attempt]
 
 
 def _laid_out(fused: Program, machine: Machine) -> Program:
-    return halve_products(gather_chains(lay_out(fused, machine), machine), machine)
+    laid_out = narrow_storage(lay_out(fused, machine), machine)
+    return halve_products(gather_chains(laid_out, machine), machine)

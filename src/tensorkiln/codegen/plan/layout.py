@@ -169,7 +169,7 @@ class _Layout:
             if whole in self._channels and not nest.reductions:
                 order.sort(key=lambda dimension: dimension == self._channels[whole])
             self._place(tensor, order)
-        target = self._storage[tensor].element(nest.target.args)
+        target = self._storage[tensor].element([self._flatten(i) for i in nest.target.args])
         return steps.linearize(dataclasses.replace(nest, target=target))
 
     def _flatten(self, expr: Expr) -> Expr:

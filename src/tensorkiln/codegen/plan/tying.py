@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 
+from tensorkiln import te
 from tensorkiln.codegen.schedules import Machine, vectors
-from tensorkiln.codegen.schedules.instructions import is_packed_ahead, stored
+from tensorkiln.codegen.schedules.instructions import is_packed_ahead
 from tensorkiln.codegen.schedules.operands import packed_element
 from tensorkiln.codegen.schedules.products import Contraction, best_contraction
 from tensorkiln.codegen.schedules.single import choose
 from tensorkiln.codegen.schedules.tiling import Tile
-from tensorkiln.dtypes import Array
 from tensorkiln.loops.program import Program
 from tensorkiln.loops.statements import Nest, expressions, map_expressions, statements
-from tensorkiln.te import Expr, Tensor
+from tensorkiln.te import Axis, Expr, Tensor
 from tensorkiln.te.expr import Load
-from tensorkiln.te.interpret import tabulate
 from tensorkiln.te.known import is_known
 from tensorkiln.te.tensor import Constant
 from tensorkiln.te.traverse import loads, replace_loads, substitute
@@ -59,26 +59,43 @@ def _matrix_products(program: Program, machine: Machine) -> Iterator[Contraction
         if not isinstance(nest, Nest) or not nest.reductions or nest.schedule is not None:
             continue
         product = best_contraction(vectors.in_memory_order(nest), machine)
-        if product and not product.batch and len(product.columns) == len(product.terms) == 1:
+        if product and not product.batch and len(product.columns) == 1 and is_packed_ahead(product):
             yield product
 
 
 def _reader(table: Tensor, product: Contraction, machine: Machine) -> Reader | None:
-    weight, axes = stored(product.panel), [*product.columns, *product.terms]
+    for load in loads(product.nest.reductions[-1].body):
+        terms = [axis for axis in product.terms if axis in load.free]
+        extents = [axis.extent for axis in terms]
+        place = (*product.columns, te.ravel(terms, extents))
+        if not isinstance(load.tensor, Constant) or load.args not in (place, place[::-1]):
+            continue
+        order = _order_in(table, load.tensor, is_by_column=load.args == place)
+        if order is None or not isinstance(tile := choose(product, machine), Tile):
+            continue
+        if (element := packed_element(product, load, tile, machine)) is not None:
+            return functools.partial(_at, element, product.columns[0], terms, order)
+    return None
+
+
+def _at(
+    element: Expr, column: Axis, terms: Sequence[Axis], order: slice, position: Sequence[Expr]
+) -> Expr:
+    row, term = position[order]
+    digits = te.unravel(term, [axis.extent for axis in terms])
+    return substitute(element, {column: row, **dict(zip(terms, digits, strict=True))})
+
+
+def _order_in(table: Tensor, matrix: Constant, is_by_column: bool) -> slice | None:
+    """What turns a position in the table into a column and a term, if it holds the matrix.
+
+    Values are compared, since an exporter may store the transposed matrix apart.
+    """
     assert isinstance(table, Constant)
-    if not isinstance(weight, Load) or weight.dtype is not table.dtype:
-        return None
-    if not is_packed_ahead(product):
-        return None
-    # Values are compared, since an exporter may store the transposed matrix apart.
-    alike = (x for x in (axes, axes[::-1]) if table.shape == tuple(axis.extent for axis in x))
-    order = next((x for x in alike if _are_equal(table.array, tabulate(weight, x))), None)
-    if order is None or not isinstance(tile := choose(product, machine), Tile):
-        return None
-    if not isinstance(element := packed_element(product, tile, machine), Load):
-        return None
-    return lambda position: substitute(element, dict(zip(order, position, strict=True)))
-
-
-def _are_equal(a: Array, b: Array) -> bool:
-    return all(x.tobytes() == y.tobytes() for x, y in zip(a, b, strict=True))
+    for step in (1, -1):
+        if (table.dtype, table.shape[::step]) != (matrix.dtype, matrix.shape):
+            continue
+        rows = zip(table.array if step == 1 else table.array.T, matrix.array, strict=True)
+        if all(x.tobytes() == y.tobytes() for x, y in rows):
+            return slice(None, None, step if is_by_column else -step)
+    return None

@@ -8,6 +8,7 @@ narrower range, and each copy gets the schedule that suits it.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Sequence
 
@@ -34,6 +35,20 @@ def add_variants(program: Program, machine: Machine) -> Program:
     if machine.plain or machine.frugal or machine.lanes == 1 or not program.dims:
         return program
     uses = count_uses(program.body)
+    # Variants share their sizes, so that equal ones are scheduled once.
+    narrowed = functools.cache(lambda size, most: Size(size.name, size.lo, most, size))
+
+    def choice_of(
+        run: Sequence[Nest], size: Dim, limits: Sequence[int], inner: Sequence[Tensor]
+    ) -> Choice | None:
+        """A variant for the sizes up to each limit. Only the run uses the buffers in `inner`."""
+        if not isinstance(size, Size):
+            return None
+        useful = sorted({most for most in limits if size.lo <= most < size.hi // 2}, reverse=True)
+        block: Block = tuple(run)
+        for most in useful:
+            block = (If(size <= most, _variant(run, size, narrowed(size, most), inner), block),)
+        return (block, run) if useful else None
 
     def of_attention(nests: list[Nest]) -> Choice | None:
         run = nests[: attention.chain_length(nests) or 0]
@@ -44,12 +59,12 @@ def add_variants(program: Program, machine: Machine) -> Program:
         # With as few keys as queries, there is hardly any work to save.
         if found is None or found.key.extent == found.query.extent:
             return None
-        return _choice(run, found.query.extent, limits, inner)
+        return choice_of(run, found.query.extent, limits, inner)
 
     def of_products(nests: list[Nest]) -> Choice | None:
         size = _rows_of(nests[0], machine)
         run = itertools.takewhile(lambda nest: _rows_of(nest, machine) is size, nests)
-        return None if size is None else _choice(list(run), size, [1], [])
+        return None if size is None else choice_of(list(run), size, [1], [])
 
     def visit(block: Block) -> Block:
         result: list[Statement] = []
@@ -84,21 +99,7 @@ def _rows_of(nest: Nest, machine: Machine) -> Dim | None:
     return rows if is_large and isinstance(rows, Size) else None
 
 
-def _choice(
-    run: Sequence[Nest], size: Dim, limits: Sequence[int], inner: Sequence[Tensor]
-) -> Choice | None:
-    """A variant for the sizes up to each limit. Only the run uses the buffers in `inner`."""
-    if not isinstance(size, Size):
-        return None
-    useful = sorted({most for most in limits if size.lo <= most < size.hi // 2}, reverse=True)
-    block: Block = tuple(run)
-    for most in useful:
-        block = (If(size <= most, _variant(run, size, most, inner), block),)
-    return (block, run) if useful else None
-
-
-def _variant(run: Sequence[Nest], size: Size, most: int, inner: Sequence[Tensor]) -> Block:
-    few = Size(size.name, size.lo, most, size)
+def _variant(run: Sequence[Nest], size: Size, few: Size, inner: Sequence[Tensor]) -> Block:
     nests = [_resized(nest, {size: te.as_dim(few)}) for nest in run]
     smaller: dict[Tensor, Tensor] = {}
     for buffer, nest in zip(inner, nests, strict=False):

@@ -11,10 +11,10 @@ from tensorkiln.codegen.schedules import vectors
 from tensorkiln.codegen.schedules.access import step
 from tensorkiln.codegen.schedules.machine import Machine
 from tensorkiln.codegen.schedules.products import as_contraction
-from tensorkiln.dtypes import FLOAT32
+from tensorkiln.dtypes import FLOAT32, INDEX
 from tensorkiln.loops import steps
 from tensorkiln.loops.statements import Nest
-from tensorkiln.te import Axis, Expr, Tensor
+from tensorkiln.te import Axis, Dim, Expr, Tensor, index
 from tensorkiln.te.expr import Const, Load, Reduce, Var, is_op
 from tensorkiln.te.tensor import points
 from tensorkiln.te.traverse import find, loads, replace, substitute
@@ -45,6 +45,27 @@ class Attention:
     @property
     def product(self) -> Reduce:
         return find(Reduce, self.score)[0]
+
+    @property
+    def mask(self) -> Expr | None:
+        """Whether the query sees the key, if that follows from their numbers alone."""
+        if not is_op(self.score, "masked"):
+            return None
+        visible = self.score.args[0]
+        return None if any(self.query in x.free for x in loads(visible)) else visible
+
+    def keys_seen(self, query: Dim) -> Expr:
+        """A bound on the keys that the queries up to this one see. It may be negative."""
+        count, conditions = te.as_index(self.key.extent), [] if self.mask is None else [self.mask]
+        while conditions:
+            condition = conditions.pop()
+            if is_op(condition, "and"):
+                conditions += condition.args
+            elif is_op(condition, "le", "lt") and condition.args[0].dtype is INDEX:
+                room = condition.args[1] - condition.args[0] + int(is_op(condition, "le"))
+                if index.stride(room, self.key) == -1 and index.stride(room, self.query) in (0, 1):
+                    count = te.minimum(count, substitute(room, {self.key: 0, self.query: query}))
+        return count
 
 
 def chain_length(nests: Sequence[Nest]) -> int | None:

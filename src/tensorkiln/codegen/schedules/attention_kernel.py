@@ -8,7 +8,8 @@ it has accumulated is scaled down whenever the maximum grows.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from tensorkiln import te
 from tensorkiln.codegen.schedules import pairs, vectors
@@ -22,8 +23,8 @@ from tensorkiln.loops.buffers import Scratch
 from tensorkiln.loops.statements import Nest, Schedule
 from tensorkiln.loops.vectorize import vectorize
 from tensorkiln.te import Axis, Dim, Expr, fixed
-from tensorkiln.te.expr import Load, Reduce
-from tensorkiln.te.functions import multiply_add
+from tensorkiln.te.expr import Load, Reduce, is_op
+from tensorkiln.te.functions import masked, multiply_add
 from tensorkiln.te.reductions import reduce
 from tensorkiln.te.scalar import binary, unary
 from tensorkiln.te.tensor import points
@@ -56,7 +57,7 @@ def _exp(x: Expr) -> Expr:
 
 
 class _Writer:
-    most_panels = _MOST_PANELS
+    most_panels, trims_chunks = _MOST_PANELS, True
 
     def __init__(self, code: Builder, attention: Attention, machine: Machine) -> None:
         self.code, self.attention, self.machine = code, attention, machine
@@ -84,8 +85,7 @@ class _Writer:
 
     def write(self) -> None:
         code, attention = self.code, self.attention
-        queries, keys = attention.query.extent, attention.key.extent
-        block = self.panels * self.width
+        queries, block = attention.query.extent, self.panels * self.width
         with (
             code.over(attention.head, parallel=True),
             code.over(Axis("block", te.ceildiv(queries, block)), parallel=True) as number,
@@ -93,23 +93,43 @@ class _Writer:
         ):
             count = te.minimum(queries - number * block, block)
             panel = Axis("panel", te.ceildiv(count, self.width))
-            # Lanes past the last query repeat it.
-            query = te.minimum(number * block + panel * self.width + self.lane, queries - 1)
+            query = number * block + panel * self.width + self.lane
             with code.over(panel):
-                self._begin(panel, query)
+                self._begin(panel, self._held(query))
+            keys = te.maximum(packed(attention.keys_seen(number * block + count - 1)), 0)
+            keys = (
+                te.as_index(attention.key.extent)
+                if attention.mask is None
+                else code.let("keys", keys)
+            )
             with code.over(Axis("chunk", te.ceildiv(keys, _KEYS_IN_A_CHUNK))) as chunk:
                 first = chunk * _KEYS_IN_A_CHUNK
                 length = code.let("keys", te.clamp(keys - first, 1, _KEYS_IN_A_CHUNK))
-                key = Axis("key", length)
-                self._stage(key, first)
-                with code.over(panel):
-                    self._score(key, first, query, panel)
-                    self._exponentiate(key, panel)
-                    self._mix(key, panel)
+                self._stage(key := Axis("key", length), first)
+                with code.over(panel), self._keys_seen(key, first, query) as seen:
+                    self._score(seen, first, query, panel)
+                    self._exponentiate(seen, panel)
+                    self._mix(seen, panel)
             with code.over(panel):
                 left = te.minimum(count - panel * self.width, self.width)
                 with code.over(Axis("lane", left)) as lane:
                     self._finish(number * block + panel * self.width + lane, panel, lane)
+
+    def _held(self, query: Expr) -> Expr:
+        """Lanes past the last query read its data."""
+        return te.minimum(query, self.attention.query.extent - 1)
+
+    @contextmanager
+    def _keys_seen(self, key: Axis, first: Expr, query: Expr) -> Iterator[Axis]:
+        """The keys of a chunk, less the last ones if they are hidden from a whole panel."""
+        if self.attention.mask is None:
+            yield key
+            return
+        last = substitute(query, {self.lane: self.width - 1})
+        left = self.code.let("left", packed(self.attention.keys_seen(last)) - first)
+        with self.code.if_(left > 0):
+            seen = te.clamp(te.minimum(left, key.extent), 1, _KEYS_IN_A_CHUNK)
+            yield Axis("key", self.code.let("keys", seen)) if self.trims_chunks else key
 
     def _across(self, target: Load, value: Expr, *rows: Mapping[Axis, Dim]) -> None:
         """Compute a value for all the queries of a panel."""
@@ -127,10 +147,11 @@ class _Writer:
         return self.queries(panel, self._depth_position, self.lane)
 
     def _staged_keys(self, key: Axis) -> dict[Expr, Expr]:
-        """Where the keys are read instead, if enough panels pass over them to pay for a copy."""
-        if self.panels < _FEWEST_PANELS_STAGED:
+        """Where the keys are read instead, if they must be widened or are read often enough."""
+        source = self._factor(self.attention.key)
+        if self.panels < _FEWEST_PANELS_STAGED and not is_op(source, "cast"):
             return {}
-        return {self._factor(self.attention.key): self.keys(key, self._depth_position)}
+        return {source: self.keys(key, self._depth_position)}
 
     def _begin(self, panel: Expr, query: Expr) -> None:
         attention, lane = self.attention, self.lane
@@ -157,8 +178,11 @@ class _Writer:
 
     def _score(self, key: Axis, first: Expr, query: Expr, panel: Expr) -> None:
         attention, place = self.attention, self.scores(key, self.lane)
-        here = {attention.key: first + key, attention.query: query}
-        value = substitute(replace(attention.score, self._first_product(key, panel)), here)
+        value = replace(attention.score, self._first_product(key, panel))
+        if attention.mask is not None:
+            # It reads nothing of the query, whose number may therefore count on evenly.
+            value = masked(substitute(attention.mask, {attention.query: query}), value.args[1])
+        value = substitute(value, {attention.key: first + key, attention.query: self._held(query)})
         for start, count in tiles.balanced_strips(self.code, key.extent, self.height, "key"):
             self._across(place, value, *({key: start + number} for number in range(count)))
 
@@ -236,7 +260,8 @@ class _Writer:
 class _HalfWriter(_Writer):
     """Both products run on pairs. A block is a query, a key, or a column of a chunk."""
 
-    most_panels = 2 * _MOST_PANELS
+    # A key shares its word with the one half a chunk further on.
+    most_panels, trims_chunks = 2 * _MOST_PANELS, False
 
     def __init__(self, code: Builder, attention: Attention, machine: Machine) -> None:
         super().__init__(code, attention, machine)

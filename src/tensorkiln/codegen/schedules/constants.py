@@ -5,7 +5,6 @@ Quantized and 16-bit weights are the exception: they keep their size, and kernel
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Callable, Sequence
 
@@ -63,7 +62,7 @@ def table(expr: Expr, axes: Sequence[Axis], position: Sequence[Dim] | None = Non
 def pack_constants(nest: Nest, innermost: Axis | None = None) -> Nest:
     reduced = [axis for reduction in reversed(nest.reductions) for axis in reduction.axes]
     order = sorted(dict.fromkeys([*nest.axes, *reduced]), key=lambda axis: axis is innermost)
-    return dataclasses.replace(nest, value=packed(nest.value, order))
+    return nest.with_expressions(lambda expr: packed(expr, order))
 
 
 def packed(

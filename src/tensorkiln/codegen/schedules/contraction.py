@@ -291,6 +291,8 @@ class _Loops:
     def _packed_weight(self) -> Load | None:
         """What the tiles read, or what their panels are decoded from."""
         staged = self._operands.staged_panels
+        if staged and staged.panels.element.lanes > 1:
+            return loads(staged.panels.element)[0]
         if staged is None or list(staged.panels.terms) != list(self._tiles.nest.reductions[0].axes):
             return self._tiles.weight
         packed = (x for x in loads(staged.panels.element) if isinstance(x.tensor, Weights))

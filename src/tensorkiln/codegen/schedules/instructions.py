@@ -13,10 +13,10 @@ from tensorkiln.codegen.schedules.constants import code_bits
 from tensorkiln.codegen.schedules.products import Contraction
 from tensorkiln.codegen.schedules.reuse import ask
 from tensorkiln.codegen.targets import MultiplyAdd, Target
-from tensorkiln.dtypes import FLOAT32, INT8, INT32, Array
+from tensorkiln.dtypes import FLOAT32, INT8, INT32, UINT4, UINT8, Array
 from tensorkiln.loops.vectorize import vector_at
 from tensorkiln.te import Axis, Expr, fixed
-from tensorkiln.te.expr import Reduce, is_op
+from tensorkiln.te.expr import Load, Reduce, is_op
 from tensorkiln.te.interpret import tabulate
 from tensorkiln.te.tensor import points, position_on
 from tensorkiln.te.traverse import substitute
@@ -35,14 +35,15 @@ def select(product: Contraction, target: Target) -> MultiplyAdd:
     if not product.is_integer:
         return target.multiplies(product.sum.dtype) or for_floats(target)
     operand, weight = stored(product.broadcast).dtype, stored(product.panel).dtype
-    for each in (each for each in target.multiply_adds if each.weight is weight):
+    accepted = (UINT4, INT8) if _has_unsigned_nibbles(product) else (weight,)
+    for each in (each for each in target.multiply_adds if each.weight in accepted):
         shift = staging.shift(operand, each.operand)
         # Changing the sign of a type takes the sums of the panel, so that must be constant.
         fits = shift == 0 or (shift is not None and is_packed_ahead(product))
         if fits and (each.pair_limit is None or _pairs_stay_within(product, each.pair_limit)):
             return each
     tiles = (target.plain_sums // 2, 2), (1, target.plain_sums)
-    return MultiplyAdd(operand, 1, target.lanes, tiles, weight, cost=2)
+    return MultiplyAdd(operand, 1, target.lanes, tiles, accepted[-1], cost=2)
 
 
 def is_packed_ahead(product: Contraction) -> bool:
@@ -67,6 +68,11 @@ def _pairs_stay_within(product: Contraction, limit: int) -> bool:
     return is_packed_ahead(product) and ask(question, stored(product.panel))
 
 
+def _has_unsigned_nibbles(product: Contraction) -> bool:
+    codes = stored(product.panel)
+    return is_op(codes, "cast") and codes.args[0].dtype is UINT4
+
+
 def _has_nibbles(product: Contraction, instruction: MultiplyAdd) -> bool:
     """Whether the weights came in 4 bits or fewer, and still fit them without their zero point."""
 
@@ -77,8 +83,9 @@ def _has_nibbles(product: Contraction, instruction: MultiplyAdd) -> bool:
     if not product.is_integer or not is_packed_ahead(product):
         return False
     can_unpack = instruction.depth > 1 or instruction.lanes == 1
-    is_narrow = (code_bits(product.panel) or 8) <= 4
-    return can_unpack and is_narrow and ask(question, stored(product.panel))
+    if not can_unpack or (code_bits(product.panel) or 8) > 4:
+        return False
+    return _has_unsigned_nibbles(product) or ask(question, stored(product.panel))
 
 
 @dataclass(frozen=True)
@@ -94,6 +101,9 @@ class Steps:
     part: Axis
     # Whether the rows lie in memory just as the instruction takes them.
     in_place: bool
+    instruction: MultiplyAdd
+    # What is added to a 4-bit weight to store it without a sign.
+    excess: int
 
     @classmethod
     def of(cls, product: Contraction, instruction: MultiplyAdd) -> Steps | None:
@@ -109,7 +119,8 @@ class Steps:
         in_place = is_whole and source.dtype is instruction.operand
         run = run if in_place else axes
         step = Axis("k", te.ceildiv(te.product(axis.extent for axis in run), stride))
-        return cls(axes[: len(axes) - len(run)], run, step, half, part, in_place)
+        outer, excess = axes[: len(axes) - len(run)], 0 if _has_unsigned_nibbles(product) else 8
+        return cls(outer, run, step, half, part, in_place, instruction, excess)
 
     @property
     def padded_length(self) -> int:
@@ -129,16 +140,45 @@ class Steps:
         term, length = self.first_term + self.part, te.product(axis.extent for axis in self.run)
         element = te.where(term < length, self.at(codes, term), 0)
         if self.half.extent == 1:
-            return element
-        low, high = (te.cast(substitute(element, {self.half: n}), INT32) + 8 for n in (0, 1))
-        return te.cast(low | high << 4, INT8)
+            return te.cast(element, self.instruction.weight.wide)
+        low, high = (
+            te.cast(substitute(element, {self.half: n}), UINT8) + self.excess for n in (0, 1)
+        )
+        return te.cast(low | high * 16, self.instruction.weight.wide)
 
-    def sum(self, row: Expr, weight: Expr, initial: Expr) -> Reduce:
-        """`row` and `weight` are the first elements that one instruction takes."""
-        depth, axes = points([self.part]), [*self.outer, self.step]
-        weights = vector_at(weight, depth)
-        if self.half.extent == 2:
-            weights, axes = fixed.nibbles(weights, self.half * 4), [*axes, self.half]
+    def element(self, first: Load) -> Expr:
+        """The weight of each term, given where the weights of each `step` start."""
+        term = te.ravel(self.run, [axis.extent for axis in self.run])
+        step, half, part = te.unravel(term, [x.extent for x in (self.step, self.half, self.part)])
+        byte = Load(first.tensor, [substitute(first.args[0], {self.step: step}) + part])
+        if self.half.extent == 1:
+            return byte
+        return (te.cast(byte, INT32) >> te.cast(half * 4, INT32) & 15) - self.excess
+
+    def unpacked(self, first: Expr) -> Expr:
+        """The weights of one instruction, given where those of its step start."""
+        weights = vector_at(first, points([self.part]))
+        if self.half.extent == 1:
+            return weights
+        return (fixed.nibbles if self.excess else fixed.unsigned_nibbles)(weights, self.half * 4)
+
+    def sum(self, row: Expr, weights: Expr, initial: Expr) -> Expr:
+        """`row` is the first element that one instruction takes."""
+        depth = points([self.part])
+        axes = [*self.outer, self.step, *[self.half] * (self.half.extent == 2)]
         if depth == 1:
             return Reduce("add", te.cast(row, INT32) * te.cast(weights, INT32), initial, axes)
+        if self.instruction.is_short:
+            return self._in_short_runs(fixed.short_dot(vector_at(row, depth), weights), initial)
         return Reduce("add", fixed.dot(vector_at(row, depth), weights), initial, axes)
+
+    def _in_short_runs(self, term: Expr, initial: Expr) -> Expr:
+        count, most = points([self.step]), self.instruction.unroll // points([self.half])
+        length = next(n for n in range(most, 0, -1) if count % n == 0)
+        run, step = Axis("run", count // length), Axis("k", length)
+        term = substitute(term, {self.step: position_on(run) * length + step})
+        halves = [self.half] * (self.half.extent == 2)
+        shorts = Reduce("add_shorts", term, te.const(0, INT32), [step, *halves])
+        # Multiplying by two ones adds a lane's halves in 32 bits.
+        widened = fixed.pairs(shorts, te.const(0x10001, INT32))
+        return te.sum(widened, [*self.outer, run]) + initial

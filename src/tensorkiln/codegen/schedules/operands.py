@@ -14,18 +14,20 @@ from tensorkiln.codegen.schedules.machine import Machine
 from tensorkiln.codegen.schedules.panels import Panels, strip_for
 from tensorkiln.codegen.schedules.products import Contraction
 from tensorkiln.codegen.schedules.tiling import Tile
+from tensorkiln.dtypes import FLOAT16, INT32
 from tensorkiln.loops import steps
 from tensorkiln.loops.buffers import Scratch, Weights
 from tensorkiln.loops.statements import Nest
+from tensorkiln.loops.vectorize import vector_at
 from tensorkiln.te import Axis, Expr, index
-from tensorkiln.te.expr import Load
+from tensorkiln.te.expr import Const, Load, is_op
 from tensorkiln.te.known import is_known
 from tensorkiln.te.tensor import points
-from tensorkiln.te.traverse import substitute
+from tensorkiln.te.traverse import loads, replace
 
 # With more rows, quantized weights are decoded once into scratch memory, not by each tile.
 _MOST_ROWS_DECODING, _MOST_ROWS_WIDENING = 4, 64
-_FEWEST_PANELS_GATHERING = 4
+_FEWEST_PANELS_GATHERING, _MOST_TILES_UNPACKING = 4, 4
 
 
 def packed_panel(
@@ -33,23 +35,51 @@ def packed_panel(
 ) -> Expr:
     """The stored form of a constant panel, for a product with one column axis."""
     instruction, panels = instructions.select(product, machine.target), _panels(product, stepped)
-    strip = strip_for(panels.element, points(product.columns), tile, instruction, machine.target)
+    strip = _strip(product, panels, tile, machine)
     if product.is_integer:
         return panels.table(panels.element, strip)
     return panels.tables(strip, instruction.lanes)
 
 
-def packed_element(product: Contraction, tile: Tile, machine: Machine) -> Expr | None:
-    """Where a product of two matrices keeps each weight, unless two of them share a byte."""
+def _strip(product: Contraction, panels: Panels, tile: Tile, machine: Machine) -> int:
     instruction = instructions.select(product, machine.target)
-    stepped = Steps.of(product, instruction)
-    first = packed_panel(product, tile, machine, stepped)
-    if stepped is None or stepped.half.extent != 1:
-        return None if stepped else first
-    assert isinstance(first, Load)
-    (term,) = product.terms
-    start = substitute(first.args[0], {stepped.step: term // instruction.depth})
-    return Load(first.tensor, [start + term % instruction.depth])
+    return strip_for(panels.element, points(product.columns), tile, instruction, machine.target)
+
+
+def packed_element(product: Contraction, load: Load, tile: Tile, machine: Machine) -> Expr | None:
+    """One of the constants that a product reads, in terms of the weights that it packs."""
+    instruction = instructions.select(product, machine.target)
+    panels = _panels(product, stepped := Steps.of(product, instruction))
+    strip = _strip(product, panels, tile, machine)
+    if load not in loads(product.panel):
+        return _by_block(product, load, strip)
+    if not product.is_integer:
+        code = te.cast(load, INT32) if load.dtype.is_packed and load.dtype.is_integer else load
+        packed = dataclasses.replace(panels, element=code).tables(strip, instruction.lanes)
+        return te.cast(packed, load.dtype)
+    if (shift := _shift_of(product.panel, load)) is None:
+        return None
+    first = panels.table(panels.element, strip)
+    return te.cast(te.cast(stepped.element(first) if stepped else first, INT32) - shift, load.dtype)
+
+
+def _shift_of(weight: Expr, code: Load) -> int | None:
+    """What a weight adds to its code, if that is always the same."""
+    if stored(weight) is code:
+        return 0
+    if loads(weight) != [code] or code.dtype.bits > 8:
+        return None
+    codes = range(int(code.dtype.lowest), int(code.dtype.highest) + 1)
+    shifts = {replace(weight, {code: te.const(n, code.dtype)}) - n for n in codes}
+    return (
+        int(shift.value) if len(shifts) == 1 and isinstance(shift := shifts.pop(), Const) else None
+    )
+
+
+def _by_block(product: Contraction, element: Expr, strip: int) -> Expr:
+    """What belongs to each block lies in strips too, so that it is read straight through."""
+    (column,) = product.columns
+    return Panels(element, product.batch, column, product.blocks).tables(strip, 1)
 
 
 def _panels(product: Contraction, stepped: Steps | None) -> Panels:
@@ -91,6 +121,11 @@ class Operands:
         weight = self._weight(product)
         term = product.sum.body.rebuild([product.broadcast, te.cast(weight, product.sum.dtype)])
         nest = product.with_sum(product.sum.rebuild([term, self._initial(product)]))
+        if product.blocks and is_packed_ahead(product):
+            strip = _strip(product, _panels(product, self.stepped), tile, machine)
+            body = _by_block(product, (outer := nest.reductions[-1]).body, strip)
+            value = replace(nest.value, {outer: outer.rebuild([body, outer.initial])})
+            nest = dataclasses.replace(nest, value=value)
 
         keep = [*given.batch, self.column]
         nest = merged_rows(nest, [*keep, *(product.terms if self.stepped else ())], self.column)
@@ -106,11 +141,23 @@ class Operands:
         few_rows = points(product.rows) <= most
         return is_coded and few_rows and product.has_constant_panel
 
+    def _unpacks_ahead(self, product: Contraction, stepped: Steps) -> bool:
+        """Whether so many tiles read a panel of nibbles that it is better made into bytes first."""
+        is_reused = points(product.rows) > _MOST_TILES_UNPACKING * self._tile.rows
+        has_vectors = min(self.instruction.depth, self.instruction.lanes) > 1
+        may_copy = stepped.in_place and has_vectors and not self._machine.frugal
+        return stepped.half.extent == 2 and is_reused and may_copy
+
     def _weight(self, product: Contraction) -> Expr:
         panels = _panels(product, self.stepped)
         if is_packed_ahead(product):
             weight = packed_panel(product, self._tile, self._machine, self.stepped)
             panels = dataclasses.replace(panels, element=weight)
+            if self.stepped and self._unpacks_ahead(product, self.stepped):
+                terms, element = [*panels.terms, self.stepped.half], self.stepped.unpacked(weight)
+                panels = dataclasses.replace(panels, element=element, terms=terms)
+                self.staged_panels = StagedPanels(panels, panels.in_scratch(self.width, False))
+                return self.staged_panels.place
             if code_bits(weight) is None or self._decodes_in_tiles(product):
                 return weight
         elif not self.stepped and self._is_near(panels.element, points(product.rows)):
@@ -122,6 +169,8 @@ class Operands:
 
     def _is_near(self, panel: Expr, rows: int) -> bool:
         """A copy pays unless the panel lies in line, and is in cache or hardly read again."""
+        if is_op(panel, "cast") and panel.args[0].dtype is FLOAT16 and rows <= self._tile.rows:
+            panel = panel.args[0]
         if not isinstance(panel, Load) or len(panel.args) != 1:
             return False
         if isinstance(panel.tensor, Weights):
@@ -164,7 +213,12 @@ class Operands:
             )
             first = self.staged_rows.first
             row = Load(first.tensor, [first.args[0] + stepped.first_term])
-        return product.with_sum(stepped.sum(row, stored(product.panel), product.sum.initial))
+        weights = stored(product.panel)
+        if stepped.half in weights.free:
+            weights = vector_at(weights, points([stepped.part]))
+        else:
+            weights = stepped.unpacked(weights)
+        return product.with_sum(stepped.sum(row, weights, product.sum.initial))
 
     def _gathers(self, product: Contraction) -> bool:
         """Whether rows whose terms lie far apart are read often enough to be copied together."""

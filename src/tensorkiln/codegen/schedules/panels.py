@@ -7,6 +7,7 @@ Constants have the target's strip whatever the tile is, so all their readers sha
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -18,7 +19,7 @@ from tensorkiln.loops import Builder, tiles
 from tensorkiln.loops.buffers import Scratch
 from tensorkiln.loops.statements import Nest
 from tensorkiln.loops.transposing import copy_transposed, side_of
-from tensorkiln.loops.vectorize import VECTOR_TYPES, Span, vector_at, vectorize
+from tensorkiln.loops.vectorize import VECTOR_TYPES, Span, vector_at, vectorize, weights_across
 from tensorkiln.te import Axis, Dim, Expr, index
 from tensorkiln.te.expr import Load
 from tensorkiln.te.tensor import points
@@ -78,6 +79,9 @@ class Panels:
     def stage(self, code: Builder, place: Load, spans: Sequence[Span]) -> None:
         """Copy the columns of one panel to their place."""
         element = packed(self.element)
+        if element.lanes > 1:
+            self._unpack(code, place, spans)
+            return
         if points(self.part) == 1:
             element = substitute(element, dict.fromkeys(self.part, 0))
             if self._runs_along_terms(element, spans):
@@ -98,6 +102,14 @@ class Panels:
         ]
         with code.nested([*self.terms, lane]):
             tiles.register_tile(code, copy, parts)
+
+    def _unpack(self, code: Builder, place: Load, spans: Sequence[Span]) -> None:
+        """The element is all the weights of one instruction, and the last term picks a nibble."""
+        *looped, half = self.terms
+        copy = vector_at(place, self.element.lanes), self.element
+        with code.nested(looped):
+            for number, span in itertools.product(range(points([half])), spans):
+                code.store(*(weights_across(substitute(x, {half: number}), span) for x in copy))
 
     def _runs_along_terms(self, element: Expr, spans: Sequence[Span]) -> bool:
         lanes, term = spans[0].lanes, self.terms[-1]

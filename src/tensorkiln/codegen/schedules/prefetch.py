@@ -15,6 +15,8 @@ from tensorkiln.te.expr import Load
 from tensorkiln.te.traverse import loads, substitute, unguarded
 
 LINE = ALIGNMENT // FLOAT32.size
+# What memory delivers in the time that it takes to answer.
+BYTES_AHEAD = 2048
 
 
 def next_panel(
@@ -41,6 +43,15 @@ def next_panel(
         ahead = (strips + task % strips) * pitch + progress
         hints += [Prefetch(start, ahead + offset) for offset in range(0, te.upper(share), line)]
     return hints
+
+
+def straight_ahead(here: Load, axis: Axis, strips: int, pitch: Dim) -> list[Statement]:
+    """The hints for one step along `axis`, in the only pass over strips that lie `pitch` apart."""
+    line, per_step = ALIGNMENT // here.dtype.size, index.stride(here.args[0], axis)
+    offsets = range(0, per_step, line) if isinstance(per_step, int) else ()
+    ahead = BYTES_AHEAD // here.dtype.size if strips == 1 else strips * pitch
+    starts = (te.as_index(ahead + strip * pitch) for strip in range(strips))
+    return [Prefetch(here, start + offset) for start in starts for offset in offsets]
 
 
 def epilogue_data(

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tensorkiln.codegen.schedules.prefetch import next_panel
+from tensorkiln.codegen.schedules.prefetch import next_panel, straight_ahead
 from tensorkiln.codegen.targets import MultiplyAdd
 from tensorkiln.loops import Builder, steps, tiles
 from tensorkiln.loops.buffers import Weights
@@ -46,7 +46,7 @@ class RegisterTiles:
     def weight(self) -> Load | None:
         """The first element that a step reads of the panel, if that is packed weights."""
         read = self.nest.reductions[0].body.args[1]
-        while is_op(read, "cast", "nibbles", "load"):
+        while is_op(read, "cast", "nibbles", "unsigned_nibbles", "load"):
             read = read.args[0]
         return read if isinstance(read, Load) and isinstance(read.tensor, Weights) else None
 
@@ -54,12 +54,17 @@ class RegisterTiles:
         self, weight: Load, first: Span, strips: int, pitch: Dim, number: Dim, passes: Dim
     ) -> list[Statement]:
         """For pass `number` of `passes` over a panel of `strips` strips that lie `pitch` apart."""
-        looped, unrolled = tiles.unrolling(self.nest.reductions[0].axes, self.unroll)
-        if not looped:
+        looped, _ = tiles.unrolling(self.nest.reductions[0].axes, self.unroll)
+        blocks = [axis for outer in self.nest.reductions[:0:-1] for axis in outer.axes]
+        if not looped and not blocks:
             return []
-        here = first.at(substitute(weight, dict.fromkeys(unrolled, 0)), 0)
+        # The loops of a tile may have cut up the steps of a panel that was staged for it.
+        inner = [x for x in weight.free - self.nest.value.free if x not in (*blocks, *looped)]
+        here = first.at(substitute(weight, dict.fromkeys(inner, 0)), 0)
         assert isinstance(here, Load)
-        blocks = [axis for outer in self.nest.reductions[1:] for axis in outer.axes]
+        if blocks and passes == 1:
+            # Work on blocks fills the processor's window before it has reached far enough ahead.
+            return straight_ahead(here, [*blocks, *looped][-1], strips, pitch)
         return next_panel(here, [*blocks, *looped], strips, pitch, number, passes)
 
     def write(

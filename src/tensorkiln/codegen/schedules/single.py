@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tensorkiln.codegen.schedules import contraction, vectors, winograd
+from tensorkiln.codegen.schedules import contraction, dots, vectors, winograd
 from tensorkiln.codegen.schedules.constants import pack_constants, packed
 from tensorkiln.codegen.schedules.machine import Machine
 from tensorkiln.codegen.schedules.products import Contraction, best_contraction
@@ -24,6 +24,8 @@ def emit_nest(code: Builder, nest: Nest, machine: Machine) -> Schedule:
         nest.schedule(code, pack_constants(nest), machine)
         return Schedule("custom")
     nest = vectors.in_memory_order(nest)
+    if few := dots.recognize(nest, machine):
+        return dots.emit(code, few, machine)
     product = best_contraction(nest, machine)
     if product is None:
         return Schedule(vectors.emit(code, nest, machine))

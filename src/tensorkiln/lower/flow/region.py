@@ -39,9 +39,11 @@ class Scope:
 class Region(Builder):
     """`label` names the node whose work is being written."""
 
-    def __init__(self, max_sequence: int | None = None) -> None:
+    def __init__(self, max_sequence: int | None = None, exact: bool = False) -> None:
         super().__init__()
         self.label = ""
+        # Whether an operator must decline any coarser arithmetic that its model permits.
+        self.exact = exact
         self.max_sequence = DEFAULT_MAX_SEQUENCE if max_sequence is None else max_sequence
         if not isinstance(self.max_sequence, int) or not 1 <= self.max_sequence < 1 << 24:
             raise ModelError(f"max_sequence must lie in 1..2**24-1, not {max_sequence!r}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -111,7 +112,7 @@ def overwrite(
     If `atomic`, no slot changes unless all checks pass.
     """
     staged: dict[Slot, Tensor] = {}
-    patched: list[Slot] = []
+    patched: dict[Tensor, Slot] = {}
     for slot, value in changes:
         if value is slot.current:
             continue
@@ -123,30 +124,32 @@ def overwrite(
             region.scope.statements[mark.position : mark.position] = checks
         elif isinstance(value, Result) and value.origin is slot.current:
             region.realize([value])
-            patched.append(slot)
+            slot.require_room(region, value.shape)
+            patched[value] = slot
         else:
             slot.require_room(region, value.shape)
             staged[slot] = region.snapshot(value)
     region.realize(staged.values())
     block = region.scope.statements
-    in_place = {staged[slot] for slot in patched if _readers(block, slot) == 1}
-    if atomic:
-        in_place -= write_after_checks(block, in_place)
-    for slot in patched:
-        if staged[slot] in in_place:
-            staged[slot].home = slot.memory
+    readers = _count_readers(block) if patched else Counter()
+    in_place = {value for value, slot in patched.items() if readers[slot.current] == 1}
+    # One that grows must be known to fit before it is written.
+    guarded = {x for x in in_place if atomic or x.shape != patched[x].current.shape}
+    in_place -= write_after_checks(block, guarded)
+    for value, slot in patched.items():
+        if value in in_place:
+            value.home = slot.memory
         else:
-            staged[slot] = region.snapshot(staged[slot])
+            staged[slot] = region.snapshot(value)
     # A block of their own, so that no kernel mixes these writes with reads of the old values.
     with region.over(Axis("once", 1)):
         for slot, value in staged.items():
             slot.write(region, value)
 
 
-def _readers(block: Iterable[Statement], slot: Slot) -> int:
-    """How many statements read the slot's old value."""
+def _count_readers(block: Iterable[Statement]) -> Counter[Tensor]:
     heads = (each.with_blocks(lambda _: ()) for each in statements(block))
-    return sum(slot.current in tensors_read([head]) for head in heads)
+    return Counter(tensor for head in heads for tensor in tensors_read([head]))
 
 
 def _appends(value: Tensor, slot: Slot, mark: Mark) -> bool:

@@ -62,8 +62,12 @@ class Integers:
         always = unguarded(tensor.body)
         for total in find(Reduce, tensor.body):
             own = all(axis in tensor.axes for axis in tables.axes_of(total))
-            terms = self._summed(total) if own and total in always else None
-            if terms is None:
+            if not own or total not in always or total.op != "add":
+                continue
+            if not isinstance(total.initial, Const) or total.initial:
+                continue
+            if (terms := self._summed(total)) is None:
+                tensor.body = replace(tensor.body, {total: self._summed_by_blocks(total)})
                 continue
             if total.dtype is INT32:
                 tensor.body = replace(tensor.body, {total: terms[0].code})
@@ -80,15 +84,20 @@ class Integers:
                     self._forms.record(term.code.tensor, Affine((steps,)))
 
     def _summed(self, total: Reduce) -> list[Term] | None:
-        if total.op != "add" or not isinstance(total.initial, Const) or total.initial:
-            return None
-        if is_op(total.body, "mul"):
-            a, b = map(self._forms.term, total.body.args)
-            if a and b:
-                return sums.sum_of_products(a, b, total.axes, wraps=total.dtype is INT32)
+        if factors := self._factors(total):
+            return sums.sum_of_products(*factors, total.axes, wraps=total.dtype is INT32)
         term = self._forms.term(total.body) if total.dtype is FLOAT32 else None
         summed = term and sums.sum_of(term, total.axes)
         return [summed] if summed else None
+
+    def _summed_by_blocks(self, total: Reduce) -> Expr:
+        factors = self._factors(total) if total.dtype is FLOAT32 else None
+        summed = None if factors is None else sums.sum_by_blocks(*factors, total.axes)
+        return total if summed is None else summed
+
+    def _factors(self, total: Reduce) -> tuple[Term, Term] | None:
+        a, b = map(self._forms.term, total.body.args) if is_op(total.body, "mul") else (None, None)
+        return (a, b) if a and b else None
 
     def _quantized(self, tensor: Compute) -> Expr:
         body = tensor.body

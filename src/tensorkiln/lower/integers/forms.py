@@ -16,7 +16,7 @@ from tensorkiln.te import Expr, Tensor
 from tensorkiln.te.expr import Apply, Const, Load, is_op
 from tensorkiln.te.known import is_known
 from tensorkiln.te.tensor import Assembly, Compute, position_on
-from tensorkiln.te.traverse import substitute, walk
+from tensorkiln.te.traverse import loads, substitute, walk
 
 
 class Forms:
@@ -124,10 +124,23 @@ def _of_arithmetic(expr: Expr, a: Affine | None, b: Affine | None) -> Affine | N
     if is_op(expr, "mul") and not (a and a.terms):
         a, b, y = b, a, x
     # A factor that only the run knows may be a scale too, as in dynamic quantization.
-    if is_op(expr, "mul", "div") and a and (b or (a.only_term and not y.free)):
+    if (
+        is_op(expr, "mul", "div")
+        and a
+        and (b or (a.only_term and _is_coarser(y, a.only_term.code)))
+    ):
         op = operator.mul if is_op(expr, "mul") else operator.truediv
         return a.scaled(op, b.value if b else y)
     return None
+
+
+def _is_coarser(factor: Expr, code: Expr) -> bool:
+    """Whether many codes share each value of the factor: all, or those of a row or a block."""
+    return not factor.free or 0 < _elements_read(factor) < _elements_read(code)
+
+
+def _elements_read(expr: Expr) -> int:
+    return max((load.tensor.capacity for load in loads(expr)), default=0)
 
 
 def _of_constants(expr: Expr, forms: Sequence[Affine | None]) -> Affine | None:

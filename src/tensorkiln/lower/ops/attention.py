@@ -17,6 +17,7 @@ from tensorkiln.lower.ops.movement import concat, sliced
 from tensorkiln.lower.ops.registry import operator
 from tensorkiln.lower.ops.softmax import masked_softmax, softmax
 from tensorkiln.te import Dim, Expr, Tensor
+from tensorkiln.te.functions import masked
 
 # Whether, in sample `b`, query `i` may attend to key `j`.
 Visibility = Callable[[Expr, Expr, Expr], Expr]
@@ -64,7 +65,7 @@ def attend(
         head = shared * scaled.shape[2] + member
         for bias in biases:
             score += te.cast(read(bias, (b, head, i, j)), q.dtype)
-        return score if visible is None else te.where(visible(b, i, j), score, -math.inf)
+        return score if visible is None else masked(visible(b, i, j), score)
 
     biased = te.compute(scaled.shape, with_biases, "scores")
     weights = converted(normalize(biased), q.dtype)

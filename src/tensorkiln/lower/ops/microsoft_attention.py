@@ -9,6 +9,8 @@ from typing import Any
 
 from tensorkiln import te
 from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.loops import Procedure
+from tensorkiln.lower.flow import Region
 from tensorkiln.lower.ops.attention import Attended, appended, attend, bounded, rotated
 from tensorkiln.lower.ops.axes import put, require_rank, require_shape, scalar
 from tensorkiln.lower.ops.broadcasting import elementwise, plus, read, require_broadcast
@@ -49,25 +51,27 @@ def _bias_of(mask: Tensor, batch: Dim, keys: Dim, hidden: Expr) -> Tensor:
 
 
 def _masked(
-    qkv: Sequence[Tensor],
-    past: Sequence[Tensor | None],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    fresh: Dim,
     mask: Tensor | None,
     bias: Tensor | None,
     *,
     scale: float = 0.0,
     mask_filter_value: float = -10000.0,
     unidirectional: bool = False,
-) -> tuple[Attended, Tensor, Tensor]:
-    q, k, v = qkv[0], appended(past[0], qkv[1]), appended(past[1], qkv[2])
+) -> Attended:
+    """The last `fresh` keys came with the queries."""
     biases = [] if bias is None else [bias]
     if mask is not None:
         biases.append(_bias_of(mask, q.shape[0], k.shape[2], te.const(mask_filter_value, q.dtype)))
 
     def causal(b: Expr, i: Expr, j: Expr) -> Expr:
-        return (j <= i + k.shape[2] - qkv[1].shape[2]) | te.equal(q.shape[2], 1)
+        return (j <= i + k.shape[2] - fresh) | te.equal(q.shape[2], 1)
 
     visible = causal if unidirectional else None
-    return attend(q, k, v, scale=scale or None, biases=biases, visible=visible), k, v
+    return attend(q, k, v, scale=scale or None, biases=biases, visible=visible)
 
 
 def self_attend(
@@ -87,16 +91,17 @@ def self_attend(
     _refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
     te.require(len(qkv_hidden_sizes) in (0, 3), "qkv_hidden_sizes must have three items")
     parts = _parts(projected, qkv_hidden_sizes or [projected.shape[-1] // 3] * 3)
-    qkv = [split_heads(part, num_heads, "the projected input") for part in parts]
-    caches: list[Tensor | None] = [None, None]
+    q, k, v = (split_heads(part, num_heads, "the projected input") for part in parts)
+    present = []
+    if past is not None or k.shape == v.shape:
+        present = [concat(unsqueezed(k, [0]), unsqueezed(v, [0]), axis=0)]
     if past is not None:
         require_rank(past, 5, "past")
         te.require_equal(past.shape[0], 2, "the first size of past and 2")
-        caches = [item(past, 0), item(past, 1)]
-    done, k, v = _masked(qkv, caches, mask, bias, **known_to(_masked, attributes))
-    if k.shape != v.shape:
-        return [merge_heads(done.y)]
-    return [merge_heads(done.y), concat(unsqueezed(k, [0]), unsqueezed(v, [0]), axis=0)]
+        present = [concat(past, *present, axis=3)]
+        k, v = item(present[0], 0), item(present[0], 1)
+    done = _masked(q, k, v, q.shape[2], mask, bias, **known_to(_masked, attributes))
+    return [merge_heads(done.y), *present]
 
 
 @operator(MICROSOFT, "Attention")
@@ -153,15 +158,15 @@ def multi_head_attention(
         for number in range(1 if key is not None and key.rank == 4 else 3):
             shift = reshaped(shifts[number], (num_heads, 1, qkv[number].shape[3]))
             qkv[number] = plus(qkv[number], shift)
-    past, options = [past_key, past_value], known_to(_masked, attributes)
-    done, k, v = _masked(qkv, past, key_padding_mask, attention_bias, **options)
+    k, v = appended(past_key, qkv[1]), appended(past_value, qkv[2])
+    fresh, options = qkv[1].shape[2], known_to(_masked, attributes)
+    done = _masked(qkv[0], k, v, fresh, key_padding_mask, attention_bias, **options)
     return merge_heads(done.y), k, v, done.biased
 
 
-def _turned(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+def _angles(positions: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     require_rank(positions, 2, "position_ids")
-    cos, sin = (looked_up(cache, positions, "position") for cache in (cos, sin))
-    return rotated(x, cos, sin, interleaved)
+    return looked_up(cos, positions, "position"), looked_up(sin, positions, "position")
 
 
 @operator(MICROSOFT, "RotaryEmbedding")
@@ -190,7 +195,8 @@ def rotary_embedding(
     if positions.rank < 2:
         first = scalar(positions, "the first position")
         positions = te.compute((1, heads.shape[2]), lambda _, t: first + t)
-    y = _turned(heads, positions, sliced(cos, 1, 0, pairs), sliced(sin, 1, 0, pairs), interleaved)
+    angles = _angles(positions, sliced(cos, 1, 0, pairs), sliced(sin, 1, 0, pairs))
+    y = rotated(heads, *angles, interleaved)
     return y if x.rank == 4 else merge_heads(y)
 
 
@@ -201,12 +207,18 @@ def _cached(past: Tensor | None, fresh: Tensor, starts: Tensor, total: Dim) -> T
     require_rank(past, 4, "a cache")
     require_shape(past, put(fresh.shape, 2, past.shape[2]), "a cache")
 
-    def element(b: Expr, h: Expr, j: Expr, d: Expr) -> Expr:
-        age = j - bounded(starts[b], te.upper(total))
-        new = te.where(age < fresh.shape[2], fresh[b, h, age, d], 0)
-        return te.where(age < 0, past[b, h, j, d], new)
+    code, length = Procedure(), te.as_dim(te.maximum(total, past.shape[2]))
+    present = code.grown(past, put(past.shape, 2, length))
 
-    return te.compute(put(fresh.shape, 2, te.as_dim(te.maximum(total, past.shape[2]))), element)
+    def start(b: Expr) -> Expr:
+        return bounded(starts[b], te.upper(total))
+
+    code.update(fresh.shape, lambda i: present[put(i, 2, start(i[0]) + i[2])], fresh.__getitem__)
+    with code.grid(past.shape[:2]) as (b, h):
+        end = code.let("end", start(b) + fresh.shape[2])
+        with code.grid([length - end, past.shape[3]]) as (j, d):
+            code.store(present[b, h, end + j, d], 0)
+    return present
 
 
 def _starts(last: Tensor, batch: Dim, fresh: Dim, old: Dim, total: Dim) -> Tensor:
@@ -249,6 +261,7 @@ def group_query_attention(
     attention_bias: Tensor | None = None,
     head_sink: Tensor | None = None,
     *others: Tensor | None,
+    region: Region,
     num_heads: int,
     kv_num_heads: int,
     scale: float = 0.0,
@@ -288,13 +301,18 @@ def group_query_attention(
         total = te.size(given, te.upper(old + fresh))
     te.require_equal(seqlens_k.size, batch, "the sizes of seqlens_k and of the batch")
     last = reshaped(seqlens_k, [batch])
-    starts = _starts(last, batch, fresh, old, total)
+    # All the layers of a model have the same positions, which are checked and looked up once.
+    sizes = (batch, fresh, old, total)
+    starts = region.once((_starts, seqlens_k, sizes), lambda: _starts(last, *sizes))
 
     if do_rotary:
         if cos is None or sin is None:
             raise ModelError("do_rotary needs cos_cache and sin_cache")
-        places = _places(position_ids, starts, fresh, total)
-        q, k = (_turned(x, places, cos, sin, rotary_interleaved) for x in (q, k))
+        angles = region.once(
+            (_angles, starts, position_ids, cos, sin),
+            lambda: _angles(_places(position_ids, starts, fresh, total), cos, sin),
+        )
+        q, k = (rotated(x, *angles, rotary_interleaved) for x in (q, k))
     k, v = _cached(past_key, k, starts, total), _cached(past_value, v, starts, total)
 
     def visible(b: Expr, i: Expr, j: Expr) -> Expr:

@@ -6,11 +6,14 @@ import functools
 import math
 import operator as python
 
+import numpy as np
+
 from tensorkiln import dtypes, te
-from tensorkiln.dtypes import UINT8, UINT32, UINT64, DType
+from tensorkiln.dtypes import UINT8, UINT32, UINT64, Array, DType
 from tensorkiln.lower.ops.axes import put, resolve
 from tensorkiln.lower.ops.registry import operator
 from tensorkiln.te import Dim, Expr, Tensor
+from tensorkiln.te.tensor import Constant
 
 
 def _regroup(x: Tensor, axis: int, have: int, want: int, count: Dim, dtype: DType) -> Tensor:
@@ -45,6 +48,34 @@ def pack_bits(codes: Tensor, axis: int, bits: int, word: DType) -> Tensor:
 def unpack_bits(words: Tensor, axis: int, bits: int, count: Dim) -> Tensor:
     dtype = UINT8 if bits <= 8 else UINT64
     return _regroup(words, axis, words.dtype.bits, bits, count, dtype)
+
+
+def fields_of(packed: Tensor, bits: int) -> Tensor:
+    """The codes of 2, 4 or 8 bits in the bytes along the last axis, in a type of their width."""
+    if bits == 8:
+        return packed
+    if isinstance(packed, Constant):
+        return _Fields(packed, dtypes.dtype_of(f"uint{bits}"))
+    codes = unpack_bits(packed, packed.rank - 1, bits, packed.shape[-1] * 8 // bits)
+    return te.compute(codes.shape, lambda *i: te.cast(codes[i], f"uint{bits}"))
+
+
+class _Fields(Constant):
+    """It is unpacked whenever it is read, so that a large model's weights stay small."""
+
+    def __init__(self, packed: Constant, dtype: DType) -> None:
+        shape = (*packed.shape[:-1], packed.shape[-1] * 8 // dtype.bits)
+        Tensor.__init__(self, shape, dtype, packed.name)
+        self._packed = packed
+
+    @property
+    def array(self) -> Array:
+        bits, count = self.dtype.bits, 8 // self.dtype.bits
+        words = self._packed.array.astype(f"<u{count}", order="C")
+        # Field n moves to the bottom of byte n.
+        spread = functools.reduce(python.or_, (words << n * (8 - bits) for n in range(count)))
+        fields: Array = spread.view(np.uint8) & (1 << bits) - 1
+        return fields.view(self.dtype.numpy)
 
 
 def _grouping(bits: int | None, radix: int | None, size: int | None) -> tuple[int, int, int]:

@@ -5,19 +5,17 @@ from __future__ import annotations
 from typing import Any
 
 from tensorkiln import te
-from tensorkiln.dtypes import FLOAT32, INT32, UINT8, DType
-from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.dtypes import FLOAT32, INT32, DType
+from tensorkiln.errors import ModelError
 from tensorkiln.graph.traits import Trait
 from tensorkiln.lower.ops.axes import require_rank, scalar
 from tensorkiln.lower.ops.broadcasting import elementwise, plus, require_broadcast
 from tensorkiln.lower.ops.casting import real
 from tensorkiln.lower.ops.convolution import conv, with_bias
 from tensorkiln.lower.ops.movement import transpose
-from tensorkiln.lower.ops.packing import unpack_bits
 from tensorkiln.lower.ops.products import matmul
 from tensorkiln.lower.ops.quantization import decoded, dynamic_quantize, rounded
 from tensorkiln.lower.ops.registry import MICROSOFT, operator
-from tensorkiln.lower.ops.shapes import reshaped
 from tensorkiln.te import Expr, Tensor
 
 _NO_OFFSET = te.constant(0, INT32)
@@ -162,54 +160,3 @@ def dynamic_quantize_matmul(
 ) -> Tensor:
     codes, a_scale, a_zero = dynamic_quantize(a)
     return matmul_integer_to_float(codes, b, a_scale, b_scale, a_zero, b_zero, bias)
-
-
-def _rows(x: Tensor, rows: int, columns: int, what: str) -> Tensor:
-    te.require_equal(x.size, rows * columns, f"the elements that {what} has and needs")
-    return reshaped(x, (rows, columns))
-
-
-@operator(MICROSOFT, "MatMulNBits", traits=Trait.QUANTIZED)
-def matmul_n_bits(
-    a: Tensor,
-    b: Tensor,
-    scales: Tensor,
-    zeros: Tensor | None = None,
-    groups: Tensor | None = None,
-    bias: Tensor | None = None,
-    *,
-    K: int,
-    N: int,
-    block_size: int,
-    bits: int = 4,
-    accuracy_level: int = 0,
-    weight_prepacked: int = 0,
-) -> Tensor:
-    """`accuracy_level` permits less precision than this has."""
-    if weight_prepacked or bits not in (2, 4, 8):
-        raise UnsupportedError("its weights must have 2, 4 or 8 bits, in the portable packing")
-    te.require(min(K, N, block_size) > 0, "K, N and block_size must be positive")
-    te.require(b.dtype is UINT8, f"B must be uint8, not {b.dtype}")
-    blocks = -(-K // block_size)
-
-    def unpacked(packed: Tensor, count: int, what: str) -> Tensor:
-        return unpack_bits(_rows(packed, N, -(-count * bits // 8), what), 1, bits, count)
-
-    codes, steps = unpacked(b, blocks * block_size, "B"), _rows(scales, N, blocks, "scales")
-    if zeros is None:
-        offsets = te.full((N, blocks), 1 << (bits - 1), FLOAT32)
-    elif zeros.dtype is UINT8:
-        offsets = unpacked(zeros, blocks, "zero_points")
-    else:
-        offsets = _rows(zeros, N, blocks, "zero_points")
-    if groups is not None:
-        te.require(groups.rank == 1 and te.lower(groups.size) >= K, "g_idx must have K elements")
-        message = "each g_idx must be a block's number"
-        te.require_all([K], lambda k: (groups[k] >= 0) & (groups[k] < blocks), message)
-
-    def weight(k: Expr, n: Expr) -> Expr:
-        block = k // block_size if groups is None else groups[k]
-        code = te.cast(codes[n, k], f"uint{bits}")
-        return (decoded(code) - real(offsets[n, block])) * steps[n, block]
-
-    return plus(matmul(a, te.compute((K, N), weight)), bias)

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from tensorkiln.graph.signatures import subgraphs
 from tensorkiln.graph.traits import Trait, has_trait, is_deterministic
+from tensorkiln.lower.ops.block_quantized import INT8_LEVEL
 from tensorkiln.tools.verify.comparison import Precision, coarser
 
 _FLOAT_TYPES: dict[int, str] = {
@@ -61,7 +62,7 @@ def _after(node: ir.Node, sources: list[Precision]) -> Precision:
     if name == "Cast":
         sources = [*sources, _stored_as(node.attributes.get_int("to"))]
     precision = _joined(sources)
-    if name in _ROUNDING_INSIDE:
+    if name in _ROUNDING_INSIDE or node.attributes.get_int("accuracy_level") == INT8_LEVEL:
         return dataclasses.replace(precision, quantized=True)
     if rounds(node):
         return dataclasses.replace(precision, steps=True)
