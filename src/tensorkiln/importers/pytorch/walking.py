@@ -91,6 +91,8 @@ class Walker:
                 message = args[1] if target is torch.ops.aten._assert_async.msg else None
                 self._assert(calls.by_name(target, args, kwargs), message)
             return None
+        if _is_an_idle_offset(node):
+            return 0
         if (number := sizes.known_number(expected)) is not None:
             return number
         examples = fx.map_arg((node.args, node.kwargs), lambda each: each.meta.get("val"))
@@ -176,6 +178,12 @@ def _only_serves_tracing(assertion: fx.Node) -> bool:
                 entry = registry.lookup(source.target._schema.name, source.target._overloadname)
                 return entry is not None and entry.may_be_empty
     return False
+
+
+def _is_an_idle_offset(node: fx.Node) -> bool:
+    """Where `x[-n:]` starts in memory. PyTorch only asserts that this is not negative."""
+    is_offset = node.target is torch.ops.aten.sym_storage_offset.default
+    return is_offset and all((x.target, x.args) == (operator.ge, (node, 0)) for x in node.users)
 
 
 def _call_on_complex(target: OpOverload, given: Any, examples: Any, expected: Any) -> Any:
