@@ -9,12 +9,14 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from tensorkiln.dtypes import DType
 from tensorkiln.errors import ModelError
 from tensorkiln.graph import constant_array
 from tensorkiln.lower.flow import Optional, TensorList, Value
-from tensorkiln.te import Tensor
+from tensorkiln.te import Shape, Tensor
 
 _OPTIONAL = onnx.defs.OpSchema.FormalParameterOption.Optional
+_LOWERED = "tensorkiln.lowered"
 
 
 def attribute_values(node: ir.Node) -> dict[str, Any]:
@@ -27,6 +29,16 @@ def _plain(value: Any) -> Any:
     if isinstance(value, tuple | list):
         return [_plain(item) for item in value]
     return constant_array(value) if hasattr(value, "tobytes") else value
+
+
+def note_type(value: ir.Value, result: Value) -> None:
+    """For reports: lowering knows sizes that inference cannot."""
+    if isinstance(result, Tensor):
+        value.meta[_LOWERED] = result.dtype, result.shape
+
+
+def noted_type(value: ir.Value) -> tuple[DType, Shape] | None:
+    return value.meta.get(_LOWERED)
 
 
 def constant_value(node: ir.Node) -> Any:
