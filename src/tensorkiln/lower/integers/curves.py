@@ -9,6 +9,7 @@ from tensorkiln.dtypes import Array
 from tensorkiln.te import Expr, Tensor
 from tensorkiln.te.expr import Const, Load, Reduce, Var, is_op
 from tensorkiln.te.interpret import interpret
+from tensorkiln.te.learned import data_in, is_learned, is_number
 from tensorkiln.te.tensor import Compute, Constant
 from tensorkiln.te.traverse import find, loads, replace, replace_loads, substitute, walk
 
@@ -36,7 +37,7 @@ class Curves:
         rest = replace(curve, {codes[0]: Const(0, codes[0].dtype)})
         nodes = list(walk(curve))
         decoded = any(is_op(node, "decode") for node in nodes)
-        plain = isinstance(rest, Const) and not find(Reduce, curve)
+        plain = is_number(rest) and not find(Reduce, curve)
         return curve if plain and decoded and len(nodes) <= _LONGEST_CURVE else None
 
 
@@ -44,7 +45,11 @@ def table_or(arithmetic: Expr | None, curve: Expr) -> Expr:
     """A table gives the specification's own result. Arithmetic is kept only if it matches that."""
     (code,) = _codes_in(curve)
     wanted = _tabulated(curve, code)
-    if (
+    if is_learned(curve):
+        # Arithmetic matches by chance, but two encodings are equal by design.
+        if curve.dtype is code.dtype and np.array_equal(_tabulated(code, code), wanted):
+            return code
+    elif (
         arithmetic is not None
         and loads(arithmetic) == loads(code)
         and np.array_equal(_tabulated(arithmetic, code), wanted)
@@ -55,7 +60,7 @@ def table_or(arithmetic: Expr | None, curve: Expr) -> Expr:
 
 def _codes_in(curve: Expr) -> list[Load]:
     """The loads of values, as opposed to those that only give a position."""
-    found = loads(curve)
+    found = data_in(curve)
     positions = set(loads(*(position for load in found for position in load.args)))
     return [load for load in found if load not in positions]
 

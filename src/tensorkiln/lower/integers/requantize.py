@@ -17,7 +17,7 @@ import numpy as np
 from tensorkiln import te
 from tensorkiln.dtypes import INT32, Array
 from tensorkiln.lower.integers.affine import ANY_INT32, Affine, Term
-from tensorkiln.lower.integers.tables import Grid
+from tensorkiln.lower.integers.tables import Grid, lookup
 from tensorkiln.te import Expr, fixed
 from tensorkiln.te.known import is_known
 from tensorkiln.te.traverse import loads
@@ -26,6 +26,8 @@ from tensorkiln.te.traverse import loads
 _SATURATED = 1 << 17
 _LARGEST_BIAS, _LONGEST_BIAS = 1 << 24, 4096
 _MOST_FRACTION_BITS, _FEWEST_FRACTION_BITS = 22, 4
+# Learned scales get the first of these that fits, so that other values give the same shift.
+_USUAL_FRACTION_BITS = 14, 8, _FEWEST_FRACTION_BITS
 # The share of a step that may be lost in one place, to save instructions.
 _NEGLIGIBLE = 1 / 64
 
@@ -47,7 +49,10 @@ def requantized(steps: Affine, zero: Expr) -> Expr | None:
         result = _sum(grid, terms, scales, offset, zero)
     for bound, limit in ((te.maximum, steps.lo), (te.minimum, steps.hi)):
         if result is not None and math.isfinite(limit):
-            result = bound(result, zero + round(max(min(limit, _SATURATED), -_SATURATED)))
+            whole = np.array(round(max(min(limit, _SATURATED), -_SATURATED)), np.int32)
+            result = bound(
+                result, zero + lookup(whole, [], "limit", grid.is_learned and limit != 0)
+            )
     return result
 
 
@@ -71,7 +76,7 @@ def _one_term(grid: Grid, term: Term, scale: Array, offset: Array, zero: Expr) -
     idle = np.abs(scale) * term.bound < 1 / 4
     exact_enough = ((np.abs(left - whole) <= _NEGLIGIBLE) | idle).all()
     if exact_enough and np.abs(scale).max() < 0.499 and _largest(whole) < ANY_INT32 // 4:
-        return _scaled(grid, biased.steps, scale, zero + grid.read(whole, "offset"))
+        return _shrunk(grid, biased.steps, scale, zero + grid.read(whole, "offset"))
     with np.errstate(all="ignore"):
         reach = np.minimum(np.ceil((_SATURATED + np.abs(left)) / np.abs(scale)), biased.bound)
     if (reach < biased.bound).any():
@@ -96,12 +101,16 @@ def _sum(
     if bits < _FEWEST_FRACTION_BITS:
         return None
     whole = all((each == np.rint(each)).all() for each in (offset, *scales))
-    bits = 0 if whole else min(bits, _MOST_FRACTION_BITS)
+    if grid.is_learned:
+        bits = next(each for each in _USUAL_FRACTION_BITS if each <= bits)
+    else:
+        bits = 0 if whole else min(bits, _MOST_FRACTION_BITS)
     unit, parts = 1 << bits, []
     constant = grid.read(np.rint(offset * unit) + unit // 2, "offset")
     for term, scale in zip(terms, scales, strict=True):
         factor = np.rint(scale * unit)
-        if np.abs(factor / unit - scale).max() * term.bound <= _NEGLIGIBLE:
+        error = 0.5 / unit if grid.is_learned else np.abs(factor / unit - scale).max()
+        if error * term.bound <= _NEGLIGIBLE:
             multiplier = grid.read(factor, "multiplier")
             parts.append(te.cast(term.code, INT32) * multiplier)
             constant = constant - term.zero * multiplier
@@ -113,11 +122,15 @@ def _sum(
     return ((total + constant) >> bits) + zero
 
 
-def _scaled(grid: Grid, steps: Expr, scale: Array, addend: Expr | int = 0) -> Expr:
+def _scaled(grid: Grid, steps: Expr, scale: Array) -> Expr:
     """`steps * scale`, rounded. A scale of a half or more is partly a power of two."""
     power = 2.0 ** np.maximum(np.frexp(scale / 0.499)[1], 0)
-    multiplier = grid.read(2 * np.rint(scale / power * 2.0**31), "multiplier")
-    return fixed.rescale(steps * grid.read(power, "power"), multiplier, addend)
+    return _shrunk(grid, steps * grid.read(power, "power"), scale / power)
+
+
+def _shrunk(grid: Grid, steps: Expr, scale: Array, addend: Expr | int = 0) -> Expr:
+    """The same for a scale below a half."""
+    return fixed.rescale(steps, grid.read(2 * np.rint(scale * 2.0**31), "multiplier"), addend)
 
 
 def _largest(values: Array) -> int:
