@@ -24,6 +24,7 @@ from tensorkiln.loops.show import show
 from tensorkiln.lower import lower, ops
 from tensorkiln.lower.bindings import forget_overridden_sizes
 from tensorkiln.lower.entries import join
+from tensorkiln.lower.placeholders import fill_placeholders
 from tensorkiln.lower.streaming import streamed
 from tensorkiln.options import Observer, Options, Plan
 from tensorkiln.runtime import Model, cache
@@ -68,6 +69,7 @@ def compile_graphs(
 
 def _lowered(model: ir.Model, options: Options, observer: Observer, entry: str) -> Program:
     observer.progress("Rewriting the graph")
+    fill_placeholders(model, options.bindings)
     forget_overridden_sizes(model.graph, options.bindings)
     quantization = graph.boundary_quantization(model.graph)
     exact = options.machine.exact

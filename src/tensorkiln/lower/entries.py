@@ -90,6 +90,11 @@ def _add_outputs(models: Mapping[str, ir.Model], pairs: list[tuple[str, str]]) -
     pairs = pairs + [(state.source, name) for name, state in own.items()]
     for model in models.values():
         graph, recorded = model.graph, states.recorded(model)
+        if frozen := [name for name in own if name in graph.initializers]:
+            raise ModelError(
+                f"{frozen[0]!r} is a state of one entry, and a constant of another",
+                "Give PyTorch modules to `compile` together, or else make it an input.",
+            )
         for value in graph.inputs:
             name = value.name or ""
             sources = [output for output, state in pairs if state == name]
