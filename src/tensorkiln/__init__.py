@@ -18,11 +18,12 @@ from tensorkiln.errors import (
 if TYPE_CHECKING:
     from tensorkiln import backend, te
     from tensorkiln import nn as nn
-    from tensorkiln.api import build, compile, evaluate, export, load, optimize, verify
+    from tensorkiln.api import build, compile, evaluate, export, optimize, package, verify
     from tensorkiln.extending import operator, schedule
     from tensorkiln.importers.pytorch import translation
     from tensorkiln.rewrite import Pattern
     from tensorkiln.runtime import Model
+    from tensorkiln.runtime.loading import load
     from tensorkiln.tools.quantize.api import quantize
 
 __all__ = [
@@ -42,6 +43,7 @@ __all__ = [
     "load",
     "operator",
     "optimize",
+    "package",
     "quantize",
     "schedule",
     "te",
@@ -54,6 +56,7 @@ plugins.TORCH_LIBRARIES["tensorkiln"] = "tensorkiln.nn"
 _HOMES = {
     "Model": "runtime",
     "Pattern": "rewrite",
+    "load": "runtime.loading",
     "operator": "extending",
     "quantize": "tools.quantize.api",
     "schedule": "extending",

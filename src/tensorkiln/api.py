@@ -31,6 +31,7 @@ from tensorkiln.runtime import Model, cache
 from tensorkiln.runtime.loading import load as load
 from tensorkiln.te import Tensor
 from tensorkiln.tools import budgets
+from tensorkiln.tools.package import Destination, Package
 from tensorkiln.tools.subject import Job, Original
 from tensorkiln.tools.tune import tuned
 from tensorkiln.tools.verify import verification
@@ -164,6 +165,28 @@ def verify(
                 sanitize=sanitize,
                 per_node=per_node,
             )
+
+
+def package(
+    model: AnyModel | Mapping[str, AnyModel],
+    output: str | os.PathLike[str],
+    *,
+    kind: str = "library",
+    os: str | None = None,
+    arch: str | None = None,
+    version: str = "0.1.0",
+    target: str | None = None,
+    name: str | None = None,
+    **options: Any,
+) -> list[Path]:
+    """Build a model into a "library", a "wheel" or a "crate" in `output`, and return its files.
+
+    `os` is "linux", "windows" or "macos", and `arch` is "x86-64" or "aarch64". The default is this
+    computer's, with code for every target of its family. The other keywords are those of `compile`.
+    """
+    wanted = Package(kind, model_name(model, name), version, Destination.of(os, arch, target))
+    compiled = compile(model, target=wanted.destination.targets, name=wanted.name, **options)
+    return wanted.write(compiled, Path(output))
 
 
 def _options(

@@ -16,6 +16,7 @@ from tensorkiln.cli import (
     inspecting,
     listing,
     measuring,
+    packaging,
     quantizing,
     terminal,
 )
@@ -24,6 +25,7 @@ from tensorkiln.errors import BudgetError, Error, ToolchainError
 
 _COMMANDS: Sequence[Callable[..., None]] = (
     building.compile,
+    packaging.package,
     building.run,
     measuring.verify,
     measuring.bench,
@@ -51,6 +53,11 @@ EXAMPLES = {
         "compile decoder.onnx -o out --state present=past --dim length=0..256",
         "compile encode=encoder.onnx decode=decoder.onnx -o out --name net",
         "compile model.onnx -o out --target x86-64-v4,x86-64-v3,x86-64",
+    ],
+    "package": [
+        "package model.onnx --as wheel --name net -o dist",
+        "package model.onnx --as library --os windows --name net -o net-windows",
+        "package model.onnx --as crate --name net -o net --dim seq=1..512",
     ],
     "run": [
         "run model.onnx --inputs in.npz -o out.npz",

@@ -19,6 +19,7 @@ from tensorkiln.cli.options import (
     OneEntry,
     one_of,
     sources,
+    valued,
     with_build_options,
 )
 from tensorkiln.errors import ModelError, ToolchainError
@@ -37,6 +38,25 @@ class Given(dict[str, dict[str, Any]]):
 
     # The calls after it, if --inputs holds several samples for one entry.
     later: Sequence[dict[str, Any]] = ()
+
+
+Name = Annotated[
+    str | None,
+    valued("--name", "NAME", "The prefix of files and symbols. Default: the file's stem."),
+]
+Testbench = Annotated[
+    bool, typer.Option("--testbench", help="Add a C program that checks the results.")
+]
+WeightsMode = Annotated[
+    str | None,
+    valued(
+        "--weights",
+        "source|incbin|file",
+        "Default: source; above 4 MB incbin, except for portable.",
+        autocompletion=one_of("source", "incbin", "file"),
+    ),
+]
+Dump = Annotated[Path | None, valued("--dump", "DIR", "Write each stage of the compiler as text.")]
 
 
 def prepare(
@@ -98,29 +118,11 @@ def compile(
     ],
     build: Build,
     reading: DataOptions,
-    name: Annotated[
-        str | None,
-        typer.Option(
-            "--name",
-            metavar="NAME",
-            help="The prefix of files and symbols. Default: the file's stem.",
-        ),
-    ] = None,
-    testbench: Annotated[
-        bool, typer.Option("--testbench", help="Add a C program that checks the results.")
-    ] = False,
+    name: Name = None,
+    testbench: Testbench = False,
     inputs: Inputs = None,
-    weights: Annotated[
-        str | None,
-        typer.Option(
-            metavar="source|incbin|file",
-            help="Default: source; above 4 MB incbin, except for portable.",
-            autocompletion=one_of("source", "incbin", "file"),
-        ),
-    ] = None,
-    dump: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Write each stage of the compiler as text.")
-    ] = None,
+    weights: WeightsMode = None,
+    dump: Dump = None,
     as_json: AsJson = False,
 ) -> None:
     """Write a model as C, and print what it costs."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tensorkiln.codegen.emit import convention, javascript, weights
+from tensorkiln.codegen.emit.descriptions import descriptions, write_texts
 from tensorkiln.codegen.emit.entry import PARAMETER, weights_address
 from tensorkiln.codegen.emit.interface import CONTEXT_FIELDS, Interface, errors_of
 from tensorkiln.codegen.emit.kernels import Call
@@ -22,7 +23,7 @@ from tensorkiln.codegen.emit.manifest import (
 from tensorkiln.codegen.emit.rendering import render
 from tensorkiln.codegen.emit.variant import Variant, internal_header, source
 from tensorkiln.codegen.plan import Arena
-from tensorkiln.codegen.targets import Target, resolve
+from tensorkiln.codegen.targets import Target
 from tensorkiln.errors import ModelError
 from tensorkiln.loops.buffers import ALIGNMENT, Scratch
 from tensorkiln.loops.program import Program
@@ -108,7 +109,7 @@ def write_folder(
         format_version=FORMAT_VERSION,
         name=name,
         target=",".join(plan.target.name for plan in plans),
-        cflags=[x for x in target.cflags if len(plans) == 1 or x not in target.flags],
+        cflags=variants[0].cflags,
         threads=options.threads,
         arena_bytes=max(ALIGNMENT, *(x.size for plan in plans for x in plan.arenas.values())),
         arena_align=ALIGNMENT,
@@ -226,18 +227,3 @@ def _require_small_addresses(manifest: Manifest) -> None:
             "reach 2 GB",
             "Quantize it, or compile it for smaller sizes.",
         )
-
-
-def descriptions(manifest: Manifest) -> dict[str, str]:
-    """The manifest and the CMake file, which list the other files."""
-    testbench = any(file.startswith("testbench/") for file in manifest.files)
-    bare = resolve(manifest.target).is_bare
-    cmake = render(
-        "CMakeLists.txt", manifest.name, manifest=manifest, testbench=testbench, bare=bare
-    )
-    return {"CMakeLists.txt": cmake, f"{manifest.name}.json": manifest.as_stored()}
-
-
-def write_texts(folder: Path, texts: dict[str, str]) -> None:
-    for file, text in texts.items():
-        (folder / file).write_text(text, encoding="utf-8", newline="\n")

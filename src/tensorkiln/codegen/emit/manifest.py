@@ -241,12 +241,13 @@ class Manifest:
         return json.dumps(document, indent=2) + "\n"
 
     @classmethod
-    def read(cls, path: Path) -> Manifest:
+    def read(cls, path: Path, weights: Path | None = None) -> Manifest:
+        """Scales that may be replaced come from `weights`, or else from the file beside it."""
         try:
             fields = json.loads(path.read_text(encoding="utf-8"))
             if fields["format_version"] > FORMAT_VERSION:
                 raise ModelError(f"{path} was written by a newer Tensorkiln", "Upgrade to read it.")
-            _read_encodings(fields, path.with_suffix(".weights"))
+            _read_encodings(fields, weights or path.with_suffix(".weights"))
             manifest = cls(**_with_records(fields))
             bytes.fromhex(manifest.weights_layout)
             for state in manifest.states:

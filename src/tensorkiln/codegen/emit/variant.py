@@ -55,6 +55,17 @@ class Variant:
         return replace(check, condition=f"defined(__{self.target.machine}__)")
 
     @property
+    def _asks_by_pragma(self) -> bool:
+        """For Arm's features, no flag is understood by all of gcc, clang and Zig."""
+        return bool(self.target.flags) and (not self._alone or self.target.machine == "aarch64")
+
+    @property
+    def cflags(self) -> list[str]:
+        return [
+            x for x in self.target.cflags if not self._asks_by_pragma or x not in self.target.flags
+        ]
+
+    @property
     def code(self) -> list[str]:
         definitions = [function.definition for function in self.kernels.functions]
         return [self.target.name, *definitions, *map("\n".join, self.bodies.values())]
@@ -70,7 +81,7 @@ class Variant:
         """Its header and sources. `ending` goes into the last, after the kernels."""
         name, preamble = self.interface.name, self.kernels.preamble
         functions = self.kernels.functions
-        selected = None if self._alone or not self.target.flags else _selection(self.target)
+        selected = _selection(self.target) if self._asks_by_pragma else None
         declared = [*(function.declaration for function in functions), *declarations]
         header = internal_header(name, self.stem, self.target, declared, preamble.text, selected)
         size = _FILE_BYTES_WITH_HEADERS if preamble.reads_headers else _FILE_BYTES
