@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 import io
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -43,17 +43,19 @@ def export(
     opset: int = DEFAULT_OPSET,
     input_names: Sequence[str] = (),
     output_names: Sequence[str] = (),
+    variables: Collection[str] = (),
 ) -> ir.Model:
     """Translate a module, an `ExportedProgram`, or the path or the bytes of a .pt2 file.
 
     `ranges` has the least and the greatest value of the sizes that will be compiled, by name.
+    `variables` names buffers that something else changes. They become inputs, and not constants.
     """
     _require_pytorch(source if isinstance(source, str | Path) else "this model")
     from tensorkiln.importers.pytorch import builder, capture, programs
 
     builder.check_opset(opset)
     with capture.cases_of(source, args, kwargs, dynamic_shapes, ranges or {}) as cases:
-        return programs.translate(cases, opset, input_names, output_names)
+        return programs.translate(cases, opset, input_names, output_names, variables)
 
 
 def _require_pytorch(subject: object) -> None:

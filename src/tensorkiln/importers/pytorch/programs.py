@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -28,13 +28,17 @@ log = logging.getLogger("tensorkiln")
 
 
 def translate(
-    cases: Cases, opset: int, input_names: Sequence[str], output_names: Sequence[str]
+    cases: Cases,
+    opset: int,
+    input_names: Sequence[str],
+    output_names: Sequence[str],
+    variables: Collection[str],
 ) -> ir.Model:
     while True:
         cover, builder = cases.cover(), Builder(opset)
         token = building.set(builder)
         try:
-            model = _Translation(cover, builder).run(input_names, output_names)
+            model = _Translation(cover, builder, variables).run(input_names, output_names)
         except UnsupportedError:
             if any(case.trace.error for case in cover.cases):
                 continue
@@ -49,8 +53,8 @@ def translate(
 
 
 class _Translation:
-    def __init__(self, cover: Cover, builder: Builder) -> None:
-        self._cover, self._builder = cover, builder
+    def __init__(self, cover: Cover, builder: Builder, variables: Collection[str]) -> None:
+        self._cover, self._builder, self._variables = cover, builder, variables
         # All cases have the inputs and the outputs of the first.
         self._program = cover.cases[0].program
         self._weights: dict[Any, Value | Complex] = {}
@@ -82,6 +86,12 @@ class _Translation:
             elif spec.kind == OutputKind.USER_INPUT_MUTATION and spec.arg.name not in seen:
                 changed = self._inputs[leaves[spec.target]]
                 wanted[index] = builder.fresh_name(f"{changed.onnx.name}_next")
+        for target in (spec.target for spec in signature.input_specs if spec.target):
+            if state_name(target) in self._variables and target not in self._buffers:
+                first = _stored(self._program, target)
+                self._buffers[target] = self._input(
+                    state_name(target), first, tensors.dims_of(first)
+                )
         if not wanted:
             raise ModelError("the module returns no tensor, so there is nothing to export")
 
