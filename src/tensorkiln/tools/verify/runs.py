@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from tensorkiln.errors import InputError
+from tensorkiln.lower.placeholders import is_placeholder
 from tensorkiln.tools import calls
 from tensorkiln.tools.peers import Values
 from tensorkiln.tools.samples import sample_inputs, trial_sizes
@@ -133,7 +134,10 @@ def _started(
 
     def call(values: Values) -> Call:
         inputs, sizes = subject.completed(values)
-        wanted = runner(subject.feeds(inputs))
+        wanted, shapes = runner(subject.feeds(inputs)), [port.shape for port in manifest.inputs]
+        for port in (port for port in manifest.states if port.source in wanted):
+            if is_placeholder(wanted[port.source].shape, port.shape, shapes):
+                wanted[port.source] = inputs[port.name]
         after = state_sizes(
             {x.name: wanted[x.source] for x in manifest.states if x.source in wanted}
         )
