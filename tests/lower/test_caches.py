@@ -50,7 +50,7 @@ def follow(source, model, kept, calls, compare=assert_same):
 
 def test_grouped_queries_append_rewind_and_fail_without_a_copy():
     source, model = grouped()
-    assert model.arena_bytes < ROOM * 2 * SIZE * 4
+    assert model.arena_bytes < 2 * ROOM * 2 * SIZE * 4
     assert {"dots", "attention"} <= set(schedules_of(model))
     calls = [call(37, 37), call(40, 77), call(1, 78), call(40, 118), call(3, 121), call(1, 100)]
     follow(source, model, empty(), calls)

@@ -81,6 +81,7 @@ class Lowering:
         results = self._node(node, [self.value(value) for value in node.inputs])
         for output, result in zip(node.outputs, results, strict=False):
             self.values[output] = result
+            nodes.note_type(output, result)
         if any(output.name for output in node.outputs[len(results) :]):
             raise ModelError(f"it has only {len(results)} outputs")
 

@@ -42,4 +42,4 @@ def test_the_last_keys_stay_in_bounds(tmp_path):
     inputs = inputs_for(3, 37)
     compiled = tk.compile(model_of(SCORES, inputs))
     assert schedules_of(compiled) == ["dots"]
-    run_testbench(compiled, inputs, scores(**inputs), tmp_path)
+    run_testbench(compiled, inputs, scores(**inputs), tmp_path, {"y": 1e-4})

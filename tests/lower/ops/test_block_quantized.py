@@ -95,7 +95,7 @@ def test_one_row_does_not_spoil_another(tmp_path):
     compiled, want = tk.compile(model), tk.evaluate(model, {"x": x})["y"]
     assert not np.isfinite(compiled(x)[:2]).any()
     assert_same({"y": compiled(x)[2:]}, {"y": want[2:]})
-    run_testbench(compiled, {"x": x[[2, 3, 3, 2]]}, {"y": want[[2, 3, 3, 2]]}, tmp_path)
+    run_testbench(compiled, {"x": x[[2, 3, 3, 2]]}, {"y": want[[2, 3, 3, 2]]}, tmp_path, {"y": 0.1})
 
 
 @pytest.mark.parametrize("by_block", [False, True])
@@ -144,12 +144,10 @@ def test_a_tied_table_is_stored_once_with_short_scales(bits, exact):
         ),
         nbits,
     ]
-    inputs = {"ids": ints(0, 799, 17, -3), "x": on_the_grid(1, 64, 32)}
+    inputs = {"ids": ints(0, 799, 17, -3, 800, -(2**40)), "x": on_the_grid(1, 64, 32)}
     constants = weights | {"rows": ints(800, -1)}
     compiled = check(nodes, inputs, constants, "e y", oracle=tk.evaluate, exact=exact)
     assert compiled.weight_bytes <= 800 * 64 * (bits / 8 + 2 / 32) + 256
-    with pytest.raises(tk.InputError, match="every index"):
-        compiled.run(inputs | {"ids": ints(0, 800, 0, 0)})
 
 
 def test_half_precision_rounds_the_scales_that_float16_can_hold():

@@ -15,6 +15,7 @@ from tensorkiln.loops.statements import (
     Kernel,
     Nest,
     Statement,
+    free_variables,
     statements,
     tensors_read,
     tensors_written,
@@ -49,7 +50,7 @@ def _chain(window: Sequence[Statement]) -> tuple[list[Nest], list[Statement]]:
     for statement in window[1:]:
         read = tensors_read([statement])
         if made.isdisjoint(read):
-            has_effects = any(isinstance(x, Assign | Break) for x in _outside_kernels(statement))
+            has_effects = any(_affects(x, chain) for x in _outside_kernels(statement))
             if has_effects or not used.isdisjoint(tensors_written([statement])):
                 break
             others.append(statement)
@@ -62,6 +63,12 @@ def _chain(window: Sequence[Statement]) -> tuple[list[Nest], list[Statement]]:
         else:
             break
     return [], []
+
+
+def _affects(statement: Statement, chain: Sequence[Nest]) -> bool:
+    if isinstance(statement, Assign):
+        return statement.variable in free_variables(chain)
+    return isinstance(statement, Break)
 
 
 def _outside_kernels(statement: Statement) -> list[Statement]:

@@ -5,14 +5,13 @@ from __future__ import annotations
 import numpy as np
 
 from tensorkiln import te
-from tensorkiln.dtypes import FLOAT16, FLOAT32, INT8, UINT8
+from tensorkiln.dtypes import FLOAT16, FLOAT32, INT8, INT64, UINT8
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.graph.traits import Trait
 from tensorkiln.lower.flow import Region
 from tensorkiln.lower.ops.axes import put, require_rank, require_shape, resolve
 from tensorkiln.lower.ops.broadcasting import elementwise, plus
 from tensorkiln.lower.ops.casting import real
-from tensorkiln.lower.ops.indexing import gather
 from tensorkiln.lower.ops.packing import fields_of
 from tensorkiln.lower.ops.products import matmul
 from tensorkiln.lower.ops.quantization import decoded, rounded
@@ -107,11 +106,19 @@ def gather_block_quantized(
         offsets = fields_of(zeros, bits) if in_bytes else zeros
     steps = _in_two_bytes(scales)
 
-    def element(*i: Expr) -> Expr:
-        block = put(i, axis, i[axis] // block_size)
-        return te.cast(_dequantized(codes[i], offsets[block], steps[block]), scales.dtype)
+    along = resolve(gather_axis, data.rank)
+    size, end = codes.shape[along], along + indices.rank
 
-    return gather(te.compute(codes.shape, element), indices, axis=gather_axis)
+    def element(*i: Expr) -> Expr:
+        index = te.cast(indices[i[along:end]], INT64)
+        row = te.clamp(te.as_index(te.where(index < 0, index + size, index)), 0, size - 1)
+        place = (*i[:along], row, *i[end:])
+        block = put(place, axis, place[axis] // block_size)
+        value = _dequantized(codes[place], offsets[block], steps[block])
+        # ONNX Runtime, whose operator this is, gives zeros for an index that is out of range.
+        return te.cast(te.where((-size <= index) & (index < size), value, 0), scales.dtype)
+
+    return te.compute(put(codes.shape, along, *indices.shape), element)
 
 
 def _dequantized(code: Expr, zero: Expr, step: Expr) -> Expr:
