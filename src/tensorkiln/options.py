@@ -12,6 +12,7 @@ from tensorkiln.codegen import plan
 from tensorkiln.codegen.emit.kernels import Call
 from tensorkiln.codegen.schedules import Choices, Machine
 from tensorkiln.codegen.targets import Target
+from tensorkiln.codegen.targets.sharing import among
 from tensorkiln.files import replacing
 from tensorkiln.loops.program import Program
 from tensorkiln.lower import Bindings
@@ -37,9 +38,13 @@ class Options:
     def machines(self) -> list[Machine]:
         """One for each target. Tuned choices hold only for the one that they were measured on."""
         machine = self.machine
+        if len(self.targets) < 2:
+            return [machine]
+        sharers = tuple(among(target, self.targets) for target in self.targets)
+        tuned = {machine.target.name: machine.choices}
         return [
-            machine if each == machine.target else replace(machine, target=each, choices=Choices())
-            for each in self.targets or [machine.target]
+            replace(machine, target=x, sharers=sharers, choices=tuned.get(x.name, Choices()))
+            for x in sharers
         ]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
-from harness import assert_same, floats, model_of, node, onnx_runtime
+from harness import assert_same, floats, model_of, node, onnx_runtime, schedules_of
 
 X86, ARM = "x86-64-v4,x86-64-v3,x86-64", "aarch64-i8mm,aarch64-dotprod,aarch64"
 INPUTS = {"x": floats(6, 64), "sum": np.zeros((6, 48), np.float32)}
@@ -116,3 +116,21 @@ def test_python_calls_it_with_threads_and_entries():
 def test_an_impossible_mix_is_refused(targets):
     with pytest.raises(tk.ModelError, match="cannot pick among"):
         compiled(targets)
+
+
+@pytest.mark.parametrize("targets", [X86, pytest.param(ARM, marks=pytest.mark.slow)])
+def test_weights_are_stored_once(targets):
+    assert compiled(targets).weight_bytes <= 1.05 * compiled(targets.split(",")[0]).weight_bytes
+
+
+@on_x86
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["x86-64-v4,x86-64-v3", "x86-64-v4,x86-64"])
+def test_targets_share_winograds_filters(target):
+    x = {"x": floats(1, 32, 20, 20)}
+    model = model_of([node("Conv", "x w", pads=[1] * 4)], x, {"w": floats(40, 32, 3, 3)})
+    shared = tk.compile(model, target=target)
+    assert schedules_of(shared)[-2:].count("winograd") == 1
+    # A tile has at most 6 x 6 points, the plain filters stay too, and columns are filled up to 48.
+    assert shared.weight_bytes < 1.05 * (36 + 9) * 32 * 48 * 4
+    assert_same(shared.run(x), onnx_runtime(model, x))

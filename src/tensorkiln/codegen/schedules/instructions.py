@@ -40,6 +40,8 @@ def select(product: Contraction, target: Target) -> MultiplyAdd:
         shift = staging.shift(operand, each.operand)
         # Changing the sign of a type takes the sums of the panel, so that must be constant.
         fits = shift == 0 or (shift is not None and is_packed_ahead(product))
+        if each.most_rows is not None:
+            fits &= is_packed_ahead(product) and points(product.rows) <= each.most_rows
         if fits and (each.pair_limit is None or _pairs_stay_within(product, each.pair_limit)):
             return each
     tiles = (target.plain_sums // 2, 2), (1, target.plain_sums)

@@ -24,6 +24,8 @@ class Machine:
     # Forbids whatever buys speed with larger weights or more memory.
     frugal: bool = False
     choices: Choices = field(default_factory=Choices)
+    # All the targets of a build that has several. They read one copy of the weights.
+    sharers: tuple[Target, ...] = ()
 
     @classmethod
     def of(

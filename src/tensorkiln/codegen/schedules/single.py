@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from tensorkiln.codegen.schedules import contraction, dots, vectors, winograd
 from tensorkiln.codegen.schedules.constants import pack_constants, packed
 from tensorkiln.codegen.schedules.machine import Machine
@@ -46,11 +48,30 @@ def plans(product: Contraction, machine: Machine) -> dict[Tile | winograd.Plan, 
 
 def choose(product: Contraction, machine: Machine) -> Tile | winograd.Plan:
     costs = plans(product, machine)
+    if machine.sharers and any(isinstance(plan, winograd.Plan) for plan in costs):
+        agreed = _common_algorithm(product, machine)
+        costs = {plan: x for plan, x in costs.items() if _algorithm(plan) == agreed} or costs
     ranked = sorted(costs, key=costs.__getitem__)
     # The cost model is least sure between algorithms, so the best of each come first.
     leaders = {type(plan): plan for plan in reversed(ranked)}.values()
     named = {str(plan): plan for plan in (ranked[0], *leaders, *ranked)}
     return named[machine.choices.pick(str(product), list(named))]
+
+
+def _algorithm(plan: Tile | winograd.Plan) -> str:
+    """Plans with one algorithm pack their weights alike."""
+    return plan.shape if isinstance(plan, winograd.Plan) else "direct"
+
+
+def _common_algorithm(product: Contraction, machine: Machine) -> str:
+    """The one that loses least, on whichever target of the build it loses most."""
+    losses: dict[str, float] = {}
+    for target in machine.sharers:
+        costs = plans(product, dataclasses.replace(machine, target=target))
+        ranked = sorted(costs, key=costs.__getitem__)
+        best = {_algorithm(plan): costs[plan] / costs[ranked[0]] for plan in reversed(ranked)}
+        losses |= {name: max(loss, losses.get(name, 1)) for name, loss in best.items()}
+    return min(sorted(losses), key=losses.__getitem__)
 
 
 def is_cheap_to_repeat(nest: Nest, machine: Machine) -> bool:

@@ -44,6 +44,7 @@ from tensorkiln.te import Axis, Dim, Expr, index
 from tensorkiln.te.expr import Load, Var
 from tensorkiln.te.functions import multiply_add
 from tensorkiln.te.interpret import tabulate
+from tensorkiln.te.learned import is_learned
 from tensorkiln.te.scalar import all_of
 from tensorkiln.te.tensor import points
 from tensorkiln.te.traverse import replace, substitute
@@ -175,7 +176,7 @@ def candidates(product: Contraction, machine: Machine) -> Iterator[Plan]:
         largest = _LARGEST_EXPOSED_TILE if product.nest.exposure else _LARGEST_TILE[len(taps)]
         transforms = _transforms(points([tap]), largest)
         choices.append([Slide(axis, tap, whole[axis], transform) for transform in transforms])
-    if not ask(functools.partial(_is_dense, product), product.panel):
+    if not ask(lambda weight: is_learned(weight) or _is_dense(product, weight), product.panel):
         return
     for slides in itertools.product(*choices):
         if len({slide.axis for slide in slides}) == len(slides):
@@ -244,7 +245,10 @@ class _Writer:
         self.inputs = Scratch(self.size * self.input_stride, FLOAT32, "transformed")
         self.products = Scratch(plan.block * self.size * self.width, FLOAT32, "products")
         self.outputs = Scratch(self.size * self.width, FLOAT32, "outputs")
-        count = points(plan.product.batch) * self.panels * self.size * self.depth * self.width
+        # Weights lie in strips of columns. Targets that share them cannot go by their own tiles.
+        self.strip = (machine.sharers and machine.target.strip) or self.width
+        self.strips = -(-points([self.column]) // self.strip)
+        count = points(plan.product.batch) * self.strips * self.size * self.depth * self.strip
         self.weights = Weights(count, FLOAT32, self.product.panel, self._filters)
         self.is_even = Scratch(plan.block, INT32, "is_even")
         total = self.product.sum
@@ -270,7 +274,8 @@ class _Writer:
             count = te.minimum(total - block * plan.block, plan.block)
             with code.over(Axis("tile", count)) as tile:
                 corner = self._corner(block * plan.block + tile)
-                code.store(self.is_even[tile], te.cast(self._has_even_magnitudes(corner), INT32))
+                is_even = te.cast(self._has_even_magnitudes(corner), INT32)
+                code.store(self.is_even[tile], is_even * self._density)
                 self._transform_input(tile, corner)
             first, panels = share_of(self.panels, share_number, slices)
             with code.over(Axis("panel", panels)) as number:
@@ -283,6 +288,16 @@ class _Writer:
                     with code.else_():
                         self._compute_directly(corner, panel)
                     self._finish(corner, panel)
+
+    @property
+    def _density(self) -> Expr | int:
+        """Weights that may be replaced say themselves if every tile must be computed directly."""
+        product = self.plan.product
+        if not ask(is_learned, product.panel):
+            return 1
+        return Weights(1, INT32, product.panel, lambda x: np.full(1, _is_dense(product, x), "i4"))[
+            0
+        ]
 
     def _corner(self, tile: Expr) -> dict[Axis, Expr]:
         """The first result of a tile."""
@@ -381,13 +396,18 @@ class _Writer:
         point, row, lane = Axis("point", self.size), Axis("m", plan.block), Axis("lane", width)
         batch, c = plan.product.batch, Axis("c", self.depth)
         outer = [te.upper(axis.extent) for axis in batch]
-        shape = [*outer, self.panels, self.size, self.depth, width]
-        weight = Load(self.weights, [te.ravel([*batch, panel, point, c, lane], shape)])
+        lanes, height = self.machine.lanes, self.tile.rows
+        place_in_strips: list[Dim] = [panel, point, c, lane]
+        if self.strip != width:
+            vectors = self.strip // lanes
+            vector = te.minimum(panel * width // lanes + lane // lanes, self.strips * vectors - 1)
+            place_in_strips = [vector // vectors, point, c, vector % vectors * lanes + lane % lanes]
+        shape = [*outer, self.strips, self.size, self.depth, self.strip]
+        weight = Load(self.weights, [te.ravel([*batch, *place_in_strips], shape)])
         source = Load(self.inputs, [point * self.input_stride + row * self.depth + c])
         place = Load(self.products, [(row * self.size + point) * width + lane])
         nest, target = Nest((row, lane), place, te.sum(source * weight, c)), self.machine.target
         writer = RegisterTiles.of(nest, instructions.for_floats(target))
-        lanes, height = self.machine.lanes, self.tile.rows
         spans = [Span(lane, start, lanes, lanes) for start in range(0, width, lanes)]
         passes = -(-plan.block // height)
         with self.code.over(point):
@@ -395,7 +415,9 @@ class _Writer:
                 self._prefetch(panel, block * plan.block + point)
             for start, count in tiles.balanced_strips(self.code, plan.block, height, "m"):
                 number = te.ceildiv(start, height)
-                hints = writer.prefetches(weight, spans[0], 1, self.depth * width, number, passes)
+                ahead = 1, self.depth * self.strip, number, passes
+                firsts = spans[:: self.strip // lanes]
+                hints = [hint for x in firsts for hint in writer.prefetches(weight, x, *ahead)]
                 rows = [{row: start + n} for n in range(count)]
                 with self.code.if_(start < present):
                     writer.write(self.code, rows, spans, hints * target.core.prefetches)
@@ -471,7 +493,7 @@ class _Writer:
         columns = filters.shape[-1]
         filters = filters.reshape(-1, matrix.shape[1], self.depth * columns)
         result = np.zeros(
-            (len(filters), self.size, self.depth, self.panels * self.width), np.float32
+            (len(filters), self.size, self.depth, self.strips * self.strip), np.float32
         )
         result[..., :columns] = (matrix @ filters).reshape(-1, self.size, self.depth, columns)
-        return np.moveaxis(result.reshape(*result.shape[:-1], self.panels, self.width), 3, 1)
+        return np.moveaxis(result.reshape(*result.shape[:-1], self.strips, self.strip), 3, 1)
