@@ -16,6 +16,7 @@ from tensorkiln import te
 from tensorkiln.dtypes import FLOAT32, INT32
 from tensorkiln.te import Expr, fixed
 from tensorkiln.te.expr import Const, is_op
+from tensorkiln.te.learned import is_number, number
 
 ANY_INT32 = 1 << 31
 _MOST_TERMS = 4
@@ -77,9 +78,9 @@ class Affine:
         if len(self.terms) != 1 or self.offset is not NOTHING:
             return None
         (term,) = self.terms
-        positive = isinstance(term.scale, Const) and term.scale.value > 0
-        if (self.lo, self.hi) == (0, math.inf) and positive and isinstance(term.zero, Const):
-            return dataclasses.replace(term, code=te.maximum(term.code, term.zero.value))
+        if (self.lo, self.hi) == (0, math.inf) and number(term.scale) > 0 and is_number(term.zero):
+            floor = te.cast(term.zero, term.code.dtype)
+            return dataclasses.replace(term, code=te.maximum(term.code, floor))
         return None if self.is_clamped else term
 
     @property
@@ -96,9 +97,9 @@ class Affine:
         """Multiplied or divided."""
         limits = [self.lo, self.hi]
         if self.is_clamped:
-            if not isinstance(factor, Const) or not 0 < factor.value < math.inf:
+            if not 0 < (size := number(factor)) < math.inf:
                 return None
-            limits = [float(op(np.float32(x), np.float32(factor.value))) for x in limits]
+            limits = [float(op(np.float32(x), np.float32(size))) for x in limits]
         terms = tuple(dataclasses.replace(x, scale=op(x.scale, factor)) for x in self.terms)
         offset = NOTHING if self.offset is NOTHING else op(self.offset, factor)
         return Affine(terms, offset, *limits)

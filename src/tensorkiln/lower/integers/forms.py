@@ -15,6 +15,7 @@ from tensorkiln.lower.ops.softmax import Softmax
 from tensorkiln.te import Expr, Tensor
 from tensorkiln.te.expr import Apply, Const, Load, is_op
 from tensorkiln.te.known import is_known
+from tensorkiln.te.learned import is_number, number
 from tensorkiln.te.tensor import Assembly, Compute, position_on
 from tensorkiln.te.traverse import loads, substitute, walk
 
@@ -82,9 +83,9 @@ class Forms:
         term = self.term(Load(tensor.scores, tensor.axes))
         if term is None or term.code.dtype.bits != 8 or not term.zero.free.isdisjoint(tensor.axes):
             return
-        if isinstance(term.scale, Const) and 0 < term.scale.value < math.inf:
+        if 0 < number(term.scale) < math.inf:
             codes = _tensor_of(term.code, tensor.axes, tensor.scores.name)
-            scores = Scores(codes, term.scale.value, tensor.along)
+            scores = Scores(codes, term.scale, tensor.along)
             form = scores.log_probability if tensor.is_logarithmic else scores.probability
             self._forms[tensor] = form(tensor.axes)
 
@@ -103,7 +104,7 @@ class Forms:
         if condition is not (x < 0) or not is_op(leak, "mul") or leak.args[0] is not x:
             return None
         term, slope = self.term(x), self.of(leak.args[1])
-        if not (term and slope and isinstance(term.scale, Const) and term.scale.value > 0):
+        if not (term and slope and number(term.scale) > 0):
             return None
         above = Term(term.scale, te.maximum(term.steps, 0), bound=term.bound)
         below = Term(term.scale * slope.value, te.minimum(term.steps, 0), bound=term.bound)
@@ -151,7 +152,7 @@ def _of_constants(expr: Expr, forms: Sequence[Affine | None]) -> Affine | None:
 
 
 def _encoding(term: Term) -> tuple[object, ...]:
-    return term.scale, term.zero, term.code.dtype
+    return *(number(x) if is_number(x) else x for x in (term.scale, term.zero)), term.code.dtype
 
 
 def _tensor_of(element: Expr, axes: Iterable[te.Axis], name: str) -> Tensor:

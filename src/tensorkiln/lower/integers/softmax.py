@@ -13,6 +13,7 @@ from tensorkiln.lower.integers.affine import Affine, Term
 from tensorkiln.lower.ops.broadcasting import elementwise, read
 from tensorkiln.lower.ops.reductions import reduced
 from tensorkiln.te import Expr, Tensor, fixed
+from tensorkiln.te.learned import number
 
 # Powers and reciprocals have this many bits after the point, and logarithms that many.
 _BITS, _LOGARITHM_BITS = 30, 24
@@ -22,10 +23,10 @@ _TABLE_BITS, _BETWEEN_BITS = 8, 14
 class Scores:
     """Codes with a scale, whose softmax is taken along some axes."""
 
-    def __init__(self, codes: Tensor, scale: float, axes: Sequence[int]) -> None:
+    def __init__(self, codes: Tensor, scale: Expr, axes: Sequence[int]) -> None:
         self._codes, self._scale = codes, scale
         self._peaks = reduced(te.max, codes, axes)
-        powers = np.rint(np.exp(-scale * np.arange(256)) * 2**_BITS)
+        powers = np.rint(np.exp(-number(scale) * np.arange(256)) * 2**_BITS)
         self._powers = te.constant(powers, INT32, "powers")
         wide = te.compute(codes.shape, lambda *i: te.cast(self._power(i), INT64))
         # Each is at least 1, and at most the length of a row.
@@ -48,7 +49,7 @@ class Scores:
         below = te.cast(self._below_peak(position), INT32)
         total = read(elementwise(_log2, self._totals, self._exponents), position)
         unit = te.const(-math.log(2) * 2.0**-_LOGARITHM_BITS, FLOAT32)
-        own = Term(te.const(-self._scale, FLOAT32), below, bound=255)
+        own = Term(-self._scale, below, bound=255)
         return Affine((own, Term(unit, total, bound=self._largest_exponent << _LOGARITHM_BITS)))
 
     def _below_peak(self, position: Sequence[Expr]) -> Expr:

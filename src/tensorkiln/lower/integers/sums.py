@@ -21,6 +21,7 @@ from tensorkiln.te.expr import Const, is_op
 from tensorkiln.te.functions import multiply_add
 from tensorkiln.te.interpret import tabulate
 from tensorkiln.te.known import is_known
+from tensorkiln.te.learned import is_learned
 from tensorkiln.te.tensor import Compute, points, product
 from tensorkiln.te.traverse import substitute, walk
 
@@ -111,7 +112,7 @@ def _is_uniform(term: Term, axes: Sequence[Axis]) -> bool:
 
 def _signed(term: Term) -> Term:
     """Shift codes and zero point alike. Constant codes absorb the zero point if they still fit."""
-    if is_known(term.steps) and term.zero is not NO_STEPS:
+    if is_known(term.steps) and term.zero is not NO_STEPS and not is_learned(term.zero):
         steps = tabulate(term.steps, axes_of(term.steps))
         if not steps.any():
             return dataclasses.replace(term, zero=NO_STEPS, code=te.cast(term.steps, INT8))
@@ -159,7 +160,7 @@ def _stored_sum(code: Expr, axes: Sequence[Axis]) -> Expr:
     """A sum over one factor. It is made once, for all the products that the factor is in."""
     if is_known(code) and all(isinstance(axis.extent, int) for axis in axes):
         totals, outer = _totals(code, axes)
-        return lookup(totals.astype(np.int32), outer, "sums")
+        return lookup(totals.astype(np.int32), outer, "sums", is_learned(code))
     total = te.sum(te.cast(code, INT32), axes)
     if isinstance(total, Const):
         return total
