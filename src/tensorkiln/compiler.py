@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import gc
 import json
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -88,15 +89,10 @@ def _lowered(model: ir.Model, options: Options, observer: Observer, entry: str) 
 def compile_programs(
     programs: Mapping[str, Program], options: Options, folder: Path, observer: Observer
 ) -> Manifest:
-    machine, machines = options.machine, options.machines
-    plans = [Planned(each.target) for each in machines]
-    for entry, program in programs.items():
-        with within(entry):
-            fused = _fused(program, machine, observer.about(entry))
-            for each, planned in zip(machines, plans, strict=True):
-                watching = observer.about(entry).about(each.target.name * (len(plans) > 1))
-                best = _scheduled(fused, each, options.goal, watching)
-                planned.programs[entry], planned.arenas[entry] = best
+    machine, plans = options.machine, _planned(programs, options, observer)
+    if machine.half and (disputed := _disputed_states(plans[0].programs.values())):
+        pinned = {entry: _keeping_types(x, disputed) for entry, x in programs.items()}
+        plans = _planned(pinned, options, observer)
 
     observer.progress("Writing C and packing weights")
     if machine.choices.recorded:
@@ -109,6 +105,32 @@ def compile_programs(
     for entry, program in plans[0].programs.items():
         observer.planned(Plan(program, plans[0].arenas[entry], calls[entry]))
     return manifest
+
+
+def _planned(
+    programs: Mapping[str, Program], options: Options, observer: Observer
+) -> list[Planned]:
+    machines = options.machines
+    plans = [Planned(machine.target) for machine in machines]
+    for entry, program in programs.items():
+        with within(entry):
+            fused = _fused(program, options.machine, observer.about(entry))
+            for machine, planned in zip(machines, plans, strict=True):
+                watching = observer.about(entry).about(machine.target.name * (len(plans) > 1))
+                best = _scheduled(fused, machine, options.goal, watching)
+                planned.programs[entry], planned.arenas[entry] = best
+    return plans
+
+
+def _disputed_states(programs: Iterable[Program]) -> set[str]:
+    """Those that one entry would keep in half precision, and another would not."""
+    kinds = {(port.name, port.dtype) for program in programs for port in program.states}
+    return {name for name, count in Counter(name for name, _ in kinds).items() if count > 1}
+
+
+def _keeping_types(program: Program, names: set[str]) -> Program:
+    states = (replace(port, keeps_type=port.name in names) for port in program.states)
+    return replace(program, states=tuple(states))
 
 
 def _fused(program: Program, machine: Machine, observer: Observer) -> Program:

@@ -81,7 +81,8 @@ def _caches(program: Program) -> Iterator[Argument]:
 
 def _may_be_a_cache(port: Port) -> bool:
     is_large = port.dtype is FLOAT32 and port.tensor.capacity >= _FEWEST_ELEMENTS
-    return is_large and port.in_struct and (port.first is None or not port.first.any())
+    is_free = port.in_struct and not port.keeps_type
+    return is_large and is_free and (port.first is None or not port.first.any())
 
 
 def _narrowed(block: Block, twins: Mapping[Tensor, Tensor]) -> Block:
