@@ -28,6 +28,10 @@ class T:
     varying: tuple = ()
     name: str | None = None
     kind: str | None = None
+    # A table of the schema that says how it is quantized by blocks.
+    details: object = None
+    # The whole shape, and the table that says where the elements of `array` lie in it.
+    sparse: tuple | None = None
 
 
 def constant(array, dtype=None, **details):
@@ -101,6 +105,21 @@ def interpreter_of(content, reference=True, **options):
     return interpreter
 
 
+def micro(content):
+    """A function that calls TensorFlow Lite Micro, which keeps the model's states."""
+    runtime = pytest.importorskip("tflite_micro.python.tflite_micro.runtime")
+    interpreter = runtime.Interpreter.from_bytes(content, arena_size=1 << 22)
+    count = schema.Model.GetRootAs(content).Subgraphs(0).OutputsLength()
+
+    def call(*arrays):
+        for number, array in enumerate(arrays):
+            interpreter.set_input(array, number)
+        interpreter.invoke()
+        return [interpreter.get_output(number) for number in range(count)]
+
+    return call
+
+
 def invoke(interpreter, arrays):
     for port, array in zip(interpreter.get_input_details(), arrays, strict=True):
         if tuple(port["shape"]) != array.shape:
@@ -157,6 +176,13 @@ def _tensor(model, given, number):
         tensor.quantization.scale = np.atleast_1d(given.scale).tolist()
         tensor.quantization.zeroPoint = [given.zero_point] * np.size(given.scale)
         tensor.quantization.quantizedDimension = given.axis
+    if given.details:
+        kind = getattr(schema.QuantizationDetails, type(given.details).__name__.removesuffix("T"))
+        tensor.quantization = schema.QuantizationParametersT(
+            detailsType=kind, details=given.details
+        )
+    if given.sparse:
+        tensor.shape, tensor.sparsity = given.sparse
     if given.role == "constant":
         data = np.frombuffer(given.array.tobytes(), np.uint8)
         if given.kind == "INT4":

@@ -138,8 +138,8 @@ def verify(
 ) -> Verdict:
     """Compile a model and compare the C with an oracle. The result is true if they agree.
 
-    `against` is "onnxruntime", "reference", "litert" or "pytorch". The default is ONNX Runtime if
-    it is installed, and for a PyTorch model PyTorch too. `inputs` take the place of seeded ones.
+    `against` is "onnxruntime", "reference", "litert", "tflm" or "pytorch". The default is ONNX
+    Runtime if it is installed, and for a PyTorch model PyTorch too. `inputs` replace seeded ones.
     `per_node` names the first node that diverges, and `sanitize` also runs under ASan and UBSan.
     The other keywords are those of `compile`.
     """
@@ -366,6 +366,6 @@ def optimize(
     opset: int | None = None,
 ) -> onnx.ModelProto:
     """Rewrite a graph by patterns: the built-in ones, unless others are given."""
-    graph = load_model(model)
+    graph = load_model(model, standard=True)
     rewrite.rewrite(graph, patterns, opset)
     return rewrite.to_proto(graph)

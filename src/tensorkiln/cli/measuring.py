@@ -42,8 +42,8 @@ def verify(
         str | None,
         typer.Option(
             metavar="ORACLE",
-            autocompletion=one_of("onnxruntime", "reference", "litert", "pytorch"),
-            help="onnxruntime, reference, litert or pytorch. Default: ONNX Runtime if it is "
+            autocompletion=one_of("onnxruntime", "reference", "litert", "tflm", "pytorch"),
+            help="onnxruntime, reference, litert, tflm or pytorch. Default: ONNX Runtime if it is "
             "installed, and for a .pt2 file PyTorch too.",
         ),
     ] = None,

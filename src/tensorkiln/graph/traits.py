@@ -41,6 +41,8 @@ class Trait(Flag):
     QUANTIZED = auto()
     # It rounds real numbers to codes.
     QUANTIZES = auto()
+    # It is a step of TensorFlow Lite Micro's arithmetic, which other runtimes only come near.
+    FIXED_POINT = auto()
 
     # How `quantize` treats it. One that MOVES passes its input's encoding on.
     # With constant weights it always runs in integers, with an int32 bias.
@@ -83,6 +85,11 @@ def has_trait(node: ir.Node | None, traits: Trait) -> bool:
 
 def is_quantized(graph: ir.Graph) -> bool:
     return any(has_trait(node, Trait.QUANTIZED) for node in graph.all_nodes())
+
+
+def is_fixed_point(graph: ir.Graph) -> bool:
+    """Whether it has arithmetic of which every bit is prescribed, and which no runtime shares."""
+    return any(has_trait(node, Trait.FIXED_POINT) for node in graph.all_nodes())
 
 
 def is_deterministic(node: ir.Node) -> bool:

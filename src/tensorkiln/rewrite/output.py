@@ -40,7 +40,7 @@ def rewrite_file(source: Path, destination: Path, **options: object) -> Report:
 
     Weights go into `DESTINATION.data` if the source kept some outside, or if they are too large.
     """
-    model = load_model(source)
+    model = load_model(source, standard=True)
     external = {Path(t.path) for t in _tensors(model) if isinstance(t, ir.ExternalTensor)}
     for output in (destination, data_file(destination)):
         refuse_overwriting(output, [source, *external])

@@ -25,6 +25,14 @@ def rescale(x: Expr, multiplier: Expr, addend: Operand = 0) -> Expr:
     return apply("rescale", [x, multiplier, cast(addend, INT32)], INT32)
 
 
+def round_shift(x: Expr, count: Expr, addend: Operand = 0) -> Expr:
+    """`x / 2**count`, ties upwards, plus `addend`. The count is 1 to 32, and may vary by lane.
+
+    Its operands are those of `((x >> a) + b) >> 1`, in which nothing is added that could overflow.
+    """
+    return apply("round_shift", [x, count - 1, 2 * cast(addend, INT32) + 1], INT32)
+
+
 def saturate(x: Expr, dtype: DType) -> Expr:
     """The value of `dtype` that is nearest to an int32."""
     if dtype.is_narrow:

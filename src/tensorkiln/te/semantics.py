@@ -120,6 +120,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "decode": lambda steps: steps,
     "encode": _encode,
     "rescale": _rescale,
+    "round_shift": lambda x, count, addend: ((x >> count) + addend) >> 1,
     "pairs": _pairs,
     "accumulate_pairs": lambda a, b, c: _pairs(a, b) + c,
     **LIBRARY,

@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.util
+import math
 import re
 import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -30,7 +31,7 @@ Peer: TypeAlias = Callable[[], dict[str, Any]]
 
 _LONGEST_REASON = 400
 _FIRST_IR_WITH_UNLISTED_WEIGHTS = 4
-_PACKAGES = {"litert": "ai_edge_litert", "pytorch": "torch"}
+_PACKAGES = {"litert": "ai_edge_litert", "pytorch": "torch", "tflm": "tflite_micro"}
 
 
 class PeerError(ToolchainError):
@@ -112,7 +113,7 @@ def onnxruntime_session(model: Path | bytes, threads: int, optimized: bool) -> A
     # The loader makes a tensor of a classifier's maps, and the results must be comparable.
     content = model.read_bytes() if isinstance(model, Path) else b""
     if b"ZipMap" in content or tflite.is_tflite(content) or pytorch.is_pytorch(content):
-        source = to_proto(load_model(model)).SerializeToString()
+        source = to_proto(load_model(model, standard=True)).SerializeToString()
     return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
 
 
@@ -196,12 +197,43 @@ def entry_starter(origin: Origin, threads: int, optimized: bool) -> Callable[[],
 
 def _interpreter(content: bytes, threads: int, optimized: bool) -> Any:
     litert: Any = importlib.import_module("ai_edge_litert.interpreter")
-    kernels = litert.OpResolverType.AUTO if optimized else litert.OpResolverType.BUILTIN_REF
-    interpreter = litert.Interpreter(
-        model_content=content, num_threads=threads, experimental_op_resolver_type=kernels
-    )
-    interpreter.allocate_tensors()
-    return interpreter
+
+    def with_kernels(kernels: Any) -> Any:
+        interpreter = litert.Interpreter(
+            model_content=content, num_threads=threads, experimental_op_resolver_type=kernels
+        )
+        interpreter.allocate_tensors()
+        return interpreter
+
+    # Some operators, such as MediaPipe's, have no reference kernel.
+    if not optimized:
+        with suppress(RuntimeError):
+            return with_kernels(litert.OpResolverType.BUILTIN_REF)
+    return with_kernels(litert.OpResolverType.AUTO)
+
+
+def tflm_starter(content: bytes) -> Callable[[], Runner]:
+    """Like `litert_starter`, with TensorFlow Lite Micro's reference kernels."""
+    if not tflite.is_tflite(content):
+        raise PeerError("tflm cannot run the model: it takes only TensorFlow Lite files")
+    runtime: Any = importlib.import_module("tflite_micro.python.tflite_micro.runtime")
+    ports = LitePorts.of(content)
+    tensors = [x for subgraph in read(content, "the model") for x in subgraph.tensors]
+    # Kernels keep scratch memory of up to 64 bits for each element.
+    arena_size = (1 << 20) + sum(16 * math.prod(x.shape) + 256 for x in tensors)
+
+    def start() -> Runner:
+        interpreter = runtime.Interpreter.from_bytes(content, arena_size=arena_size)
+
+        def run(values: Values) -> dict[str, Any]:
+            for number, (name, _) in enumerate(ports.inputs):
+                interpreter.set_input(values[name], number)
+            interpreter.invoke()
+            return {name: interpreter.get_output(n) for n, (name, _) in enumerate(ports.outputs)}
+
+        return run
+
+    return start
 
 
 def _litert(model: Path, inputs: Values, threads: int) -> Peer:

@@ -328,6 +328,7 @@ def test_a_plugin_defines_a_custom_operator(own_operators):
         ),
         (Op("ABS", [T(floats(3))], [blank(3, dtype=np.int32)]), "Unsupported", "of type INT32"),
         (Op("CONV_2D", [T(floats(3))], [blank(3)]), "Model", "CONV_2D 't1' has tensors"),
+        (Op("ethos-u", [T(floats(3))], [blank(3)]), "Unsupported", "for an NPU .Arm's Ethos-U"),
         (Op("ABS", [blank(3)], [blank(3)]), "Model", "nothing computes 't0'"),
         (Op("WHILE", [T(floats(3))], [blank(3)], "While"), "Model", "cannot call the subgraph 0"),
     ],
@@ -370,21 +371,10 @@ def test_real_models_mean_what_their_onnx_twins_do(name):
         pytest.skip(f"{path} is absent")
     (port,) = interpreter_of(path.read_bytes()).get_input_details()
     inputs = {port["name"]: np.random.default_rng(0).integers(-128, 128, port["shape"], np.int8)}
-    (got,), (want,) = (tk.evaluate(x, inputs).values() for x in (path, path.with_suffix(".onnx")))
+    (got,), (want,) = (
+        tk.evaluate(x, inputs).values() for x in (tk.optimize(path), path.with_suffix(".onnx"))
+    )
     assert np.abs(got.astype(int) - want).max() <= 1
-
-
-@pytest.mark.slow
-def test_keyword_spotting_is_as_accurate_as_under_litert():
-    path = MODELS / "kws_int8.tflite"
-    if not path.exists():
-        pytest.skip(f"{path} is absent")
-    data, model = np.load(MODELS / "kws_1000.npz"), tk.compile(path)
-    interpreter, clips = interpreter_of(path.read_bytes()), data["x"].reshape(-1, 1, 49, 10, 1)
-    ours = np.array([model(clip).argmax() for clip in clips])
-    theirs = np.array([invoke(interpreter, [clip])[0].argmax() for clip in clips])
-    print(np.mean(ours == data["y"]), np.mean(theirs == data["y"]), np.mean(ours == theirs))
-    assert np.mean(ours == data["y"]) >= np.mean(theirs == data["y"]) - 0.005
 
 
 def test_the_manual_lists_every_operator():

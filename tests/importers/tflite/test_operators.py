@@ -21,7 +21,9 @@ from lite_files import (
     i32,
     interpreter_of,
     invoke,
+    litert,
     samples,
+    schema,
 )
 
 
@@ -386,6 +388,60 @@ def test_a_transposed_convolution_follows_its_computed_shape(height, width, kern
     compare([operator], compiled)
 
 
+@pytest.mark.parametrize(("kernel", "padding", "size"), [(2, 1, 8), (3, 1, 8), (3, 2, 9)])
+def test_mediapipes_transposed_convolution(kernel, padding, size):
+    inputs, options = [x(1, 4, 4, 3), w(5, kernel, kernel, 3), w(5)], np.int32([padding, 2, 2])
+    kind, y = "Convolution2DTransposeBias", blank(1, size, size, 5)
+    content = file_of([Op(kind, inputs, [y], custom=options.tobytes())])
+    interpreter = litert.Interpreter(model_content=content)
+    (want,) = invoke(interpreter, [inputs[0].array])
+    assert_same(tk.evaluate(content, {"t0": inputs[0].array}), {"t3": want})
+
+
+def level(size=0, segments=None, indices=None):
+    if segments is None:
+        return schema.DimensionMetadataT(denseSize=size)
+    vectors = schema.Uint8VectorT(segments), schema.Uint16VectorT(indices)
+    return schema.DimensionMetadataT(1, 0, 3, vectors[0], 2, vectors[1])
+
+
+@pytest.mark.parametrize(
+    ("order", "blocked", "levels", "count"),
+    [
+        ([0, 1], None, [level(4), level(0, [0, 2, 2, 3, 5], [0, 5, 1, 2, 3])], 5),
+        ([1, 0], None, [level(0, [0, 2], [1, 4]), level(0, [0, 1, 3], [2, 0, 3])], 3),
+        ([0, 1, 2], [1], [level(4), level(0, [0, 1, 1, 3, 4], [1, 0, 1, 0]), level(3)], 12),
+        ([0, 1, 2, 3], [0, 1], [level(2), level(0, [0, 2, 3], [0, 2, 1]), level(2), level(2)], 12),
+    ],
+)
+def test_sparse_weights(order, blocked, levels, count):
+    sparsity, dense = schema.SparsityParametersT(order, blocked, levels), blank(4, 6)
+    sparse = constant(floats(count), sparse=((4, 6), sparsity))
+    densify = Op("DENSIFY", [sparse], [dense])
+    compare([densify, Op("ADD", [x(4, 6), dense], [blank(4, 6)], "Add")], tk.evaluate)
+
+
+@pytest.mark.parametrize(
+    ("block", "details"),
+    [
+        ((1, 3), schema.BlockwiseQuantizationT(1, 2, 3)),
+        ((2, 3), schema.BlockwiseQuantizationT(1, 2, 0, [2, 3])),
+        ((3, 1), schema.BlockwiseQuantizationT(1, 2, 0, [3, 1])),
+        ((1, 1), schema.MultiAxisQuantizationT(1, 2, 0, [0, 1])),
+        ((1, 2), schema.MultiAxisQuantizationT(1, 2, 2, [0])),
+    ],
+)
+def test_blocks(block, details):
+    codes, grid = np.arange(24, dtype=np.int8).reshape(4, 6), -(-np.array([4, 6]) // block)
+    scales, zeros = floats(*grid), (floats(*grid, seed=1) * 3).astype(np.int8)
+    table, real = constant(codes, details=details), blank(4, 6)
+    # The unknown operator only gives the numbers their places among the tensors.
+    numbers = Op("Unused", [table, constant(scales), constant(zeros)], [blank(1)])
+    content = file_of(([], [numbers, Op("DEQUANTIZE", [table], [real])], [real]))
+    scale, zero = (np.kron(each, np.ones(block, each.dtype))[:4, :6] for each in (scales, zeros))
+    assert_same(tk.evaluate(content, {}), {"t4": (codes - zero) * scale})
+
+
 def test_a_product_to_int32_takes_the_codes():
     a, b = in_steps(x(2, 3), 0.02, 5), in_steps(x(4, 3), 0.03)
     y = blank(2, 4, dtype=np.int32)
@@ -422,5 +478,6 @@ def test_every_translation_is_tested():
     from tensorkiln.importers.tflite import TRANSLATIONS
 
     elsewhere = {"QUANTIZE", "DEQUANTIZE", "SVDF", "UNIDIRECTIONAL_SEQUENCE_LSTM", "IF", "WHILE"}
-    elsewhere |= {"CALL_ONCE", "VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE"}
+    elsewhere |= {"CALL_ONCE", "VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE", "DENSIFY"}
+    elsewhere |= {x for x in TRANSLATIONS if x.startswith(("Signal", "Convolution2D"))}
     assert {each.kind for each in QUANTIZABLE + MOVING + OTHERS} | elsewhere == set(TRANSLATIONS)

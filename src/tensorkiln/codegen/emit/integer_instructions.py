@@ -37,6 +37,8 @@ def selected(node: Apply) -> tuple[str, Expansion] | None:
             return name, _nibbles
         case "rescale":
             return name, _rescale
+        case "round_shift":
+            return name, lambda x, count, addend: (raw("shr", x, count) + addend) >> 1
         case "encode":
             return name, _encode
     return None

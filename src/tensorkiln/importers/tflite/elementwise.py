@@ -8,6 +8,7 @@ import functools
 import numpy as np
 from onnx_ir import Value
 
+from tensorkiln.dtypes import Array
 from tensorkiln.importers.tflite.file import Tensor
 from tensorkiln.importers.tflite.graph import Graph, ints
 from tensorkiln.importers.tflite.registry import Channels, Numbers, translates
@@ -39,17 +40,15 @@ _SAME_IN_ONNX = {
     "SUB": "Sub",
     "TANH": "Tanh",
 }
-# These only compare and choose, which tensors that are quantized alike can do as integers.
-_CHOICES = {
+COMPARISONS = {
     "EQUAL": "Equal",
     "GREATER": "Greater",
     "GREATER_EQUAL": "GreaterOrEqual",
     "LESS": "Less",
     "LESS_EQUAL": "LessOrEqual",
-    "MAXIMUM": "Max",
-    "MINIMUM": "Min",
-    "SELECT_V2": "Where",
 }
+# These only compare and choose, which tensors that are quantized alike can do as integers.
+_CHOICES = COMPARISONS | {"MAXIMUM": "Max", "MINIMUM": "Min", "SELECT_V2": "Where"}
 _CLAMPS = {"RELU6": (0.0, 6.0), "RELU_N1_TO_1": (-1.0, 1.0), "RELU_0_TO_1": (0.0, 1.0)}
 _REDUCTIONS = {
     "MEAN": "ReduceMean",
@@ -163,6 +162,13 @@ def dequantize(g: Graph, x: Tensor) -> Value | list[Value]:
     return []
 
 
+@translates("DENSIFY", numbers=Numbers.STORED)
+def densify(g: Graph, x: Tensor) -> list[Value]:
+    """The reader has done it."""
+    g.aliases[g.result] = x
+    return []
+
+
 @translates("SOFTMAX")
 def softmax(g: Graph, x: Tensor, *, beta: float = 0.0) -> Value:
     return g.op("Softmax", x if beta == 1 else g.op("Mul", x, beta))
@@ -178,11 +184,14 @@ def l2_normalization(g: Graph, x: Tensor) -> Value:
     return g.op("Div", x, g.op("Max", g.op("ReduceL2", x, ints(-1)), _LEAST_NORM))
 
 
+def reduced_axes(g: Graph, x: Tensor, axes: Tensor) -> Array:
+    return ints(*sorted({g.axis(axis, x.rank) for axis in g.known(axes).ravel().tolist()}))
+
+
 @translates(*_REDUCTIONS)
 def reduce(g: Graph, x: Tensor, axes: Tensor, *, keep_dims: bool = False) -> Value:
-    listed = ints(*sorted({g.axis(axis, x.rank) for axis in g.known(axes).ravel().tolist()}))
     kind = _REDUCTIONS[g.operator.kind]
-    return g.op(kind, x, listed, keepdims=keep_dims, noop_with_empty_axes=1)
+    return g.op(kind, x, reduced_axes(g, x, axes), keepdims=keep_dims, noop_with_empty_axes=1)
 
 
 @translates("ARG_MAX", "ARG_MIN", numbers=Numbers.STORED)

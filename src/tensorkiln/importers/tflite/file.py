@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import ml_dtypes
 import numpy as np
 
+from tensorkiln import limits
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import ModelError, UnsupportedError
 
@@ -22,8 +23,17 @@ _ABSENT = -1
 # Parts of the format that are newer than the `tflite` package. Fields count from 0.
 _NEWER_TYPES = {19: "INT2", 20: "UINT4"}
 _BUILTIN_CODE_FIELD = 3
-_BLOCKWISE = 2
-_BLOCK_SHAPE_FIELD = 3
+_BLOCKWISE, _MULTI_AXIS = 2, 3
+_AXES_FIELD = 3
+_INDEX_VECTORS = {1: "Int32Vector", 2: "Uint16Vector", 3: "Uint8Vector"}
+# The custom operators that hold a program for an accelerator.
+_NPUS = {
+    "ethos-u": "Arm's Ethos-U, by Vela",
+    "edgetpu-custom-op": "Coral's Edge TPU",
+    "NeutronGraph": "NXP's Neutron",
+    "vsi-npu": "VeriSilicon's",
+    "DISPATCH_OP": "by LiteRT's compiler",
+}
 _PACKED_BITS = {"INT2": 2, "INT4": 4, "UINT4": 4}
 _NUMPY_TYPES = {
     name.upper(): np.dtype(getattr(ml_dtypes, name, name))
@@ -49,8 +59,9 @@ class Quantization:
 
 @dataclass(frozen=True, eq=False)
 class Blocks:
-    """Weights with a scale and a zero point for each run of `size` along their last axis."""
+    """Weights with a scale and a zero point for each run of `size` along an axis."""
 
+    axis: int
     size: int
     scale: Array
     zero_point: Array | None
@@ -73,6 +84,11 @@ class Tensor:
     @property
     def is_constant(self) -> bool:
         return self.data is not None or self.codes is not None
+
+    @property
+    def is_per_tensor(self) -> bool:
+        """Whether it is quantized, with one scale."""
+        return self.quantization is not None and len(self.quantization.scale) == 1
 
     @property
     def may_lack_rank(self) -> bool:
@@ -153,10 +169,18 @@ class _Reader:
     def __init__(self, schema: Any, content: bytes, label: str) -> None:
         self._schema, self._content, self._label = schema, content, label
         self._model = schema.Model.GetRootAs(content)
+        self._densified = 0
 
     def subgraphs(self) -> list[Subgraph]:
         if (version := self._model.Version()) != _SCHEMA_VERSION:
             raise ModelError(f"{self._label} has the schema version {version}", "Convert it again.")
+        for kind in map(self._kind, _tables(self._model, "OperatorCodes")):
+            if kind in _NPUS:
+                raise UnsupportedError(
+                    f"{self._label} was compiled for an NPU ({_NPUS[kind]}), and holds that "
+                    "chip's program in place of its layers",
+                    "Give the .tflite file that went into the NPU's compiler.",
+                )
         graphs = [self._subgraph(each) for each in _tables(self._model, "Subgraphs")]
         if not any(graph.outputs for graph in graphs):
             raise ValueError("there is nothing to compute")
@@ -212,13 +236,9 @@ class _Reader:
         if min(shape, default=0) < 0:
             raise ValueError("a size is negative")
         varying = frozenset(n for n, x in enumerate(_numbers(table, "ShapeSignature")) if x < 0)
-        if table.Sparsity() is not None:
-            raise UnsupportedError(
-                f"{self._label} keeps {name!r} as a sparse tensor", "Convert it without sparsity."
-            )
         quantization = self._quantization(table.Quantization(), shape) if "INT" in kind else None
         # Only a state's type counts, and whether it is one: its buffer is not its first value.
-        data = None if table.IsVariable() else self._data(table.Buffer(), kind, shape)
+        data = None if table.IsVariable() else self._data(table, kind, shape)
         return Tensor(name, kind, shape, varying, quantization, data, bool(table.IsVariable()))
 
     def _quantization(self, table: Any, shape: tuple[int, ...]) -> Quantization | None:
@@ -238,42 +258,97 @@ class _Reader:
         if (quantization := table.Quantization()) is None or not quantization.DetailsType():
             return tensor
         details = quantization.Details()
-        is_blockwise = quantization.DetailsType() == _BLOCKWISE and details is not None
-        if not is_blockwise or _offset(details, _BLOCK_SHAPE_FIELD) or tensor.data is None:
+        kind, shape = quantization.DetailsType(), tensor.shape
+        if kind not in (_BLOCKWISE, _MULTI_AXIS) or details is None or tensor.data is None:
             raise UnsupportedError(
                 f"{self._label} quantizes {tensor.name!r} in a way of its own",
-                "Quantize by channel, or by blocks along the last axis.",
+                "Quantize only constants by blocks, and all else by tensor.",
             )
         scales, zero_points, size = (_integer(details, field) for field in range(3))
-        shape = (*tensor.shape[:-1], tensor.shape[-1] // size)
+        listed = _integers(details, _AXES_FIELD)
+        if kind == _MULTI_AXIS:
+            block = [1 if axis in listed else whole for axis, whole in enumerate(shape)]
+            block[-1] = size or block[-1]
+        else:
+            block = listed or [*[1] * (tensor.rank - 1), size]
+        if min(block) < 1:
+            raise ValueError("a block is empty")
+        grid = [-(-whole // part) for whole, part in zip(shape, block, strict=True)]
+        # ONNX has blocks along one axis, so the numbers are repeated along the others.
+        longest = max(range(tensor.rank), key=lambda axis: (block[axis], axis))
 
         def numbers(number: int, dtype: Any) -> Array:
-            if (data := _item(tensors, number).data) is None or tensor.shape[-1] % size:
-                raise ValueError("the blocks do not fit the weights")
-            return data.astype(np.float32).astype(dtype).reshape(shape)
+            if (data := _item(tensors, number).data) is None:
+                raise ValueError("the blocks have no numbers")
+            data = data.astype(np.float32).astype(dtype).reshape(grid)
+            for axis in set(range(tensor.rank)) - {longest}:
+                data = data.take(np.arange(shape[axis]) // block[axis], axis)
+            return data
 
         zero_point = None if zero_points == _ABSENT else numbers(zero_points, tensor.dtype)
-        return replace(tensor, blocks=Blocks(size, numbers(scales, np.float32), zero_point))
+        blocks = Blocks(longest, block[longest], numbers(scales, np.float32), zero_point)
+        return replace(tensor, blocks=blocks)
 
-    def _data(self, number: int, kind: str, shape: tuple[int, ...]) -> Array | None:
-        if not number or kind not in _NUMPY_TYPES:
+    def _data(self, table: Any, kind: str, shape: tuple[int, ...]) -> Array | None:
+        if not (number := table.Buffer()) or kind not in _NUMPY_TYPES:
             return None
         if number >= self._model.BuffersLength():
             raise IndexError(number)
-        buffer = self._model.Buffers(number)
+        buffer, sparsity = self._model.Buffers(number), table.Sparsity()
         if buffer.Offset() > 1:
             raw = np.frombuffer(self._content, np.uint8, buffer.Size(), buffer.Offset())
         elif buffer.DataLength():
             raw = buffer.DataAsNumpy()
+        elif sparsity is None and 0 not in shape:
+            return None
         else:
-            return None if math.prod(shape) else np.zeros(shape, _NUMPY_TYPES[kind])
+            raw = np.zeros(0, np.uint8)
+        places = None if sparsity is None else self._places(sparsity, shape, _text(table.Name()))
+        count = math.prod(shape) if places is None else len(places)
         if bits := _PACKED_BITS.get(kind):
             # The first element has the lowest bits. Shifting up and then down extends the sign.
             raised = raw[:, None] << np.arange(8 - bits, -1, -bits, dtype=np.uint8)
             codes = raised.view(np.uint8 if kind == "UINT4" else np.int8) >> (8 - bits)
-            raw = codes.ravel()[: math.prod(shape)].astype(_NUMPY_TYPES[kind])
-        data: Array = raw.view(_NUMPY_TYPES[kind]).reshape(shape)
-        return data
+            raw = codes.ravel()[:count].astype(_NUMPY_TYPES[kind])
+        data: Array = raw.view(_NUMPY_TYPES[kind]).reshape(count)
+        if places is not None:
+            stored, data = data, np.zeros(math.prod(shape), data.dtype)
+            data[places] = stored
+        return data.reshape(shape)
+
+    def _places(self, sparsity: Any, shape: tuple[int, ...], name: str) -> Array:
+        """Where the stored elements of a sparse tensor belong, in row-major order.
+
+        They are the leaves of a tree with a level for each axis, and then for each axis of a block.
+        """
+        self._densified += 4 * math.prod(shape)
+        limits.MADE_CONSTANTS.check(
+            self._densified, f"with {name!r}, the sparse tensors would take"
+        )
+        order, blocked = _numbers(sparsity, "TraversalOrder"), _numbers(sparsity, "BlockMap")
+        paths = np.zeros((len(shape), 1), np.int64)
+        for axis, level in zip(order, _tables(sparsity, "DimMetadata"), strict=True):
+            if level.Format():
+                counts = np.diff(self._indices(level, "ArraySegments"))
+                steps = self._indices(level, "ArrayIndices")
+                if counts.sum() != len(steps):
+                    raise ValueError("the segments do not fit the indices")
+            else:
+                counts = level.DenseSize()
+                if counts * paths.shape[1] > math.prod(shape):
+                    raise ValueError("a level is larger than the tensor")
+                steps = np.tile(np.arange(counts), paths.shape[1])
+            paths = paths.repeat(counts, axis=1)
+            along = axis if axis < len(shape) else _item(blocked, axis - len(shape))
+            paths[along] = paths[along] * level.DenseSize() + steps
+        return np.asarray(np.ravel_multi_index(tuple(paths), shape))
+
+    def _indices(self, level: Any, field: str) -> Array:
+        vector = getattr(self._schema, _INDEX_VECTORS[getattr(level, f"{field}Type")()])()
+        if (place := getattr(level, field)()) is None:
+            raise ValueError("a sparse level has no indices")
+        vector.Init(place.Bytes, place.Pos)
+        return np.array(_numbers(vector, "Values"), np.int64)
 
     def _options(self, operator: Any) -> dict[str, Any]:
         if operator.CustomOptionsLength():
@@ -325,6 +400,14 @@ def _offset(table: Any, field: int) -> int:
 def _integer(table: Any, field: int) -> int:
     offset = _offset(table, field)
     return int(struct.unpack_from("<i", table.Bytes, table.Pos + offset)[0]) if offset else 0
+
+
+def _integers(table: Any, field: int) -> list[int]:
+    if not (offset := _offset(table, field)):
+        return []
+    return list(
+        struct.unpack_from(f"<{table.VectorLen(offset)}i", table.Bytes, table.Vector(offset))
+    )
 
 
 def _tables(table: Any, field: str) -> list[Any]:

@@ -22,8 +22,11 @@ Operand: TypeAlias = Value | Tensor | Array | np.generic | float
 
 # Beyond the end of any axis.
 FAR = np.iinfo(np.int64).max
-_CLAMPS = {2: (-1.0, 1.0), 3: (0.0, 6.0)}
-_ACTIVATIONS = {1: "Relu", 4: "Tanh"}
+OPSET = 21
+# The fused activations.
+RELU, RELU_N1_TO_1, RELU6, TANH = range(1, 5)
+CLAMPS = {RELU_N1_TO_1: (-1.0, 1.0), RELU6: (0.0, 6.0)}
+_ACTIVATIONS = {RELU: "Relu", TANH: "Tanh"}
 
 
 def ints(*values: int) -> Array:
@@ -49,6 +52,8 @@ class Shared:
     subgraphs: Sequence[Subgraph]
     # Translates the operators of a subgraph into a graph.
     fill: Callable[[Graph, Subgraph], None]
+    # Whether quantized operators become standard ONNX, and not fixed-point arithmetic.
+    standard: bool
     # The numbers of the subgraphs that are being translated, the outermost first.
     callers: list[int] = field(default_factory=list)
     # The signature that is being translated, and the names of the ports of all signatures.
@@ -140,7 +145,7 @@ class Graph:
         if blocks := like.blocks:
             order = order or tuple(range(like.rank))
             grid = [_in_order(x, order) for x in (blocks.scale, blocks.zero_point) if x is not None]
-            axis = order.index(len(order) - 1)
+            axis = order.index(blocks.axis + len(order) - like.rank)
             return self.op("DequantizeLinear", value, *grid, axis=axis, block_size=blocks.size)
         if like.quantization is None:
             return value
@@ -156,9 +161,9 @@ class Graph:
         return self.op("Cast", self.op("Add", steps, zero_point), to=type_code(like))
 
     def activated(self, value: Value, function: int) -> Value:
-        if function in _CLAMPS:
+        if function in CLAMPS:
             dtype = np.float32 if self.result.quantization else self.result.dtype
-            return self.op("Clip", value, *(np.array(end, dtype) for end in _CLAMPS[function]))
+            return self.op("Clip", value, *(np.array(end, dtype) for end in CLAMPS[function]))
         if function and function not in _ACTIVATIONS:
             raise UnsupportedError(f"its activation has the number {function}")
         return self.op(_ACTIVATIONS[function], value) if function else value

@@ -7,14 +7,19 @@ cares for. It returns its results.
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from onnx_ir import Value
 
-Function: TypeAlias = Callable[..., Value | Sequence[Value]]
+from tensorkiln.importers.tflite.file import Operator
+from tensorkiln.importers.tflite.integers import Integers
+
+Result: TypeAlias = Value | Integers
+Function: TypeAlias = Callable[..., Result | Sequence[Result]]
 Decorated = TypeVar("Decorated", bound=Function)
+AnyFunction = TypeVar("AnyFunction", bound=Callable[..., Any])
 
 
 class Channels(enum.Enum):
@@ -50,6 +55,45 @@ def translates(
 ) -> Callable[[Decorated], Decorated]:
     def register(function: Decorated) -> Decorated:
         TRANSLATIONS.update(dict.fromkeys(kinds, Translation(function, channels, numbers)))
+        return function
+
+    return register
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A translation into TensorFlow Lite Micro's integer arithmetic, from codes to codes."""
+
+    function: Callable[..., Result | None]
+    takes: Callable[[Operator], bool]
+
+
+KERNELS: dict[str, Kernel] = {}
+
+
+def kernel(
+    *kinds: str,
+    types: Collection[str] | None = ("INT8", "INT16"),
+    others: Collection[str] = (),
+    result: Collection[str] = (),
+    operands: int | None = None,
+) -> Callable[[AnyFunction], AnyFunction]:
+    """The first input is quantized to one of `types`. With None the function decides alone.
+
+    Its further `operands` and its result have the same type, or one of `others` and of `result`.
+    """
+
+    def takes(operator: Operator) -> bool:
+        if types is None:
+            return True
+        (x, *rest), (y, *_) = operator.inputs[:operands], operator.outputs
+        if x is None or x.kind not in types or not x.is_per_tensor:
+            return False
+        fit = (each and each.kind in (x.kind, *others) and each.is_per_tensor for each in rest)
+        return all(fit) and y.kind in (result or [x.kind]) and (y.is_per_tensor or y.kind == "BOOL")
+
+    def register(function: AnyFunction) -> AnyFunction:
+        KERNELS.update(dict.fromkeys(kinds, Kernel(function, takes)))
         return function
 
     return register

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import onnx
@@ -15,11 +16,27 @@ from tensorkiln.graph import GraphBuilder, Names, infer
 from tensorkiln.importers.states import OwnState, as_metadata
 from tensorkiln.importers.tflite.control import first_values, variable_name
 from tensorkiln.importers.tflite.file import Operator, Subgraph, Tensor, read, signatures
-from tensorkiln.importers.tflite.graph import Graph, Order, Shared, channels_first, type_code
-from tensorkiln.importers.tflite.registry import TRANSLATIONS, Channels, Numbers, Translation
+from tensorkiln.importers.tflite.graph import (
+    CLAMPS,
+    OPSET,
+    RELU,
+    Graph,
+    Order,
+    Shared,
+    channels_first,
+    type_code,
+)
+from tensorkiln.importers.tflite.integers import Integers
+from tensorkiln.importers.tflite.registry import (
+    KERNELS,
+    TRANSLATIONS,
+    Channels,
+    Numbers,
+    Result,
+    Translation,
+)
 
 _DOMAIN = "tflite"
-_OPSET = 21
 _ACTIVATION = "fused_activation_function"
 
 _Ports: TypeAlias = list[tuple[str, Tensor]]
@@ -35,17 +52,20 @@ class InnerTensor(NamedTuple):
     order: Order
 
 
-def translate(content: bytes, label: str, signature: str | None = None) -> onnx.ModelProto:
+def translate(
+    content: bytes, label: str, signature: str | None = None, standard: bool = False
+) -> onnx.ModelProto:
     """The file's first graph, or that of a signature, whose ports then have its names.
 
-    A resource variable is a state of the same name in the graphs of all signatures.
+    A resource variable is a state of the same name in the graphs of all signatures. A `standard`
+    graph has quantized operators in QDQ form, which other tools read but which rounds otherwise.
     """
-    return ir.to_proto(_translated(content, label, signature)[0])
+    return ir.to_proto(_translated(content, label, signature, standard)[0])
 
 
-def inner_tensors(content: bytes, label: str) -> list[InnerTensor]:
+def inner_tensors(content: bytes, label: str, standard: bool = False) -> list[InnerTensor]:
     """The results of the main graph's operators, in the order that they are computed."""
-    graph = _translated(content, label)[1]
+    graph = _translated(content, label, None, standard)[1]
     main = graph.shared.subgraphs[0]
     numbers = {tensor: number for number, tensor in enumerate(main.tensors)}
     found = [(x, graph.computed(x)) for operator in main.operators for x in operator.outputs]
@@ -53,10 +73,12 @@ def inner_tensors(content: bytes, label: str) -> list[InnerTensor]:
     return [InnerTensor(numbers[x], value.name or "", order) for x, order, value in alive]
 
 
-def _translated(content: bytes, label: str, signature: str | None = None) -> tuple[ir.Model, Graph]:
+def _translated(
+    content: bytes, label: str, signature: str | None, standard: bool
+) -> tuple[ir.Model, Graph]:
     # Of two ports that the file calls `a`, the second is `a_2`.
-    builder = GraphBuilder(_OPSET, names=Names(first_suffix=2))
-    graph = Graph(Shared(read(content, label), _fill), builder)
+    builder = GraphBuilder(OPSET, names=Names(first_suffix=2))
+    graph = Graph(Shared(read(content, label), _fill, standard), builder)
     entry = _entry(graph.shared, content, label, signature)
     try:
         model = builder.model(as_metadata(_main_graph(graph, *entry)))
@@ -174,17 +196,42 @@ def _fill(graph: Graph, subgraph: Subgraph) -> None:
 def _apply(graph: Graph, translation: Translation) -> None:
     operator = graph.operator
     graph.order = _order(graph, translation.channels)
+    if not graph.shared.standard and (codes := _in_integers(graph)) is not None:
+        graph.define(graph.result, _value(graph, codes), graph.order)
+        return
     graph.raw = _takes_stored_numbers(operator, translation.numbers)
     wanted = inspect.signature(translation.function).parameters
-    options = {key: value for key, value in operator.options.items() if key in wanted}
-    results = translation.function(graph, *operator.inputs, **options)
-    values = [results] if isinstance(results, ir.Value) else results
+    results = _call(graph, translation.function)
+    values = [_value(graph, x) for x in (results if isinstance(results, list) else [results])]
     # A translation that gives nothing has defined its results itself.
     for tensor, value in zip(operator.outputs, values, strict=bool(values)):
         if _ACTIVATION not in wanted and translation is not _AS_IT_IS:
             value = graph.activated(value, operator.options.get(_ACTIVATION, 0))
         stored = value if graph.raw else graph.quantized(value, tensor, graph.order)
         graph.define(tensor, stored, graph.order)
+
+
+def _call(graph: Graph, function: Callable[..., Any]) -> Any:
+    wanted = inspect.signature(function).parameters
+    options = {key: value for key, value in graph.operator.options.items() if key in wanted}
+    return function(graph, *graph.operator.inputs, **options)
+
+
+def _value(graph: Graph, result: Result) -> ir.Value:
+    return graph.value_of(result.value) if isinstance(result, Integers) else result
+
+
+def _in_integers(graph: Graph) -> Result | None:
+    """The result of TensorFlow Lite Micro's kernel, if it has one for these tensors."""
+    operator = graph.operator
+    if (kernel := KERNELS.get(operator.kind)) is None or not kernel.takes(operator):
+        return None
+    is_own = _ACTIVATION in inspect.signature(kernel.function).parameters
+    if not is_own and operator.options.get(_ACTIVATION, 0) not in (0, RELU, *CLAMPS):
+        return None
+    graph.raw = True
+    codes: Result | None = _call(graph, kernel.function)
+    return codes
 
 
 def _order(graph: Graph, channels: Channels) -> Order | None:

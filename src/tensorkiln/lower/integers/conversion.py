@@ -8,9 +8,12 @@ tensors that nothing reads any more are dropped by the planner.
 from __future__ import annotations
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Iterable
 
-from tensorkiln.dtypes import FLOAT32, INT32
+from tensorkiln import te
+from tensorkiln.dtypes import FLOAT32, INT32, INT64
 from tensorkiln.lower.integers import sums, tables
 from tensorkiln.lower.integers.affine import ONE, Affine, Term
 from tensorkiln.lower.integers.curves import Curves, table_or
@@ -21,7 +24,7 @@ from tensorkiln.lower.ops.softmax import Softmax
 from tensorkiln.te import Expr, Tensor
 from tensorkiln.te.expr import Const, Load, Reduce, is_op
 from tensorkiln.te.tensor import Assembly, Compute
-from tensorkiln.te.traverse import find, loads, replace, rewrite, unguarded, walk
+from tensorkiln.te.traverse import find, loads, replace, replace_loads, rewrite, unguarded, walk
 
 
 class Integers:
@@ -53,10 +56,16 @@ class Integers:
             tensor.body = self._quantized(tensor)
         elif isinstance(tensor, Softmax):
             self._forms.note_softmax(tensor)
-        elif tensor.dtype in (FLOAT32, INT32):
+        elif tensor.dtype in (FLOAT32, INT32, INT64):
             self._convert_sums(tensor)
             self._forms.record(tensor, self._forms.of(tensor.body))
             self._curves.note(tensor)
+        tensor.body = replace_loads(tensor.body, self._from_codes)
+
+    def _from_codes(self, load: Load) -> Expr | None:
+        """Each reader widens codes for itself, so that nothing stores them in 32 bits."""
+        term = self._forms.term(load) if load.dtype is INT32 else None
+        return term.steps if term and term.code.dtype is not INT32 else None
 
     def _convert_sums(self, tensor: Compute) -> None:
         always = unguarded(tensor.body)
@@ -76,6 +85,10 @@ class Integers:
                 dataclasses.replace(x, code=Compute(tensor.axes, x.code, "total")[tensor.axes])
                 for x in terms
             ]
+            if total.dtype is INT64:
+                parts = (te.cast(x.code, INT64) * te.cast(x.scale, INT64) for x in stored)
+                tensor.body = replace(tensor.body, {total: functools.reduce(operator.add, parts)})
+                continue
             tensor.body = replace(tensor.body, {total: Affine(tuple(stored)).value})
             for term in stored:
                 if isinstance(term.code, Load):
@@ -86,7 +99,7 @@ class Integers:
     def _summed(self, total: Reduce) -> list[Term] | None:
         if factors := self._factors(total):
             return sums.sum_of_products(*factors, total.axes, wraps=total.dtype is INT32)
-        term = self._forms.term(total.body) if total.dtype is FLOAT32 else None
+        term = self._forms.term(total.body)
         summed = term and sums.sum_of(term, total.axes)
         return [summed] if summed else None
 

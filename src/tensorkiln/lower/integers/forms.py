@@ -8,7 +8,7 @@ import operator
 from collections.abc import Iterable, Sequence
 
 from tensorkiln import te
-from tensorkiln.dtypes import FLOAT32, INT32
+from tensorkiln.dtypes import FLOAT32, INT32, INT64
 from tensorkiln.lower.integers.affine import ONE, Affine, Term
 from tensorkiln.lower.integers.softmax import Scores
 from tensorkiln.lower.ops.softmax import Softmax
@@ -38,6 +38,8 @@ class Forms:
             return self.of(expr.args[0]) or Affine((Term.of(expr.args[0]),))
         if isinstance(expr, Load):
             return self._of_load(expr)
+        if expr.dtype is INT64 and is_op(expr, "cast") and expr.args[0].dtype is INT32:
+            return self.of(expr.args[0])
         if expr.dtype is INT32:
             term = Term.of(expr)
             return None if term.code is expr else Affine((term,))

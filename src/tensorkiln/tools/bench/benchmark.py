@@ -107,7 +107,10 @@ def _checked(
         threads = subject.options.machine.threads
         return peers.make_peer(name, subject.path, subject.feeds(values), threads, subject.origin)
 
-    peer, known = prepared(inputs), precisions(subject.graph, subject.options.machine.half)
+    peer, known = (
+        prepared(inputs),
+        precisions(subject.graph, subject.options.machine.half, foreign=True),
+    )
     nearby = functools.cache(lambda: [prepared(each)() for each in nudged(inputs)])
     with peers.blaming(name):
         wrong = [each for each in compare_all(got, peer(), known, nearby) if not each.passed]

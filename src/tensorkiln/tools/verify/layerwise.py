@@ -19,7 +19,8 @@ import onnx_ir as ir
 
 from tensorkiln.compiler import compile_model
 from tensorkiln.dtypes import Array
-from tensorkiln.importers import tflite
+from tensorkiln.graph.traits import is_fixed_point
+from tensorkiln.importers import load_model, tflite
 from tensorkiln.importers.tflite.file import read
 from tensorkiln.options import Observer
 from tensorkiln.rewrite import to_proto
@@ -42,6 +43,7 @@ from tensorkiln.tools.verify.runs import Call, nearby_results
 _NEAR_A_TIE = 0.25
 # For 16-bit codes, LiteRT interpolates these in a table, and is itself several steps off.
 _INTERPOLATED = frozenset({"EXP", "GELU", "LOG", "LOGISTIC", "RSQRT", "SOFTMAX", "TANH"})
+_ROUNDING_OFTEN = frozenset({"SVDF", "UNIDIRECTIONAL_SEQUENCE_LSTM"})
 
 
 class Layers:
@@ -49,7 +51,8 @@ class Layers:
 
     def __init__(self, subject: Subject, oracle: Oracle) -> None:
         self._subject, self._oracle = subject, oracle
-        known = precisions(subject.graph, subject.options.machine.half)
+        half, foreign = subject.options.machine.half, oracle.rounds_otherwise
+        known = precisions(subject.graph, half, foreign)
         codes = {
             value.name: node
             for node in subject.graph
@@ -58,7 +61,8 @@ class Layers:
         }
         self._inner: list[tflite.InnerTensor] = []
         self.names: list[str] = []
-        if oracle.name == "litert" and not subject.entry:
+        by_file = oracle.name == "litert" or (foreign and is_fixed_point(subject.graph))
+        if by_file and not subject.entry:
             found = tflite.inner_tensors(subject.path.read_bytes(), str(subject.path))
             # Where several tensors are one value, the later ones are copies of the first.
             firsts = {each.value: each for each in reversed(found) if each.value in codes}
@@ -76,9 +80,11 @@ class Layers:
         subject = self._subject
         subject.observer.progress("Comparing layer by layer")
         inner = [calls.call(self._exposed, call.inputs) for call in run]
-        cut = _Cut(subject.load(), {name: inner[0][name] for name in self.names})
-        oracle = self._cut_litert() if self._inner else cut.oracle(self._oracle.name)
-        for name in self._interpolated():
+        model = self._in_qdq_form() if self._inner else subject.load()
+        cut = _Cut(model, {name: inner[0][name] for name in self.names})
+        is_litert = self._oracle.name == "litert"
+        oracle = self._cut_litert() if is_litert else cut.oracle(self._oracle.name)
+        for name in self._inexact():
             cut.precisions[name] = replace(cut.precisions[name], quantized=True)
         feeds = [
             subject.feeds(call.inputs) | {_given(name): layers[name] for name in self.names}
@@ -88,7 +94,7 @@ class Layers:
         for number, (call, layers) in enumerate(zip(run, inner, strict=True)):
             want, near = runner(feeds[number]), functools.partial(nearby, number)
             failed = [x for x in compare_all(layers, want, cut.precisions, near) if not x.passed]
-            failed = failed or list(cut.far_from_ties(want))
+            failed = failed or ([] if self._inner else list(cut.far_from_ties(want)))
             outputs = compare_all(call.got, want, cut.precisions, near)
             if not failed and not all(x.passed for x in outputs):
                 outputs = call.differences
@@ -102,13 +108,27 @@ class Layers:
         _expose(model.graph, self.names)
         return compile_model(to_proto(model), self._subject.final_options, Observer())
 
-    def _interpolated(self) -> list[str]:
+    def _in_qdq_form(self) -> ir.Model:
+        """The file as other tools get it, with our names for the tensors to cut at."""
+        content = self._subject.path.read_bytes()
+        model = load_model(content, standard=True)
+        values = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
+        theirs = {x.number: x.value for x in tflite.inner_tensors(content, "", standard=True)}
+        for each in self._inner:
+            values[theirs[each.number]].name = each.value
+        return model
+
+    def _inexact(self) -> list[str]:
         if not self._inner:
             return []
         main = read(self._subject.path.read_bytes(), "the model")[0]
-        results = {x for each in main.operators if each.kind in _INTERPOLATED for x in each.outputs}
-        tensors = {each.value: main.tensors[each.number] for each in self._inner}
-        return [name for name, x in tensors.items() if x in results and x.kind == "INT16"]
+        results = {
+            x
+            for each in main.operators
+            for x in each.outputs
+            if each.kind in _ROUNDING_OFTEN or (each.kind in _INTERPOLATED and x.kind == "INT16")
+        }
+        return [each.value for each in self._inner if main.tensors[each.number] in results]
 
     def _cut_litert(self) -> Oracle:
         """LiteRT on the user's own file, in which each of the tensors is an output and an input."""

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from tensorkiln.errors import InputError, ModelError
 from tensorkiln.graph import reference
+from tensorkiln.graph.traits import is_fixed_point
 from tensorkiln.importers import load_model
 from tensorkiln.tools import peers
 from tensorkiln.tools.peers import Runner
@@ -19,7 +20,7 @@ from tensorkiln.tools.subject import Subject
 
 # These run any ONNX graph, and so can give its inner tensors.
 GRAPH_ORACLES = ("onnxruntime", "reference")
-NAMES = (*GRAPH_ORACLES, "litert", "pytorch")
+NAMES = (*GRAPH_ORACLES, "litert", "tflm", "pytorch")
 
 # On processors without VNNI, ONNX Runtime's kernels for these saturate.
 _INTEGER_PRODUCTS = frozenset(
@@ -32,8 +33,8 @@ _INTEGER_PRODUCTS = frozenset(
 class Oracle:
     """`start` gives a runner for calls in a row, which raises InputError for unsuitable inputs.
 
-    A runner is fed every state, and gives its next value. LiteRT and PyTorch are the exceptions:
-    they carry the model's own states themselves, from the first values that they know.
+    A runner is fed every state, and gives its next value. Those that are no graph oracles
+    carry the model's own states themselves, from the first values that they know.
     """
 
     name: str
@@ -43,6 +44,11 @@ class Oracle:
     def carries_states(self) -> bool:
         return self.name not in GRAPH_ORACLES
 
+    @property
+    def rounds_otherwise(self) -> bool:
+        """Whether it only comes near a TensorFlow Lite file's fixed-point arithmetic."""
+        return self.name in ("onnxruntime", "litert")
+
 
 def choose_oracles(subject: Subject, wish: str | None) -> list[Oracle]:
     """The one that is asked for. Else one for the graph, and for a PyTorch model PyTorch too."""
@@ -50,8 +56,12 @@ def choose_oracles(subject: Subject, wish: str | None) -> list[Oracle]:
         return [graph_oracle(subject), *([_pytorch(subject)] if subject.pytorch_model else [])]
     if wish not in NAMES:
         raise ModelError(f"there is no oracle {wish!r}", f"Choose from {', '.join(NAMES)}.")
+    if wish == "tflm":
+        return [_tflm(subject)]
     if wish == "litert" and (origin := subject.origin):
-        return [_litert(lambda: peers.entry_starter(origin, threads=1, optimized=False))]
+        return [
+            _interpreter("litert", lambda: peers.entry_starter(origin, threads=1, optimized=False))
+        ]
     if wish == "litert":
         return [litert_oracle(subject.path.read_bytes())]
     return [_pytorch(subject) if wish == "pytorch" else make_oracle(wish, subject.path)]
@@ -60,7 +70,9 @@ def choose_oracles(subject: Subject, wish: str | None) -> list[Oracle]:
 def graph_oracle(subject: Subject) -> Oracle:
     """ONNX Runtime wherever it can be trusted, and else the evaluator."""
     graph = subject.graph
-    if not peers.is_installed("onnxruntime"):
+    if is_fixed_point(graph):
+        reason = "ONNX Runtime does not round as TensorFlow Lite Micro does"
+    elif not peers.is_installed("onnxruntime"):
         reason = "ONNX Runtime is not installed"
     elif any(node.op_type in _INTEGER_PRODUCTS for node in graph.all_nodes()):
         reason = "ONNX Runtime's integer products can saturate"
@@ -82,14 +94,27 @@ def make_oracle(name: str, source: Path | onnx.ModelProto) -> Oracle:
 
 
 def litert_oracle(content: bytes, ports: peers.LitePorts | None = None) -> Oracle:
-    return _litert(lambda: peers.litert_starter(content, threads=1, optimized=False, ports=ports))
+    return _interpreter(
+        "litert", lambda: peers.litert_starter(content, threads=1, optimized=False, ports=ports)
+    )
 
 
-def _litert(starter: Callable[[], Callable[[], Runner]]) -> Oracle:
-    with peers.blaming("litert"):
+def _tflm(subject: Subject) -> Oracle:
+    source, signature = (
+        (subject.origin.source, subject.origin.signature)
+        if subject.origin
+        else (subject.path, None)
+    )
+    if signature is not None or not isinstance(source, Path):
+        raise peers.PeerError("tflm cannot run the model: it knows no signatures")
+    return _interpreter("tflm", lambda: peers.tflm_starter(source.read_bytes()))
+
+
+def _interpreter(name: str, starter: Callable[[], Callable[[], Runner]]) -> Oracle:
+    with peers.blaming(name):
         start = starter()
         start()
-    return Oracle("litert", lambda: _refusing("litert", start()))
+    return Oracle(name, lambda: _refusing(name, start()))
 
 
 def _pytorch(subject: Subject) -> Oracle:

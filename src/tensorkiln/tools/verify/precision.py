@@ -25,29 +25,30 @@ _WITHOUT_PRODUCTS = Trait.MOVES | Trait.BROADCASTS | Trait.CLAMP | Trait.TABLE |
 _ROUNDING_INSIDE = frozenset({"DynamicQuantizeLSTM", "DynamicQuantizeMatMul", "QAttention"})
 
 
-def precisions(graph: ir.Graph, half: bool = False) -> dict[str, Precision]:
+def precisions(graph: ir.Graph, half: bool = False, foreign: bool = False) -> dict[str, Precision]:
     """The precision of each value that depends on an input or on chance, by name.
 
-    With `half`, any operator that may hold a sum of products counts as one of float16.
+    With `half`, any operator that may hold a sum of products counts as one of float16. A
+    `foreign` runtime rounds in its own way where the graph has fixed-point arithmetic.
     """
     known = {value: _stored_as(value.dtype) for value in graph.inputs}
-    _follow(graph, known, half)
+    _follow(graph, known, half, foreign)
     return {x.name: precision for x, precision in known.items() if x.name and x.graph is graph}
 
 
-def _follow(graph: ir.Graph, known: dict[ir.Value, Precision], half: bool) -> None:
+def _follow(graph: ir.Graph, known: dict[ir.Value, Precision], half: bool, foreign: bool) -> None:
     for node in graph:
         sources = [known[value] for value in node.inputs if value in known]
         for body in subgraphs(node):
             known.update(dict.fromkeys(body.inputs, _joined(sources)))
-            _follow(body, known, half)
+            _follow(body, known, half, foreign)
             sources += [known[value] for value in body.outputs if value in known]
         if not is_deterministic(node):
             sources.append(Precision(random=True))
         if half and sources and not has_trait(node, _WITHOUT_PRODUCTS):
             sources.append(Precision("float16"))
         if sources:
-            known.update(dict.fromkeys(node.outputs, _after(node, sources)))
+            known.update(dict.fromkeys(node.outputs, _after(node, sources, foreign)))
         for body in subgraphs(node):
             # A loop's body has its condition before the results.
             for value, inner in zip(node.outputs[::-1], body.outputs[::-1], strict=False):
@@ -55,7 +56,7 @@ def _follow(graph: ir.Graph, known: dict[ir.Value, Precision], half: bool) -> No
                     known[value] = dataclasses.replace(known[value], steps=True)
 
 
-def _after(node: ir.Node, sources: list[Precision]) -> Precision:
+def _after(node: ir.Node, sources: list[Precision], foreign: bool) -> Precision:
     name = node.op_type
     if name in ("Shape", "Size"):
         return Precision()
@@ -64,7 +65,7 @@ def _after(node: ir.Node, sources: list[Precision]) -> Precision:
     precision = _joined(sources)
     if name in _ROUNDING_INSIDE or node.attributes.get_int("accuracy_level") == INT8_LEVEL:
         return dataclasses.replace(precision, quantized=True)
-    if rounds(node):
+    if rounds(node) or (foreign and has_trait(node, Trait.FIXED_POINT)):
         return dataclasses.replace(precision, steps=True)
     moved = sources if name == "Concat" else sources[:1] if has_trait(node, Trait.MOVES) else []
     if any(x.steps for x in moved):
