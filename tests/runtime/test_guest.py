@@ -10,24 +10,12 @@ import onnx
 import pytest
 
 import tensorkiln as tk
-from elsewhere import CORTEX_M, require
+from elsewhere import CORTEX_M, DENSE, X, replaced, require
 from harness import assert_same, floats, model_of, node, onnx_runtime
 from tensorkiln.codegen import targets
 from tensorkiln.runtime.footprint import footprint
 
 PLATFORMS = ["aarch64", "wasm32", "cortex-m4"]
-X = {"x": floats(3, 8)}
-DENSE = model_of([node("MatMul", "x w", "h"), node("Relu", "h")], X, {"w": floats(8, 9)})
-
-
-def replaced(folder, target, body):
-    """A model whose C is a test's own."""
-    require(target)
-    tk.compile(DENSE, target=target, name="net").save(folder)
-    opening = '#include "net.h"\n#pragma GCC diagnostic ignored "-Wunused-parameter"\n'
-    signature = "int net_run(void *arena, const float *x, float *y)"
-    (folder / "net.c").write_text(f"{opening}{signature} {{ {body}; return 0; }}\n")
-    return tk.load(folder)
 
 
 @pytest.mark.parametrize("target", PLATFORMS)

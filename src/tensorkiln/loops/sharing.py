@@ -139,6 +139,25 @@ def _hoist_from(loop: For, changing: set[Var]) -> list[Statement]:
     return [*(Let(name, part) for part, name in names.items()), *changed]
 
 
+def without_division(block: Block) -> Block:
+    """Divide small indices by constants with a multiplication that stays within 32 bits."""
+
+    def visit(node: Expr) -> Expr | None:
+        if not is_op(node, "floordiv", "mod") or node.dtype is not INDEX:
+            return None
+        x, divisor = rewrite(node.args[0], visit), node.args[1].lo
+        if x.lo < 0 or divisor != node.args[1].hi or divisor.bit_count() < 2 or divisor < 0:
+            return None
+        # x * ceil(2^n / d) / 2^n exceeds x / d by less than 1 / d.
+        power = 1 << (x.hi * (divisor - 1)).bit_length()
+        if x.hi * (multiplier := -(-power // divisor)) >= 1 << 31:
+            return None
+        quotient = x * multiplier // power
+        return quotient if is_op(node, "floordiv") else x - quotient * divisor
+
+    return map_expressions(block, lambda expr: rewrite(expr, visit))
+
+
 def without_dead_code(block: Block, wanted: Collection[Var] = ()) -> Block:
     """Drop the variables that nothing reads, which C compilers warn about."""
     read = set(wanted).union(*[expr.free for expr in expressions(block)])

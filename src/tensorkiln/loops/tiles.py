@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from tensorkiln import te
-from tensorkiln.dtypes import BOOL
+from tensorkiln.dtypes import BOOL, INT32
 from tensorkiln.loops import steps, vectorize
 from tensorkiln.loops.buffers import Scratch
 from tensorkiln.loops.builder import Builder
@@ -258,6 +258,8 @@ def _step(op: str, term: Expr, total: Expr, is_wide: bool) -> Expr:
             total.dtype,
             total.lanes,
         )
+    if op == "add" and is_op(term, "mul") and term.dtype is INT32 and total.lanes == 1:
+        return Apply("accumulate", (*term.args, total), INT32)
     if op == "add" and is_op(term, "pairs"):
         return Apply("accumulate_pairs", (*term.args, total), total.dtype, total.lanes)
     if op == "add_shorts":

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
+import os
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from tensorkiln.codegen import targets
@@ -15,11 +16,12 @@ from tensorkiln.codegen.emit import Manifest
 from tensorkiln.codegen.targets import Target
 from tensorkiln.errors import ToolchainError
 from tensorkiln.runtime import cache
+from tensorkiln.runtime.boards import BOARDS, Tools
 from tensorkiln.runtime.toolchain import Toolchain, first_compiler, ziglang
 
 SUPPORT = Path(__file__).with_name("support")
-# QEMU's clock advances by 2^7 ns with each instruction, which is several ticks of any counter.
-_ICOUNT_SHIFT = 7
+# The oldest core that has the target's features, so that any other instruction traps.
+_OLDEST_CORES = {"aarch64": "cortex-a53", "aarch64-dotprod": "cortex-a76"}
 _ADDRESS_SPACE = 1 << 32
 # WASI supplies the C headers and libm. None of its system calls is linked.
 _WASI = "--target=wasm32-wasi"
@@ -28,9 +30,7 @@ _WASI = "--target=wasm32-wasi"
 class Platform(ABC):
     """Runs a driver for the model, and gives it the three functions of `support/guest.h`."""
 
-    variable: str
-    compilers: Sequence[Sequence[str]]
-    get_compiler: str
+    tools: Tools
     runner: str
     get_runner: str
     # Whether a guest's clock counts instructions, and not nanoseconds.
@@ -39,17 +39,22 @@ class Platform(ABC):
     caveat = ""
     # Whether its measurements can rank two kernels.
     can_tune = True
+    # Without threads, the parts of a kernel run in turn.
+    has_threads = False
 
     def __init__(self, target: Target) -> None:
         self.target = target
 
     @property
     def toolchain(self) -> Toolchain:
-        if found := first_compiler(self.variable, *self.compilers):
+        return self._find(self.tools)
+
+    def _find(self, tools: Tools) -> Toolchain:
+        if found := first_compiler(tools.variable, *tools.compilers):
             return found
         raise ToolchainError(
             f"no C compiler for {self.target.name} was found",
-            f"Run {self.get_compiler}, or set {self.variable}.",
+            f"Run {tools.how_to_get}, or set {tools.variable}.",
         )
 
     @property
@@ -71,7 +76,9 @@ class Platform(ABC):
     def objects(self, folder: Path, manifest: Manifest) -> list[Path]:
         """The model's sources, compiled. A profile's clock is left for the driver to supply."""
         toolchain, flags = self.toolchain, manifest.cflags
-        sources = [file for file in manifest.sources if file != f"{manifest.name}_profile.c"]
+        parts = ["profile"] if self.has_threads else ["profile", "pool"]
+        left_out = [f"{manifest.name}_{part}.c" for part in parts]
+        sources = [file for file in manifest.sources if file not in left_out]
         place = cache.made_from(
             folder,
             manifest.files,
@@ -89,12 +96,15 @@ class Platform(ABC):
 
 
 class ArmLinux(Platform):
-    variable = "TENSORKILN_CC_AARCH64"
-    compilers = (["aarch64-linux-gnu-gcc"], ["aarch64-none-linux-gnu-gcc"])
-    get_compiler = "`apt install gcc-aarch64-linux-gnu libc6-dev-arm64-cross`"
+    tools = Tools(
+        "TENSORKILN_CC_AARCH64",
+        (("aarch64-linux-gnu-gcc",), ("aarch64-none-linux-gnu-gcc",)),
+        "`apt install gcc-aarch64-linux-gnu libc6-dev-arm64-cross`",
+    )
     runner, get_runner = "qemu-aarch64", "`apt install qemu-user`"
     caveat = "This is the emulator's time, which says little about a real processor."
     can_tune = False
+    has_threads = True
 
     def link(self, inputs: Sequence[str], manifest: Manifest, image: Path) -> None:
         port = str(SUPPORT / "posix.c")
@@ -102,70 +112,73 @@ class ArmLinux(Platform):
         self.toolchain.run([*inputs, port, *flags], image.parent)
 
     def command(self, image: Path) -> list[str]:
-        # The oldest core that has the target's features, so that any other instruction traps.
-        core = {"aarch64": "cortex-a53", "aarch64-dotprod": "cortex-a76"}.get(
-            self.target.name, "max"
-        )
-        return [self.program, "-cpu", core, str(image)]
+        return [self.program, "-cpu", _OLDEST_CORES.get(self.target.name, "max"), str(image)]
 
 
-@dataclass(frozen=True)
-class _Board:
-    name: str
-    memory: int
-    megabytes: int
-    # The address of the FPGA's registers, and the rate of the counter among them.
-    registers: int
-    hertz: int
-
-
-_BOARDS = {
-    "cortex-m4": _Board("mps2-an386", 0x21000000, 16, 0x40028000, 25_000_000),
-    "cortex-m7": _Board("mps2-an500", 0x60000000, 16, 0x40028000, 25_000_000),
-    "cortex-m55": _Board("mps3-an547", 0x60000000, 256, 0x49302000, 20_000_000),
-}
-
-
-class CortexM(Platform):
-    variable = "TENSORKILN_CC_CORTEX_M"
-    compilers = (["arm-none-eabi-gcc"],)
-    get_compiler = "`apt install gcc-arm-none-eabi libnewlib-arm-none-eabi`"
-    runner, get_runner = "qemu-system-arm", "`apt install qemu-system-arm`"
+class BareBoard(Platform):
     counts_instructions = True
     caveat = "The count is exact, but it is not one of cycles."
 
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self.board = board = BOARDS[target.name]
+        self.tools = board.tools
+        self.runner, self.get_runner = board.emulator, f"`apt install {board.package}`"
+
+    @property
+    def linker(self) -> Toolchain:
+        return _with_flags(self._find(self.tools), *self.board.flags)
+
+    @property
+    def toolchain(self) -> Toolchain:
+        if self.board.model_tools is None:
+            return self.linker
+        return _with_flags(self._find(self.board.model_tools), *_in_place_of(self.linker))
+
+    def placement(self, room: int = _ADDRESS_SPACE - 1) -> list[str]:
+        """The linker's flags for a program of at most `room` bytes."""
+        places = {"vectors": self.board.vectors, "memory": self.board.memory, "bytes": room}
+        symbols = (f"-Wl,--defsym=board_{name}={value:#x}" for name, value in places.items())
+        return [*symbols, "-T", str(SUPPORT / "board.ld"), "-nostartfiles"]
+
     def link(self, inputs: Sequence[str], manifest: Manifest, image: Path) -> None:
-        board = _BOARDS[self.target.name]
-        flags = [
-            f"-DFPGA={board.registers:#x}",
-            f"-DNANOSECONDS_PER_TICK={10**9 // board.hertz}",
-            f"-DICOUNT_SHIFT={_ICOUNT_SHIFT}",
-            f"-Wl,--defsym=board_memory={board.memory:#x}",
-            *["-T", str(SUPPORT / "cortex_m.ld"), "-nostartfiles", "--specs=nosys.specs"],
-        ]
-        arguments = [*inputs, str(SUPPORT / "cortex_m.c"), *flags, "-lm", "-o", str(image)]
-
-        def link_within(size: int) -> None:
-            self.toolchain.run([f"-Wl,--defsym=board_bytes={size:#x}", *arguments], image.parent)
-
+        board = self.board
+        macros = "GUEST_ON_A_BOARD", f'PROCESSOR="{board.processor}"', f"ICOUNT_SHIFT={board.shift}"
+        sources = [*(f"-D{macro}" for macro in macros), *inputs, str(SUPPORT / "board.c")]
+        arguments = [*sources, "-lm", "-o", str(image)]
         try:
-            link_within(board.megabytes << 20)
+            self.linker.run([*self.placement(board.megabytes << 20), *arguments], image.parent)
         except ToolchainError:
             # This fails too, unless size was the only problem.
-            link_within(_ADDRESS_SPACE - 1)
+            self.linker.run([*self.placement(), *arguments], image.parent)
             raise ToolchainError(
                 f"the model does not fit the {board.megabytes} MB of the emulated board "
-                f"({board.name})",
+                f"({board.machine})",
                 "Quantize it, or compile it for smaller sizes.",
             ) from None
 
     def command(self, image: Path) -> list[str]:
+        board = self.board
         return [
-            *[self.program, "-machine", _BOARDS[self.target.name].name],
+            *[self.program, "-machine", board.machine, *board.options],
             *["-display", "none", "-serial", "none", "-monitor", "none", "-nic", "none"],
             *["-semihosting-config", "enable=on,target=native"],
-            *["-icount", f"shift={_ICOUNT_SHIFT},align=off,sleep=off", "-kernel", str(image)],
+            *["-icount", f"shift={board.shift},align=off,sleep=off", "-kernel", str(image)],
         ]
+
+
+def _with_flags(toolchain: Toolchain, *flags: str) -> Toolchain:
+    return dataclasses.replace(toolchain, command=(*toolchain.command, *flags))
+
+
+@functools.cache
+def _in_place_of(gcc: Toolchain) -> list[str]:
+    """The flags with which clang compiles what this gcc can link."""
+    machine = gcc.run(["-dumpmachine"], SUPPORT).strip()
+    read = gcc.run(["-M", "-include", "math.h", "-xc", os.devnull], SUPPORT).split()
+    headers = next(Path(file).parent for file in read if Path(file).name == "math.h")
+    models = [flag for flag in gcc.command if flag.startswith("-mcmodel")]
+    return [f"--target={machine}", f"-isystem{headers}", *models]
 
 
 def _clang_for_wasi() -> list[str]:
@@ -185,15 +198,15 @@ def _has_wasi(clang: str) -> bool:
 
 
 class WebAssembly(Platform):
-    variable = "TENSORKILN_CC_WASM32"
-    get_compiler = (
-        "`pip install ziglang` or `apt install clang lld wasi-libc libclang-rt-dev-wasm32`"
-    )
     runner, get_runner = "node", "`apt install nodejs`"
 
     def __init__(self, target: Target) -> None:
         super().__init__(target)
-        self.compilers = (_clang_for_wasi(), ziglang(_WASI))
+        self.tools = Tools(
+            "TENSORKILN_CC_WASM32",
+            (tuple(_clang_for_wasi()), tuple(ziglang(_WASI))),
+            "`pip install ziglang` or `apt install clang lld wasi-libc libclang-rt-dev-wasm32`",
+        )
 
     def link(self, inputs: Sequence[str], manifest: Manifest, image: Path) -> None:
         self.link_module(inputs, ["serve"], image)
@@ -216,14 +229,15 @@ class WebAssembly(Platform):
         return [self.program, "--no-liftoff", str(SUPPORT / "node.mjs"), str(image)]
 
 
-_PLATFORMS: dict[str | None, type[ArmLinux | CortexM | WebAssembly]] = {
+_PLATFORMS: dict[str | None, type[ArmLinux | WebAssembly]] = {
     "aarch64": ArmLinux,
-    "cortex-m": CortexM,
     "wasm32": WebAssembly,
 }
 
 
 def platform_for(target: Target) -> Platform | None:
     """Where a target's code runs if this processor cannot run it."""
-    kind = None if targets.host_can_run(target) else _PLATFORMS.get(target.machine)
+    if targets.host_can_run(target):
+        return None
+    kind = BareBoard if target.name in BOARDS else _PLATFORMS.get(target.machine)
     return kind(target) if kind else None

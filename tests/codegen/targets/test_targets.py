@@ -42,7 +42,16 @@ def test_a_float_network(target, tmp_path):
     assert_same(model.run(IMAGE), onnx_runtime(NETWORK, IMAGE))
 
 
-@pytest.mark.parametrize("target", ["aarch64", "wasm32", "cortex-m55", "x86-64-v4"])
+@pytest.mark.parametrize(
+    "target",
+    [
+        "aarch64",
+        "wasm32",
+        "cortex-m55",
+        "x86-64-v4",
+        *(pytest.param(x, marks=pytest.mark.slow) for x in ("armv7-neon", "rv64gcv")),
+    ],
+)
 def test_each_instruction_at_special_values(target, tmp_path):
     values = np.float32([np.nan, np.inf, -np.inf, 0, 0.5, -1.5, 2.5, -3.75])
     a, b = np.repeat(values, 8), np.tile(values, 8)

@@ -185,6 +185,7 @@ _INTEGER: dict[str, Expansion] = {
     "mod": lambda a, b: a - (a // b) * b,
     "shl": _shift("shl"),
     "shr": _shift("shr"),
+    "accumulate": lambda a, b, c: a * b + c,
     "pairs": _pairs,
     "accumulate_pairs": lambda a, b, c: _pairs(a, b) + c,
 }

@@ -8,6 +8,7 @@ from typing import Protocol
 from tensorkiln import te
 from tensorkiln.codegen.emit import expansions, float_instructions, integer_instructions
 from tensorkiln.codegen.emit.c_types import c_type, literal, short_name
+from tensorkiln.codegen.emit.cursors import is_at_a_word
 from tensorkiln.codegen.targets import Target
 from tensorkiln.dtypes import BOOL, FLOAT32, INDEX, DType
 from tensorkiln.loops.show import Names
@@ -19,7 +20,7 @@ _OPERATORS = {
     "add": "+", "sub": "-", "mul": "*", "raw_div": "/", "raw_rem": "%",
     "raw_shl": "<<", "raw_shr": ">>", "and": "&", "or": "|", "xor": "^",
     "lt": "<", "le": "<=", "eq": "==",
-    "raw_lt": "<", "raw_le": "<=", "raw_eq": "==",
+    "raw_add": "+", "raw_sub": "-", "raw_mul": "*", "raw_lt": "<", "raw_le": "<=", "raw_eq": "==",
 }  # fmt: skip
 _LOGICAL = {"and": "&&", "or": "||", "xor": "!="}
 _WRAPPING = ("add", "sub", "mul", "raw_shl")
@@ -42,6 +43,8 @@ class Helpers(Protocol):
     def narrow(self, dtype: DType, lanes: int) -> str: ...
 
     def load_part(self, dtype: DType, lanes: int) -> str | None: ...
+
+    def load(self, dtype: DType, lanes: int, is_at_a_word: bool) -> str | None: ...
 
 
 class _Compound(str):
@@ -92,6 +95,11 @@ class ExpressionPrinter:
 
     def address(self, element: Expr) -> str:
         return f"&{self(element)}"
+
+    def place(self, element: Expr) -> str:
+        """A pointer and an index, as two arguments."""
+        assert isinstance(element, Load)
+        return f"{self._pointer(element.tensor)}, {self(element.args[0])}"
 
     def _splat(self, scalar: Expr, lanes: int) -> str:
         if scalar.dtype is BOOL:
@@ -177,9 +185,9 @@ class ExpressionPrinter:
         first, count = load.args
         name = self.helpers.widen(load.dtype, load.lanes)
         if count.lo == load.lanes:
-            return f"{name}({self.address(first)})"
+            return f"{name}({self.place(first)})"
         elements = ", ".join(map(self, _elements(load)))
-        return f"{name}((const {c_type(load.dtype)}[]){{{elements}}})"
+        return f"{name}((const {c_type(load.dtype)}[]){{{elements}}}, 0)"
 
     def _call_row(self, node: Apply, body: expansions.Expansion) -> str:
         widths = [node.lanes] * len(node.args)
@@ -223,6 +231,8 @@ class ExpressionPrinter:
     def _load(self, node: Apply, kind: str) -> str:
         first, count = node.args
         if count.lo == node.lanes:
+            if name := self.helpers.load(node.dtype, node.lanes, is_at_a_word(first)):
+                return f"{name}({self.place(first)})"
             return f"*(const {kind} *){self.address(first)}"
         if name := self.helpers.load_part(node.dtype, node.lanes):
             return f"{name}({self.address(first)}, {self(count)})"

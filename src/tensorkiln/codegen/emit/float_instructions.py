@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tensorkiln.codegen.emit.c_types import short_name
-from tensorkiln.codegen.emit.expansions import Expansion
+from tensorkiln.codegen.emit.expansions import Expansion, raw
 from tensorkiln.codegen.targets import Target
 from tensorkiln.dtypes import BOOL, FLOAT32
 from tensorkiln.te.expr import Apply
@@ -19,6 +19,8 @@ def selected(node: Apply, target: Target) -> tuple[Apply, Expansion] | None:
 
     if node.op in ("lt", "le", "eq") and exists(node.op):
         return node, lambda a, b: Apply(f"raw_{node.op}", (a, b), BOOL, a.lanes)
+    if node.op in ("add", "sub", "mul") and exists(node.op):
+        return node, lambda a, b: raw(node.op, a, b)
     if node.op in ("multiply_add", "accumulate") and exists("scalar_multiply_add"):
         scalar, vector = sorted(node.args[:2], key=lambda factor: factor.lanes)
         if scalar.lanes == 1:

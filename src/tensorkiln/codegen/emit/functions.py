@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from tensorkiln import te
+from tensorkiln.codegen.emit.cursors import Cursor, Move, Point, with_cursors
 from tensorkiln.codegen.emit.expressions import ExpressionPrinter, Helpers
 from tensorkiln.codegen.emit.text import comment, identifier
 from tensorkiln.loops import statements as ir
-from tensorkiln.loops.sharing import share_each
+from tensorkiln.loops.sharing import share_each, without_division
 from tensorkiln.loops.show import Names
 from tensorkiln.loops.statements import element_of
 from tensorkiln.loops.vectorize import lane
@@ -35,11 +36,23 @@ class BodyPrinter:
         call: Callable[[ir.Call], list[str]] | None = None,
     ) -> None:
         self.names = CNames()
-        self.text = ExpressionPrinter(helpers, self.names, pointer)
+        self.text = ExpressionPrinter(helpers, self.names, self._pointer)
+        self._buffer = pointer
         self._helpers, self._error_prefix, self._call = helpers, error_prefix, call
 
     def body(self, block: ir.Block) -> list[str]:
-        return list(self._indented(share_each(block)))
+        block, core = share_each(block), self._helpers.target.core
+        if not core.divides:
+            block = without_division(block)
+        # A function that calls kernels has no loops that matter.
+        if core.reach and not self._call:
+            block = with_cursors(block, core.reach)
+        return list(self._indented(block))
+
+    def _pointer(self, tensor: Tensor) -> str:
+        if isinstance(tensor, Cursor):
+            return self.names.of(tensor, f"at_{self._buffer(tensor.buffer)}")
+        return self._buffer(tensor)
 
     def _indented(self, block: ir.Block) -> Iterator[str]:
         for statement in block:
@@ -60,6 +73,14 @@ class BodyPrinter:
                 yield f"{text(variable)} = {text(value, variable.lanes)};"
             case ir.Store(target, value):
                 yield from self._store(target, value)
+            case Point(cursor, offset):
+                self._helpers.support("cursors")
+                kind = "const " * (not cursor.writes) + self._helpers.type(cursor.dtype, 1)
+                place = f"{self._buffer(cursor.buffer)} + {text.operand(offset)}"
+                yield f"{kind} *{self._pointer(cursor)} = {_hidden(cursor, place)};"
+            case Move(cursor, distance):
+                place = f"{self._pointer(cursor)} + {text.operand(distance)}"
+                yield f"{self._pointer(cursor)} = {_hidden(cursor, place)};"
             case ir.Prefetch(element, ahead):
                 self._helpers.support("prefetch")
                 yield f"prefetch({text.address(element)}, {text(ahead * element.dtype.size)});"
@@ -95,9 +116,11 @@ class BodyPrinter:
         if is_op(value, "saturate") and value.lanes == lanes:
             narrow, wide = self._helpers.narrow(target.dtype, lanes), text(value.args[0])
             if count.lo == lanes:
-                yield f"{narrow}({text.address(first)}, {wide});"
+                yield f"{narrow}({text.place(first)}, {wide});"
             else:
-                whole = f"{narrow}(({self._helpers.type(target.dtype, 1)}[{lanes}]){{0}}, {wide})"
+                whole = (
+                    f"{narrow}(({self._helpers.type(target.dtype, 1)}[{lanes}]){{0}}, 0, {wide})"
+                )
                 yield f"memcpy({text.address(first)}, {whole}, {text(count * target.dtype.size)});"
         elif count.lo == lanes:
             yield f"*({kind} *){text.address(first)} = {text(value, lanes)};"
@@ -113,6 +136,10 @@ class BodyPrinter:
             name = text(Var("whole", target.dtype, lanes=lanes))
             yield f"const {kind} {name} = {text(value, lanes)};"
             yield f"memcpy({text.address(first)}, &{name}, {size});"
+
+
+def _hidden(cursor: Cursor, place: str) -> str:
+    return f"set_{'word_' * cursor.is_aligned}cursor({place})"
 
 
 def _mentions(block: ir.Block, axis: Var) -> bool:

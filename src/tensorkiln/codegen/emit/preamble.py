@@ -94,15 +94,16 @@ class Preamble:
     def widen(self, dtype: DType, lanes: int) -> str:
         """The function that reads small integers into 32-bit lanes."""
         small, wide = self.type(dtype, lanes), self.type(INT32, lanes)
-        plain = f"return __builtin_convertvector(*(const {small} *)p, {wide});"
-        return self._access(wide, f"widen_{small}", {"p": f"const {c_type(dtype)} *"}, [plain])
+        plain = f"return __builtin_convertvector(*(const {small} *)(p + i), {wide});"
+        parameters = {"p": f"const {c_type(dtype)} *", "i": "ptrdiff_t"}
+        return self._access(wide, f"widen_{small}", parameters, [plain])
 
     def narrow(self, dtype: DType, lanes: int) -> str:
-        """The function that writes 32-bit lanes as small integers, and returns where."""
+        """The function that writes 32-bit lanes as small integers, and returns `p`."""
         small, pointer = self.type(dtype, lanes), f"{c_type(dtype)} *"
         value = Apply("saturate", [Var("x", INT32, lanes=lanes)], dtype, lanes)
-        plain = f"*({small} *)p = {BodyPrinter(self, str).text(value)};"
-        parameters = {"p": pointer, "x": self.type(INT32, lanes)}
+        plain = f"*({small} *)(p + i) = {BodyPrinter(self, str).text(value)};"
+        parameters = {"p": pointer, "i": "ptrdiff_t", "x": self.type(INT32, lanes)}
         return self._access(pointer, f"narrow_{small}", parameters, [plain], returns="p")
 
     def load_part(self, dtype: DType, lanes: int) -> str | None:
@@ -115,13 +116,26 @@ class Preamble:
             vector, name, {"p": f"const {c_type(dtype)} *", "n": "ptrdiff_t"}, plain
         )
 
+    def load(self, dtype: DType, lanes: int, is_at_a_word: bool) -> str | None:
+        """The function that reads a whole vector, if the target does better than a compiler."""
+        vector = self.type(dtype, lanes)
+        rows = [f"load_words_{vector}"] * is_at_a_word + [f"load_{vector}"]
+        if (name := next((row for row in rows if row in self.target.instructions), None)) is None:
+            return None
+        parameters = {"p": f"const {c_type(dtype)} *", "i": "ptrdiff_t"}
+        return self._access(vector, name, parameters, [f"return *(const {vector} *)(p + i);"])
+
     def _access(
         self, kind: str, name: str, parameters: dict[str, str], plain: list[str], returns: str = ""
     ) -> str:
         """Define a function of an address. It gives its instruction's value, or `returns`."""
         if name not in self._functions:
             indented = [INDENT + line for line in plain]
-            lines = self._preferring(name, parameters, indented, "" if returns else "return ")
+            # An instruction gets the address as one operand, but may name `p` and `i` itself.
+            operands = [
+                "(p + i)" if x == "p" and "i" in parameters else x for x in parameters if x != "i"
+            ]
+            lines = self._preferring(name, operands, indented, "" if returns else "return ")
             lines += [f"{INDENT}return {returns};"] * bool(returns)
             listed = ", ".join(f"{of} {parameter}" for parameter, of in parameters.items())
             signature = f"{kind} {name}({listed})".replace("* ", "*")

@@ -23,6 +23,8 @@ _BITS = {
     "AVX512VNNI": {"leaf7_ecx": 1 << 11},
     "AVX_VNNI": {"leaf7_1_eax": 1 << 4},
     "ASIMDDP": {"hwcap": 1 << 20},
+    "NEON": {"hwcap": 1 << 12},
+    "RVV": {"hwcap": 1 << ord("V") - ord("A")},
     "I8MM": {"hwcap2": 1 << 13},
 }
 # What macOS calls Arm's features, and the numbers that Windows gives them.

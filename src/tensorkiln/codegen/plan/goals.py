@@ -94,7 +94,11 @@ def _attempts(fused: Program, machine: Machine, goal: Goal) -> Iterator[Attempt]
         yield Attempt(_laid_out(fused, machine), machine)
     machine = dataclasses.replace(machine, frugal=True)
     laid_out = _laid_out(fused, machine)
-    in_place = Attempt(save_ram(laid_out, IN_PLACE), machine)
+    overlapped, sparing = save_ram(laid_out, IN_PLACE), machine.target.sparing_ram
+    if sparing != machine.target:
+        yield Attempt(overlapped, machine)
+        machine = dataclasses.replace(machine, target=sparing)
+    in_place = Attempt(overlapped, machine)
     yield in_place
     if goal.optimize_for == "speed" and not in_place.lacks_ram(goal):
         return

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,12 +15,15 @@ from tensorkiln.codegen.schedules.products import Contraction
 from tensorkiln.codegen.schedules.reuse import ask
 from tensorkiln.codegen.targets import MultiplyAdd, Target
 from tensorkiln.dtypes import FLOAT32, INT8, INT32, UINT4, UINT8, Array
-from tensorkiln.loops.vectorize import vector_at
-from tensorkiln.te import Axis, Expr, fixed
+from tensorkiln.loops.vectorize import lane, pack, vector_at
+from tensorkiln.te import Axis, Dim, Expr, fixed
 from tensorkiln.te.expr import Load, Reduce, is_op
 from tensorkiln.te.interpret import tabulate
 from tensorkiln.te.tensor import points, position_on
 from tensorkiln.te.traverse import substitute
+
+# With fewer, widening a row costs more than it saves.
+_FEWEST_COLUMNS_WIDENED = 9
 
 
 def stored(factor: Expr) -> Expr:
@@ -42,10 +46,13 @@ def select(product: Contraction, target: Target) -> MultiplyAdd:
         fits = shift == 0 or (shift is not None and is_packed_ahead(product))
         if each.most_rows is not None:
             fits &= is_packed_ahead(product) and points(product.rows) <= each.most_rows
+        if each.interleaves:
+            fits &= is_packed_ahead(product) and points(product.columns) >= _FEWEST_COLUMNS_WIDENED
         if fits and (each.pair_limit is None or _pairs_stay_within(product, each.pair_limit)):
             return each
-    tiles = (target.plain_sums // 2, 2), (1, target.plain_sums)
-    return MultiplyAdd(operand, 1, target.lanes, tiles, accepted[-1], cost=2)
+    return dataclasses.replace(
+        target.plain, operand=operand, lanes=target.lanes, weight=accepted[-1]
+    )
 
 
 def is_packed_ahead(product: Contraction) -> bool:
@@ -137,9 +144,14 @@ class Steps:
         digits = te.unravel(term, [axis.extent for axis in self.run])
         return substitute(expr, dict(zip(self.run, digits, strict=True)))
 
+    def _stored_at(self, part: Dim) -> Dim:
+        """Where a term lies among those of its instruction, and also which term lies there."""
+        return part % 2 * 2 + part // 2 if self.instruction.interleaves else part
+
     def weight(self, codes: Expr) -> Expr:
         """What is stored for each `step` and `part`."""
-        term, length = self.first_term + self.part, te.product(axis.extent for axis in self.run)
+        term = self.first_term + self._stored_at(self.part)
+        length = te.product(axis.extent for axis in self.run)
         element = te.where(term < length, self.at(codes, term), 0)
         if self.half.extent == 1:
             return te.cast(element, self.instruction.weight.wide)
@@ -152,7 +164,8 @@ class Steps:
         """The weight of each term, given where the weights of each `step` start."""
         term = te.ravel(self.run, [axis.extent for axis in self.run])
         step, half, part = te.unravel(term, [x.extent for x in (self.step, self.half, self.part)])
-        byte = Load(first.tensor, [substitute(first.args[0], {self.step: step}) + part])
+        start = substitute(first.args[0], {self.step: step})
+        byte = Load(first.tensor, [start + self._stored_at(part)])
         if self.half.extent == 1:
             return byte
         return (te.cast(byte, INT32) >> te.cast(half * 4, INT32) & 15) - self.excess
@@ -168,6 +181,8 @@ class Steps:
         """`row` is the first element that one instruction takes."""
         depth = points([self.part])
         axes = [*self.outer, self.step, *[self.half] * (self.half.extent == 2)]
+        if self.instruction.interleaves:
+            weights = pack([lane(weights, n) for n in (0, 2, 1, 3)])
         if depth == 1:
             return Reduce("add", te.cast(row, INT32) * te.cast(weights, INT32), initial, axes)
         if self.instruction.is_short:

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from tensorkiln.codegen.schedules.prefetch import next_panel, straight_ahead
 from tensorkiln.codegen.targets import MultiplyAdd
 from tensorkiln.loops import Builder, steps, tiles
-from tensorkiln.loops.buffers import Weights
+from tensorkiln.loops.buffers import Scratch, Weights
 from tensorkiln.loops.statements import Nest, Statement
 from tensorkiln.loops.vectorize import Span, vector_at
 from tensorkiln.te import Axis, Dim, Expr, fixed, index
 from tensorkiln.te.expr import Apply, Load, is_op
 from tensorkiln.te.tensor import points
-from tensorkiln.te.traverse import replace, substitute
+from tensorkiln.te.traverse import replace, substitute, unguarded
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class RegisterTiles:
 
     nest: Nest
     unroll: int
+    sums_at_once: int | None = None
 
     @classmethod
     def of(cls, nest: Nest, instruction: MultiplyAdd, halves: int = 1) -> RegisterTiles:
@@ -40,7 +41,7 @@ class RegisterTiles:
             nest = _loading_once(nest, inner)
         elif factor not in (1, step.extent):
             nest = steps.split(nest, step, factor)[0]
-        return cls(nest, most * halves)
+        return cls(nest, most * halves, instruction.sums_at_once)
 
     @property
     def weight(self) -> Load | None:
@@ -74,7 +75,34 @@ class RegisterTiles:
         spans: Sequence[Span],
         beside: Sequence[Statement] = (),
     ) -> None:
-        tiles.register_tile(code, self.nest, places, spans, self.unroll, beside)
+        vector = dataclasses.replace(spans[0], count=len(spans), lanes=len(spans))
+        if self.sums_at_once == len(spans) and self._can_finish(vector):
+            self._write_through_memory(code, places, spans, vector)
+        else:
+            tiles.register_tile(code, self.nest, places, spans, self.unroll, beside)
+
+    def _can_finish(self, vector: Span) -> bool:
+        is_always_summed = self.nest.reductions[-1] in unguarded(self.nest.value)
+        return is_always_summed and vector.contiguous(self.nest.target) is not None
+
+    def _write_through_memory(
+        self,
+        code: Builder,
+        places: Sequence[Mapping[Axis, Dim]],
+        spans: Sequence[Span],
+        vector: Span,
+    ) -> None:
+        """Store scalar sums side by side, and finish each row's as one vector."""
+        total, width = self.nest.reductions[-1], len(spans)
+        scratch, slot = Scratch(len(places) * width, total.dtype, "sums"), Axis("slot", len(places))
+        kept = Load(scratch, [slot * width + vector.axis - vector.start])
+        rows = [{**place, slot: number} for number, place in enumerate(places)]
+        turn = max(width // len(places), 1)
+        for first in range(0, width, turn):
+            some = spans[first : first + turn]
+            tiles.register_tile(code, Nest((), kept, total), rows, some, self.unroll)
+        rest = dataclasses.replace(self.nest, value=replace(self.nest.value, {total: kept}))
+        tiles.register_tile(code, rest, rows, [vector])
 
 
 def _first_element(row: Expr) -> Expr:

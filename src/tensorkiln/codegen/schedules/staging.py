@@ -109,9 +109,13 @@ def _gather(
     widest = INT32.size * machine.lanes // place.dtype.size
     # Compilers convert the narrowest vectors element by element.
     fewest = 4 if source.dtype is place.dtype else 8
-    width = 1 if length < fewest else min(1 << (length.bit_length() - 1), widest)
-    chunk = Axis("chunk", -(-length // width))
-    looped, unrolled = [row, *axes[: -len(run)], chunk], list[Axis]()
+    width = 1 if min(length, widest) < fewest else min(1 << (length.bit_length() - 1), widest)
+    count = -(-length // width)
+    # On a core that issues one instruction at a time, a loop costs as much as a move.
+    most = _UNROLLED_MOVES if machine.target.core.issued == 1 and length % width == 0 else 1
+    each = Axis("move", next(n for n in range(most, 0, -1) if count % n == 0))
+    chunk = Axis("chunk", count // points([each]))
+    looped, unrolled = [row, *axes[: -len(run)], chunk, each], list[Axis]()
     while looped and isinstance(looped[-1].extent, int):
         if points([looped[-1], *unrolled]) > _UNROLLED_MOVES:
             break
@@ -119,7 +123,7 @@ def _gather(
 
     def moved(load: Load, point: dict[Axis, Dim]) -> Expr:
         # The last chunk overlaps the one before it.
-        start = te.minimum(chunk * width, length - width)
+        start = te.minimum((chunk * each.extent + each) * width, length - width)
         offset = substitute(load.args[0], dict.fromkeys(run, 0)) + start
         return vector_at(Load(load.tensor, [substitute(offset, point)]), width)
 

@@ -16,7 +16,7 @@ from tensorkiln.te import Axis, index
 from tensorkiln.te.expr import Load, is_op
 from tensorkiln.te.traverse import substitute
 
-_STEPS = ("multiply_add", "accumulate", "accumulate_pairs")
+_STEPS = ("multiply_add", "accumulate", "accumulate_pairs", "accumulate_short_dot")
 _FEWEST_STEPS, _FEWEST_SUMS, _MOST_STEPS = 16, 6, 4
 # Unrolling the tile of a tail would only lengthen the build.
 _LEAST_SHARE = 0.1

@@ -29,8 +29,6 @@ from tensorkiln.te.traverse import rewrite, walk
 _ACCUMULATORS = 6
 _PARTIAL_VECTORS = 4
 _UNROLLED_TAPS, _LARGEST_WINDOW = 9, 49
-# What a microcontroller has left for values, of its core registers.
-_CORE_REGISTERS = 10
 
 
 def emit(code: Builder, nest: Nest, machine: Machine) -> str:
@@ -145,7 +143,7 @@ def _transposing(code: Builder, nest: Nest, axis: Axis, crossing: Axis, lanes: i
 def _along(code: Builder, nest: Nest, axis: Axis, machine: Machine) -> None:
     lanes, registers = machine.lanes, machine.target.registers
     if lanes == 1 and any(reduction.dtype.is_integer for reduction in nest.reductions):
-        registers = _CORE_REGISTERS
+        registers = machine.target.core_registers
     # Each result takes a register for its sum, and one for the element that it passes on.
     most = min(_ACCUMULATORS, (registers - 2) // 2)
     outer = [other for other in nest.axes if other is not axis]

@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tensorkiln.dtypes import INT8, DType
 
@@ -62,6 +62,31 @@ class MultiplyAdd:
     is_short: bool = False
     # If it serves only constant weights: the most rows that their product may have.
     most_rows: float | None = None
+    # Whether its four weights lie in the order 0, 2, 1, 3. Its rows are then widened beforehand,
+    # which pays only if they meet many columns, and takes RAM.
+    interleaves: bool = False
+    # If its sums are scalars on a target that has vectors: how many fit in registers. A tile then
+    # takes its columns in turns, and finishes them as a vector.
+    sums_at_once: int | None = None
+
+
+def plain_multiply_add(*tiles: tuple[int, int], unroll: int = 1) -> MultiplyAdd:
+    return MultiplyAdd(INT8, 1, 1, tiles, cost=2, unroll=unroll)
+
+
+_PLAIN = plain_multiply_add((4, 2), (1, 8))
+
+
+@dataclass(frozen=True)
+class Reach:
+    """The offsets, in elements, that a load or a store can add to its pointer."""
+
+    integers: range
+    floats: range
+    vectors: range
+
+    def of(self, dtype: DType, is_vector: bool) -> range:
+        return self.vectors if is_vector else self.floats if dtype.is_float else self.integers
 
 
 @dataclass(frozen=True)
@@ -78,6 +103,9 @@ class Core:
     # The multiply-adds that a loop should hold, for its counting and branching to cost little.
     unrolled: int = 0
     prefetches: bool = True
+    divides: bool = True
+    # With it, kernels do their own addressing, which pays where every instruction takes a cycle.
+    reach: Reach | None = None
 
 
 @dataclass(frozen=True)
@@ -97,8 +125,10 @@ class Target:
     # Whether `instructions` has rows for vectors of half as many lanes too.
     has_half_vectors: bool = False
     registers: int = 16
-    # The integer sums that fit in registers when no instruction suits their operands.
-    plain_sums: int = 8
+    # Where there are no vectors: the registers that are left for integer values.
+    core_registers: int = 10
+    # For integer operands that no instruction suits. Its types and lanes are filled in.
+    plain: MultiplyAdd = _PLAIN
     core: Core = Core()
     level1_bytes: int = 32 * KIB
     level2_bytes: int = 512 * KIB
@@ -107,7 +137,8 @@ class Target:
     strip: int | None = 16
     # The best come first.
     multiply_adds: tuple[MultiplyAdd, ...] = ()
-    # Whether it has 32-bit addresses, and no operating system to give it threads.
+    address_bits: int = 64
+    # Whether it has no operating system to give it threads.
     is_bare: bool = False
     # Whether RAM is so scarce that no plan may spend it on speed.
     is_microcontroller: bool = False
@@ -139,6 +170,12 @@ class Target:
             f"rescale_{name}" in self.instructions
             and f"round_shift_{name}" not in self.instructions
         )
+
+    @property
+    def sparing_ram(self) -> Target:
+        """Without the instructions that have their rows copied to be faster."""
+        kept = tuple(each for each in self.multiply_adds if not each.interleaves)
+        return replace(self, multiply_adds=kept)
 
     @property
     def cflags(self) -> list[str]:

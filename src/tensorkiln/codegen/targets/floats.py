@@ -34,6 +34,7 @@ def of_doubles(lanes: int, registers: int, spare: int = 1) -> MultiplyAdd:
 NEON_MULTIPLY_ADD = MultiplyAdd(
     FLOAT32, 1, 4, ((8, 2), (6, 3), (4, 4), (3, 6), (2, 8)), FLOAT32, unroll=4, by_lane=True
 )
+ARMV7_MULTIPLY_ADD = MultiplyAdd(FLOAT32, 1, 4, ((4, 2), (1, 8)), FLOAT32, unroll=4, by_lane=True)
 # Helium has eight vectors, and takes the rows' factors from core registers.
 HELIUM_MULTIPLY_ADD = MultiplyAdd(FLOAT32, 1, 4, ((4, 1), (3, 2), (1, 7)), FLOAT32)
 
@@ -201,6 +202,42 @@ NEON |= intrinsics(
     cast_f32x4_float16x4="(u16x4)vcvt_f16_f32({0})",
     multiply_add_f64x2="vfmaq_f64({2}, {0}, {1})",
 )
+
+# These vectors take denormal numbers for zero, so gcc uses them only through intrinsics.
+ARMV7 = _on_vectors(
+    4,
+    intrinsics(
+        "defined(__ARM_NEON)",
+        "arm_neon.h",
+        add="vaddq_f32({0}, {1})",
+        sub="vsubq_f32({0}, {1})",
+        mul="vmulq_f32({0}, {1})",
+        lt="(i32x4)vcltq_f32({0}, {1})",
+        le="(i32x4)vcleq_f32({0}, {1})",
+        eq="(i32x4)vceqq_f32({0}, {1})",
+        multiply_add="vmlaq_f32({2}, {0}, {1})",
+        scalar_multiply_add="vmlaq_n_f32({2}, {1}, {0})",
+        larger="vmaxq_f32({0}, {1})",
+        smaller="vminq_f32({0}, {1})",
+        max="vmaxq_f32({0}, {1})",
+        min="vminq_f32({0}, {1})",
+    ),
+)
+
+# RISC-V's intrinsics take only vectors of unknown length, but clang's own functions take any.
+RVV = SCALAR | {
+    f"{op}_f32x8": Instruction(
+        f"__builtin_elementwise_{name}({operands})",
+        f"defined(__riscv_vector) && HAS_BUILTIN(__builtin_elementwise_{name})",
+    )
+    for op, name, operands in (
+        ("multiply_add", "fma", "{0}, {1}, {2}"),
+        ("sqrt", "sqrt", "{0}"),
+        ("rint", "roundeven", "{0}"),
+        ("floor", "floor", "{0}"),
+        ("ceil", "ceil", "{0}"),
+    )
+}
 
 WASM = _on_vectors(
     4,

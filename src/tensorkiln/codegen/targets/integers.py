@@ -10,8 +10,10 @@ saturate.
 
 from __future__ import annotations
 
+import dataclasses
+
 from tensorkiln.codegen.targets.description import Instruction, MultiplyAdd, in_place, intrinsics
-from tensorkiln.dtypes import INT8, INT16, INT32, UINT4, UINT8, DType
+from tensorkiln.dtypes import INT8, INT16, INT32, UINT4, UINT8
 
 
 def _x86(bits: int) -> dict[str, str]:
@@ -95,7 +97,7 @@ AVX2 |= intrinsics(
 )
 AVX2_DOTS = (
     # 8 steps * 2 products * 128 * 15 fits in 16 bits.
-    MultiplyAdd(INT8, 4, 8, ((5, 2),), weight=UINT4, cost=1.25, unroll=8, is_short=True),
+    MultiplyAdd(INT8, 4, 8, ((6, 2),), weight=UINT4, cost=1.25, unroll=8, is_short=True),
     # 255 * 128 fits in 16 bits.
     MultiplyAdd(
         UINT8, depth=4, lanes=8, tiles=((8, 1), (5, 2), (3, 3), (1, 8)), cost=3, pair_limit=128
@@ -170,7 +172,7 @@ _A, _B, _C = (f"(int32x4_t){{{number}}}" for number in range(3))
 _WORD = "vdup_n_s32((int32_t)*(const i8x4 *){0})"
 _HALF = f"vqmovn_s32({_B})"
 NEON = intrinsics(
-    "defined(__aarch64__)",
+    "defined(__ARM_NEON)",
     "arm_neon.h",
     rescale_i32x4=f"(i32x4)vaddq_s32(vqrdmulhq_s32({_A}, vshrq_n_s32({_B}, 1)), {_C})",
     min_i32x4=f"(i32x4)vminq_s32({_A}, {_B})",
@@ -196,6 +198,8 @@ _NEON_TILES = ((8, 2), (4, 4), (1, 8))
 NEON_DOTS = (
     MultiplyAdd(INT8, depth=2, lanes=4, tiles=_NEON_TILES, cost=2, unroll=4, by_lane=True),
 )
+
+ARMV7_DOTS = (dataclasses.replace(NEON_DOTS[0], tiles=((4, 2), (1, 8))),)
 
 DOTPROD = NEON | intrinsics(
     "defined(__ARM_FEATURE_DOTPROD)",
@@ -242,55 +246,13 @@ WASM_DOTS = (
 )
 
 
-def _assembly(text: str, *operands: str) -> str:
-    """For instructions that gcc has no intrinsic for."""
-    inputs = ", ".join(f'"r"({operand})' for operand in operands)
-    return f'__extension__({{{{ int32_t r; __asm__("{text}" : "=r"(r) : {inputs}); r; }}}})'
-
-
-_EVEN = [f"__sxtb16((int32_t){{{number}}})" for number in range(2)]
-_ODD = [_assembly("sxtb16 %0, %1, ror #8", f"(int32_t){{{number}}}") for number in range(2)]
-DSP = intrinsics(
-    "defined(__ARM_FEATURE_DSP)",
-    "arm_acle.h",
-    dot_i8x4_i32=f"__smlad({', '.join(_ODD)}, __smlad({', '.join(_EVEN)}, {{2}}))",
-    # In each byte, adding 0x78 and flipping the top bit takes 8 away and borrows nothing.
-    nibbles_i8x4="(i8x4)((((uint32_t){0} >> {1} & 0x0F0F0F0F) + 0x78787878) ^ 0x80808080)",
-    rescale_i32=_assembly("smmlar %0, %1, %2, %3", "{0}", "{1}", "{2}"),
-    saturate_i8="(int8_t)__ssat({0}, 8)",
-    saturate_u8="(uint8_t)__usat({0}, 8)",
-    saturate_i16="(int16_t)__ssat({0}, 16)",
+# It is the plain C, and its row says that it is cheaper than `rescale`.
+ROUND_SHIFT = "(({0} >> {1}) + {2}) >> 1"
+_LONG = "__builtin_convertvector({{{}}}, i64x8)"
+RVV = intrinsics(
+    "defined(__riscv_vector)",
+    "",
+    rescale_i32x8=f"__builtin_convertvector(({_LONG.format(0)} * {_LONG.format(1)} "
+    "+ (1LL << 31)) >> 32, i32x8) + {2}",
+    round_shift_i32x8=ROUND_SHIFT,
 )
-DSP_DOTS = (
-    MultiplyAdd(INT8, depth=4, lanes=1, tiles=((2, 2), (1, 4)), cost=2, unpacking=2, unroll=4),
-)
-
-
-def _fenced(access: str) -> str:
-    """gcc 12 takes these loads and stores to touch one byte, and would move others across them."""
-    return f'__extension__({{{{ __asm__("" ::: "memory"); {access}; }}}})'
-
-
-def _stored(call: str) -> str:
-    return _fenced(f'{call}; __asm__("" ::: "memory")')
-
-
-def _clamped(dtype: DType) -> str:
-    return f"vminq_s32(vmaxq_s32({_B}, vdupq_n_s32({dtype.lowest})), vdupq_n_s32({dtype.highest}))"
-
-
-HELIUM = DSP | intrinsics(
-    "defined(__ARM_FEATURE_MVE)",
-    "arm_mve.h",
-    dot_i8x16_i32="vmladavaq_s8({2}, (int8x16_t){0}, (int8x16_t){1})",
-    rescale_i32x4=f"(i32x4)vaddq_s32(vrmulhq_s32({_A}, {_B}), {_C})",
-    min_i32x4=f"(i32x4)vminq_s32({_A}, {_B})",
-    max_i32x4=f"(i32x4)vmaxq_s32({_A}, {_B})",
-    widen_i8x4=_fenced("(i32x4)vldrbq_s32({0})"),
-    widen_u8x4=_fenced("(i32x4)vldrbq_u32({0})"),
-    widen_i16x4=_fenced("(i32x4)vldrhq_s32({0})"),
-    narrow_i8x4=_stored(f"vstrbq_s32({{0}}, {_clamped(INT8)})"),
-    narrow_u8x4=_stored(f"vstrbq_s32((int8_t *){{0}}, {_clamped(UINT8)})"),
-    narrow_i16x4=_stored(f"vstrhq_s32({{0}}, {_clamped(INT16)})"),
-)
-HELIUM_DOTS = (MultiplyAdd(INT8, depth=16, lanes=1, tiles=((2, 2), (1, 4)), unroll=9),)

@@ -6,40 +6,55 @@ import dataclasses
 import functools
 import importlib
 import platform
+from typing import Any
 
-from tensorkiln.codegen.targets import floats, integers
-from tensorkiln.codegen.targets.description import KIB, Core, MultiplyAdd, Rows, Target
+from tensorkiln.codegen.targets import floats, integers, microcontrollers
+from tensorkiln.codegen.targets.description import (
+    KIB,
+    Core,
+    MultiplyAdd,
+    Reach,
+    Rows,
+    Target,
+    plain_multiply_add,
+)
 from tensorkiln.errors import ModelError
 
 _AVX512 = ("F", "CD", "BW", "DQ", "VL", "VNNI")
 # When two hardware threads share a core, counting and branching cost a tile a quarter of its speed.
 _X86 = Core(unrolled=48)
 _ARM = Core(has_memory_operands=False)
-_IN_ORDER = Core(ports=1, issued=1, latency=1, prefetches=False)
+_NARROW = Core(ports=1, issued=2, has_memory_operands=False)
+_WORDS, _FLOATS = range(1024), range(-252, 256)
+_THUMB_2 = Core(
+    ports=1, issued=1, latency=1, prefetches=False, reach=Reach(_WORDS, _FLOATS, range(-508, 508))
+)
+_HELIUM = dataclasses.replace(_THUMB_2, reach=Reach(_WORDS, _FLOATS, range(-124, 128)))
+_THUMB_1 = dataclasses.replace(_THUMB_2, divides=False, reach=Reach(*[range(32)] * 3))
+_RV32 = dataclasses.replace(_THUMB_2, reach=Reach(*[range(-512, 512)] * 3))
 
 
-def _cortex_m(name: str, summary: str, *flags: str, lanes: int = 1, registers: int = 32) -> Target:
-    return Target(
+def _microcontroller(name: str, summary: str, machine: str, core: Core, **fields: Any) -> Target:
+    # All memory is equally near, so nothing is gained by blocking or prefetching.
+    common = Target(name, summary, machine, lanes=1, core=core, level2_bytes=1 << 30, strip=None)
+    return dataclasses.replace(
+        common, address_bits=32, is_bare=True, is_microcontroller=True, **fields
+    )
+
+
+def _cortex_m(name: str, summary: str, fpu: str) -> Target:
+    """With the DSP extension and a float32 FPU."""
+    return _microcontroller(
         name,
         summary,
-        machine="cortex-m",
-        flags=(f"-mcpu={name}", "-mthumb", "-mfloat-abi=hard", *flags),
-        macros=("__ARM_FEATURE_MVE" if lanes > 1 else "__ARM_FEATURE_DSP",),
-        lanes=lanes,
-        registers=registers,
-        # All memory is equally near, so nothing is gained by blocking or prefetching.
-        level2_bytes=1 << 30,
-        strip=None,
-        plain_sums=4,
-        core=_IN_ORDER,
-        is_bare=True,
-        is_microcontroller=True,
-        multiply_adds=(
-            (floats.HELIUM_MULTIPLY_ADD, *integers.HELIUM_DOTS)
-            if lanes > 1
-            else (floats.multiply_add(1, registers), *integers.DSP_DOTS)
-        ),
-        instructions=floats.HELIUM | integers.HELIUM if lanes > 1 else floats.SCALAR | integers.DSP,
+        "cortex-m",
+        _THUMB_2,
+        flags=(f"-mcpu={name}", "-mthumb", "-mfloat-abi=hard", f"-mfpu={fpu}"),
+        macros=("__ARM_FEATURE_DSP",),
+        registers=32,
+        plain=plain_multiply_add((2, 2), (1, 4)),
+        multiply_adds=(floats.multiply_add(1, 32), *microcontrollers.DSP_DOTS),
+        instructions=floats.SCALAR | microcontrollers.DSP,
     )
 
 
@@ -165,6 +180,33 @@ TARGETS = {
         _DOTPROD,
         _AARCH64,
         Target(
+            "armv7-neon",
+            "32-bit NEON: Raspberry Pi 2 and later, older phones",
+            machine="armv7l",
+            features=frozenset({"NEON"}),
+            flags=("-march=armv7-a", "-mfpu=neon"),
+            macros=("__ARM_NEON",),
+            core=_NARROW,
+            address_bits=32,
+            multiply_adds=(floats.ARMV7_MULTIPLY_ADD, *integers.ARMV7_DOTS),
+            instructions=floats.ARMV7 | integers.NEON,
+        ),
+        Target(
+            "rv64gcv",
+            "64-bit RISC-V with vectors of 128 bits or more",
+            machine="riscv64",
+            features=frozenset({"RVV"}),
+            flags=("-march=rv64gcv", "-mabi=lp64d"),
+            macros=("__riscv_vector",),
+            # At 128 bits, a vector takes two of the 32 registers.
+            lanes=8,
+            registers=15,
+            plain=plain_multiply_add((6, 2), (1, 8)),
+            core=dataclasses.replace(_NARROW, prefetches=False),
+            multiply_adds=(floats.multiply_add(8, 15),),
+            instructions=floats.RVV | integers.RVV,
+        ),
+        Target(
             "wasm32",
             "WebAssembly with SIMD: browsers and Node.js",
             machine="wasm32",
@@ -173,13 +215,53 @@ TARGETS = {
             # Engines keep two of the sixteen registers of x86 for themselves.
             registers=14,
             core=Core(prefetches=False),
+            address_bits=32,
             is_bare=True,
             multiply_adds=(floats.multiply_add(4, 14, spare=2), *integers.WASM_DOTS),
             instructions=floats.WASM | integers.WASM,
         ),
-        _cortex_m("cortex-m55", "Helium, for integers and floats", lanes=4, registers=8),
-        _cortex_m("cortex-m7", "the DSP extension and a float32 FPU", "-mfpu=fpv5-sp-d16"),
-        _cortex_m("cortex-m4", "the DSP extension and a float32 FPU", "-mfpu=fpv4-sp-d16"),
+        _microcontroller(
+            "cortex-m55",
+            "Helium, for integers and floats",
+            "cortex-m",
+            _HELIUM,
+            flags=("-mcpu=cortex-m55", "-mthumb", "-mfloat-abi=hard"),
+            macros=("__ARM_FEATURE_MVE",),
+            lanes=4,
+            registers=8,
+            plain=plain_multiply_add((2, 2), (1, 4)),
+            multiply_adds=(floats.HELIUM_MULTIPLY_ADD, *microcontrollers.HELIUM_DOTS),
+            instructions=floats.HELIUM | microcontrollers.HELIUM,
+        ),
+        _cortex_m("cortex-m7", "the DSP extension and a float32 FPU", "fpv5-sp-d16"),
+        _cortex_m(
+            "cortex-m33", "the DSP extension and an FPU: RP2350, nRF5340, STM32U5", "fpv5-sp-d16"
+        ),
+        _cortex_m("cortex-m4", "the DSP extension and a float32 FPU", "fpv4-sp-d16"),
+        _microcontroller(
+            "cortex-m0plus",
+            "ARMv6-M, with no FPU: RP2040",
+            "cortex-m",
+            _THUMB_1,
+            flags=("-mcpu=cortex-m0plus", "-mthumb", "-mfloat-abi=soft"),
+            registers=6,
+            plain=plain_multiply_add((2, 2), (1, 4), unroll=16),
+            multiply_adds=(floats.multiply_add(1, 6),),
+            instructions=microcontrollers.THUMB_1,
+        ),
+        _microcontroller(
+            "rv32imc",
+            "32-bit RISC-V, with no FPU: ESP32-C3",
+            "riscv32",
+            _RV32,
+            flags=("-march=rv32imc", "-mabi=ilp32"),
+            macros=("__riscv_mul",),
+            registers=10,
+            core_registers=24,
+            plain=plain_multiply_add((4, 4), (1, 16), unroll=16),
+            multiply_adds=(floats.multiply_add(1, 10),),
+            instructions=microcontrollers.RV32,
+        ),
         Target(
             "portable",
             "ISO C99 without vectors, for any compiler",

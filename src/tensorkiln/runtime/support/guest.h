@@ -14,11 +14,10 @@ void serve(void);
 FROM_HOST(read) int guest_read(void *bytes, size_t count);
 FROM_HOST(write) void guest_write(const void *bytes, size_t count);
 
-#if defined(__ARM_ARCH_PROFILE) && __ARM_ARCH_PROFILE == 'M'
+#ifdef GUEST_ON_A_BOARD
 
-/* A fine counter that wraps within minutes, and a coarse one to count the wraps. */
 typedef struct {
-    uint32_t ticks, hundredths;
+    uint32_t fine, coarse;
 } guest_time;
 
 void guest_clock(guest_time *now);

@@ -31,9 +31,13 @@
 #pragma GCC optimize("no-tree-bit-ccp", "no-tree-vrp", "no-tree-dse", "no-tree-loop-ivcanon")
 #pragma GCC optimize("no-gcse", "no-ipa-icf", "no-schedule-insns2")
 #endif
-/* On Arm it would start all of a tile's loads at once. */
-#if defined(__aarch64__) || defined(__arm__)
+/* On Arm and RISC-V it would start all of a tile's loads at once. */
+#if defined(__aarch64__) || defined(__arm__) || defined(__riscv)
 #pragma GCC optimize("no-schedule-insns")
+#endif
+/* For Helium it would copy a pointer, only to increment the copy as it loads. */
+#ifdef __ARM_FEATURE_MVE
+#pragma GCC optimize("no-auto-inc-dec")
 #endif
 /* Allocating registers loop by loop, it would exchange a tile's sums through the stack. */
 #if defined(__aarch64__) || defined(__AVX512F__)

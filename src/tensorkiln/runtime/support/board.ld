@@ -5,12 +5,15 @@ PHDRS { vectors PT_LOAD; code PT_LOAD; data PT_LOAD; }
 
 SECTIONS
 {
-    .vectors 0 : { KEEP(*(.vectors)) } :vectors
-    .text board_memory : { *(.text*) *(.rodata*) } :code
+    .vectors board_vectors : { KEEP(*(.vectors)) } :vectors
+    .text board_memory : { *(.text*) *(.rodata* .srodata*) } :code
     .ARM.exidx : { *(.ARM.exidx*) } :code
     /* QEMU is slow to write to a page that has code in it. */
-    .data ALIGN(4096) : { *(.data*) } :data
-    .bss (NOLOAD) : { *(.bss*) *(COMMON) } :NONE
+    .data ALIGN(4096) : { *(.data* .sdata*) } :data
+    .tdata : { thread_storage = .; *(.tdata*) } :data
+    .tbss : { *(.tbss*) } :NONE
+    . += SIZEOF(.tbss);
+    .bss (NOLOAD) : { *(.bss* .sbss*) *(COMMON) } :NONE
     /* newlib's conversions between numbers and text allocate. */
     end = ALIGN(8);
     stack_bottom = end + 16K;
