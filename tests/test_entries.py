@@ -135,6 +135,17 @@ def test_a_pair_named_in_full_is_one_buffer_for_all():
     converse(model)
 
 
+def test_half_precision_keeps_a_state_whole_if_any_entry_needs_it_so():
+    total = model_of(
+        [node("ReduceSum", "old.memory")],
+        {"old.memory": floats(1, 32)},
+        shapes={"old.memory": ("heard", 32)},
+    )
+    options = OPTIONS | {"dims": {"frames": (1, 6), "heard": (0, 256)}, "precision": "half"}
+    model = tk.compile({"encode": ENCODER, "total": total}, **options)
+    assert [port.dtype for port in model.manifest.states] == ["float32"]
+
+
 def test_an_option_may_be_for_one_entry():
     layer = model_of([node("MatMul", "x w")], {"x": floats(1, 32)}, W, shapes={"x": ("n", 32)})
     model = tk.compile({"many": layer, "one": layer}, dims={"n": (1, 8), "one:n": 1})
@@ -224,3 +235,40 @@ def test_the_commands_take_entries(tensorkiln, tmp_path):
     seen = result(f"inspect {models} --html report.html")
     assert seen["weight_bytes"] == built["weight_bytes"] and list(seen["entries"]) == list(PAIR)
     assert (tmp_path / "report.decode.html").exists()
+
+
+@pytest.mark.slow
+def test_modules_share_a_buffer_that_only_one_of_them_changes():
+    torch = pytest.importorskip("torch")
+
+    class Memory(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("kept", torch.ones(3))
+
+    class Write(Memory):
+        def forward(self, x):
+            self.kept.add_(x)
+
+    class Read(Memory):
+        def forward(self, x):
+            return x * self.kept.exp()
+
+    entries, x = {"write": Write(), "read": Read()}, floats(3)
+    args = dict.fromkeys(entries, (torch.zeros(3),))
+    model = tk.compile(entries, args=args)
+    assert model["write"](x) == ()
+    np.testing.assert_allclose(model["read"](x), x * np.exp(1 + x), rtol=1e-5)
+    assert tk.verify(entries, args=args)
+
+
+def test_signatures_are_entries():
+    pytest.importorskip("ai_edge_litert")
+    from lite_files import Op, T, blank, file_of
+
+    graphs = ([Op(kind, [T(floats(4))], [blank(4)])] for kind in ("EXP", "NEG"))
+    content = file_of(*graphs, signatures=["serving_default", "turn over"])
+    model = tk.compile(content)
+    assert model.entries == ["serving_default", "turn_over"]
+    np.testing.assert_array_equal(model["turn_over"](floats(4)), -floats(4))
+    assert tk.verify(content, against="litert")

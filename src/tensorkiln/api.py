@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
 
 import onnx
+import onnx_ir as ir
 
 from tensorkiln import extending, rewrite
 from tensorkiln.codegen.emit import Manifest
@@ -23,7 +24,7 @@ from tensorkiln.files import refuse_overwriting
 from tensorkiln.graph import reference
 from tensorkiln.importers import ModelSource, load_model, pytorch
 from tensorkiln.importers.entries import Sources, check_names, within
-from tensorkiln.importers.states import first_values
+from tensorkiln.importers.states import first_values, recorded
 from tensorkiln.lower.bindings import Bindings, Extent
 from tensorkiln.options import Observer, Options, log
 from tensorkiln.rewrite.output import data_file, is_too_large, save
@@ -254,17 +255,27 @@ def _examples(model: object, *tracing: Any) -> dict[str, _Example]:
 @contextmanager
 def _exported(examples: Mapping[str, _Example], options: Options) -> Iterator[Sources]:
     """Each PyTorch model as an ONNX file, and any other model as it is."""
+
+    def traced(entry: str, variables: Collection[str] = ()) -> ir.Model:
+        model, args, kwargs, shapes = examples[entry]
+        ranges = options.bindings.ranges
+        with within(entry):
+            return pytorch.export(
+                model, args, kwargs, dynamic_shapes=shapes, ranges=ranges, variables=variables
+            )
+
+    graphs = {entry: traced(entry) for entry, each in examples.items() if each.needs_export}
+    # A buffer that one entry changes is no constant to the others.
+    states = {name for graph in graphs.values() for name in recorded(graph)}
+    for entry, graph in graphs.items():
+        if others := states.difference(recorded(graph)):
+            graphs[entry] = traced(entry, others)
     sources = {entry: cast(ModelSource, each.model) for entry, each in examples.items()}
     with tempfile.TemporaryDirectory() as folder:
-        for entry, (model, args, kwargs, shapes) in examples.items():
-            if not examples[entry].needs_export:
-                continue
-            ranges = options.bindings.ranges
-            with within(entry):
-                exported = pytorch.export(model, args, kwargs, dynamic_shapes=shapes, ranges=ranges)
+        for entry in list(graphs):
             # As a file, the weights are mapped rather than copied, and may be of any size.
             sources[entry] = file = Path(folder, f"{entry or 'model'}.onnx")
-            save(exported, file, external=True)
+            save(graphs.pop(entry), file, external=True)
         yield sources.get("", sources)
 
 
