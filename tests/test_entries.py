@@ -66,7 +66,7 @@ def test_an_encoder_fills_what_its_decoder_reads():
     model = tk.compile(PAIR, **OPTIONS)
     assert model.entries == ["encode", "decode"]
     converse(model)
-    with pytest.raises(tk.InputError, match="at most 3"):
+    with pytest.raises(tk.InputError, match="cache may be full: past is 3 of at most 3"):
         model["decode"](floats(1, 32))
     assert model.state["old.cache"].shape == (3, 32)
     model.reset()

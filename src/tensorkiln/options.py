@@ -47,6 +47,12 @@ class Options:
             for x in sharers
         ]
 
+    @property
+    def alone(self) -> Options:
+        """For only the target that would run here, with the kernels that it has in the build."""
+        own = (x for x in self.machines if x.target.name == self.machine.target.name)
+        return replace(self, machine=next(own), targets=())
+
 
 @dataclass(frozen=True)
 class Plan:

@@ -171,7 +171,7 @@ class Caller:
             outputs = [*starmap(np.empty, layouts)]
             dims = self._dims_type.from_buffer_copy(sizes) if sizes else None
             if status := workspace.run(dims, [*values, *outputs], self._manifest.entry):
-                raise self._failure(status)
+                raise self._failure(status, {})
             return outputs
         finally:
             self._idle.append(workspace)
@@ -222,7 +222,7 @@ class Caller:
         key = self._outputs.key(sizes) if dims and isinstance(workspace, Workspace) else None
         outputs = self._outputs.allocate(key)
         if status := workspace.run(dims, arrays + outputs, self._manifest.entry):
-            raise self._failure(status)
+            raise self._failure(status, sizes)
         sizes = dict(zip(self._dims, dims[:], strict=True)) if dims else sizes
         if key is not None:
             self._outputs.remember(key, sizes)
@@ -248,10 +248,14 @@ class Caller:
             f"Call one of them, as in model[{self.entries[0]!r}](x).",
         )
 
-    def _failure(self, status: int) -> InputError:
+    def _failure(self, status: int, sizes: Mapping[str, int]) -> InputError:
+        """`sizes` are those before the call."""
         error = next(error for error in self._manifest.errors if error.code == status)
         shown = error.checks[:_MOST_CHECKS_SHOWN]
         more = ["and others"] * (len(error.checks) > len(shown))
         heading = error.meaning + ". The model requires:" * bool(shown)
         cause = "\n  ".join([heading, *shown, *more])
-        return InputError(cause, bounds=map(Bound, error.bounds))
+        growing = [x for x in self._manifest.dims if x.updated and error.name == "CAPACITY"]
+        fill = ", ".join(f"{x.name} is {sizes[x.name]} of at most {x.max}" for x in growing)
+        remedy = f"The cache may be full: {fill}. Call reset(), or compile with a wider range."
+        return InputError(cause, remedy * bool(growing), bounds=map(Bound, error.bounds))

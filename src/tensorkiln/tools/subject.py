@@ -82,7 +82,7 @@ class Job:
 
         An entry gets a file of its own, in which its states have both their inputs and outputs.
         """
-        options, found = replace(self.options, targets=()), origins(self.source)
+        options, found = self.options.alone, origins(self.source)
         if isinstance(self.source, Path) and "" in found:
             yield [Subject(self.source, options, self.observer, originals.get(""), self)]
             return

@@ -66,7 +66,7 @@ def _measure(
     """For each problem, the time of the kernels that have a part in it, and its plan."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
         folder, seconds = Path(temporary), list[float]()
-        profiled = dataclasses.replace(options, profile=True, targets=())
+        profiled = dataclasses.replace(options.alone, profile=True)
         planned: list[Plan] = []
         observer = Observer(planned=planned.append)
         manifest = compile_graphs(load_entries(source), profiled, folder, observer)

@@ -105,3 +105,15 @@ def test_c_refuses_a_file_of_the_same_size_for_another_model(tmp_path):
     """
     model = tk.compile(layer("Relu"), name="net", weights="file")
     subprocess.run([program_with(model, body, tmp_path / "relu")], cwd=tmp_path, check=True)
+
+
+def test_small_weights_get_no_instruction_that_larger_ones_would_saturate(tmp_path):
+    def product(pair):
+        weights = np.ones((8, 8), np.int8)
+        weights[:2, 0] = pair
+        x = {"x": np.zeros((4, 8), np.uint8)}
+        return model_of([node("MatMulInteger", "x w")], x, {"w": weights})
+
+    pairs = {"old": (127, 1), "new": (127, 127)}
+    old, new = (saved(product(x), tmp_path / n, target="x86-64-v3") for n, x in pairs.items())
+    assert changed(old, new) == ["net.weights"]
