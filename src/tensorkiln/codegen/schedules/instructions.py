@@ -19,6 +19,7 @@ from tensorkiln.loops.vectorize import lane, pack, vector_at
 from tensorkiln.te import Axis, Dim, Expr, fixed
 from tensorkiln.te.expr import Load, Reduce, is_op
 from tensorkiln.te.interpret import tabulate
+from tensorkiln.te.learned import is_learned
 from tensorkiln.te.tensor import points, position_on
 from tensorkiln.te.traverse import substitute
 
@@ -71,6 +72,9 @@ def _weights(product: Contraction, codes: Expr) -> Array:
 def _pairs_stay_within(product: Contraction, limit: int) -> bool:
     def question(codes: Expr) -> bool:
         weights = _weights(product, codes)
+        # Weights of 7 bits fit by design, and others only by a chance that may not last.
+        if is_learned(codes):
+            return bool(np.abs(weights.astype(np.int16)).max(initial=0) <= limit // 2)
         pairs = weights[:, :-1:2].astype(np.int16) + weights[:, 1::2]
         return bool(np.abs(pairs).max(initial=0) <= limit)
 
