@@ -74,7 +74,15 @@ class Image:
     def _build(self, place: Path) -> None:
         folder, manifest = self.files.folder, self.manifest
         frames, size = self.frames.values(), self.frame_bytes
-        driver = render("driver.c", manifest.name, manifest=manifest, frames=frames, size=size)
+        has_pool = manifest.threads > 1 and self.platform.has_threads
+        driver = render(
+            "driver.c",
+            manifest.name,
+            manifest=manifest,
+            has_pool=has_pool,
+            frames=frames,
+            size=size,
+        )
         (place / "driver.c").write_text(driver)
         includes = [f"-I{SUPPORT}", f"-iquote{folder}"]
         objects = map(str, self.platform.objects(folder, manifest))

@@ -131,7 +131,7 @@ def write_folder(
         stream=own.stream if own else None,
         entries=[] if own else entries,
     )
-    if target.is_bare:
+    if target.address_bits == 32:
         _require_small_addresses(manifest)
     texts[f"{name}.h"] = render(
         "header.h", name, manifest=manifest, interface=interface, context_fields=CONTEXT_FIELDS
