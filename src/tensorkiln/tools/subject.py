@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import onnx_ir as ir
@@ -131,8 +131,9 @@ class Subject:
 
     @cached_property
     def pytorch_model(self) -> Original | None:
-        if self.original is None and pytorch.is_pytorch(self.path.read_bytes()):
-            return Original(self.path)
+        path = cast(Path, self.origin.source) if self.origin else self.path
+        if self.original is None and pytorch.is_pytorch(path.read_bytes()):
+            return Original(path)
         return self.original
 
     @property
