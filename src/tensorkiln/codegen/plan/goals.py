@@ -14,6 +14,7 @@ from tensorkiln.codegen.plan.memory import Arena, allocate, footprint
 from tensorkiln.codegen.plan.narrowing import narrow_storage
 from tensorkiln.codegen.plan.precision import halve_products
 from tensorkiln.codegen.plan.ram import IN_PLACE, IN_STRIPS, save_ram
+from tensorkiln.codegen.plan.shifts import multiply_for_shifts
 from tensorkiln.codegen.plan.sizes import name_sizes
 from tensorkiln.codegen.plan.tying import tie_weights
 from tensorkiln.codegen.plan.variants import add_variants
@@ -77,7 +78,7 @@ class Attempt:
 
 def pursue(fused: Program, machine: Machine, goal: Goal) -> Attempt:
     """The fastest plan that meets the goal, or else the nearest."""
-    tried = []
+    fused, tried = multiply_for_shifts(fused, machine.target), []
     for attempt in _attempts(fused, machine, goal):
         if goal.optimize_for == "speed" and attempt.meets(goal):
             return attempt
