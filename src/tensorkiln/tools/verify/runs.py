@@ -178,7 +178,7 @@ def performed(subject: Subject, oracle: Oracle, run: Run) -> list[Call]:
         done.append(replace(call, got=got))
         call = run.follow(state)
     nearby = nearby_results(oracle, [subject.feeds(each.inputs) for each in done])
-    known = precisions(subject.graph, subject.options.machine.half)
+    known = precisions(subject.graph, subject.options.machine.half, oracle.rounds_otherwise)
     return [
         replace(x, differences=compare_all(x.got, x.wanted, known, functools.partial(nearby, n)))
         for n, x in enumerate(done)
