@@ -1,10 +1,12 @@
 """Every form of key-value cache is updated where it lies."""
 
+import re
+
 import numpy as np
 import pytest
 
 import tensorkiln as tk
-from harness import assert_same, floats, model_of, node, onnx_runtime, schedules_of
+from harness import assert_same, floats, ints, model_of, node, onnx_runtime, schedules_of
 
 ROOM, SIZE = 600, 16
 STATES = {"present_*": "past_*"}
@@ -103,3 +105,20 @@ def test_keys_and_values_in_one_tensor():
     model = tk.compile(source, dims={"new": (1, 3), "old": (0, ROOM)}, states=STATES)
     assert model.arena_bytes < ROOM * 2 * SIZE * 4
     follow(source, model, kept, [{"x": floats(1, count, 2 * SIZE)} for count in (3, 1, 2)])
+
+
+def test_heads_that_are_repeated_by_a_reshape_read_their_keys_once():
+    nodes = [
+        node("Concat", "past_k k", "present_k", axis=1),
+        node("Unsqueeze", "present_k one", "single"),
+        node("Expand", "single thrice", "repeated"),
+        node("Reshape", "repeated heads", "keys"),
+        node("Einsum", "q keys", equation="hd,hkd->hk"),
+    ]
+    sizes = {"one": ints(1), "thrice": ints(1, 3, 1, 1), "heads": ints(6, -1, SIZE)}
+    inputs = {"q": floats(6, SIZE), "k": floats(2, 1, SIZE), "past_k": floats(2, 20, SIZE)}
+    source = model_of(nodes, inputs, sizes, "y present_k", shapes={"past_k": (2, "old", SIZE)})
+    model = tk.compile(source, dims={"old": (0, ROOM)})
+    assert_same(model.run(inputs), onnx_runtime(source, inputs))
+    text = "".join(file.read_text() for file in model.folder.glob("*.c"))
+    assert "dots" in schedules_of(model) and not re.search(r"/ \(?3\b", text)

@@ -22,14 +22,20 @@ _MOST_PLANNED = 1 << 24
 def reshaped(x: Tensor, shape: Sequence[Dim]) -> Tensor:
     if tuple(shape) == x.shape:
         return x
-    # Leave unchanged leading sizes out of the index, so that they need no simplifying.
-    pairs = enumerate(zip(x.shape, shape, strict=False))
-    kept = next((axis for axis, (a, b) in pairs if a != b), min(x.rank, len(shape)))
+    # Leave the unchanged sizes at both ends out of the index, so that they need no simplifying.
+    head = _common_length(x.shape, shape)
+    tail = _common_length(x.shape[head:][::-1], shape[head:][::-1])
+    old, new = slice(head, x.rank - tail), slice(head, len(shape) - tail)
 
     def element(*i: Expr) -> Expr:
-        return x[*i[:kept], *te.unravel(te.ravel(i[kept:], shape[kept:]), x.shape[kept:])]
+        return x[*i[:head], *te.unravel(te.ravel(i[new], shape[new]), x.shape[old]), *i[new.stop :]]
 
     return te.compute(shape, element)
+
+
+def _common_length(a: Sequence[Dim], b: Sequence[Dim]) -> int:
+    pairs = enumerate(zip(a, b, strict=False))
+    return next((axis for axis, (x, y) in pairs if x != y), min(len(a), len(b)))
 
 
 def sizes_in(tensor: Tensor, what: str) -> Shape:
