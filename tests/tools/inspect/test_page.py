@@ -50,8 +50,8 @@ def visit(page, view):
 def test_a_kernel_leads_from_the_graph_to_its_c_and_its_buffers(report):
     page, found = report(residual_blocks(2))
     visit(page, "graph")
-    expect(page.locator(".box.kernel")).to_have_count(4)
-    page.locator(".box.kernel", has_text="#1 ").click()
+    expect(page.locator(".box.layer")).to_have_count(4)
+    page.locator(".box.layer", has_text="kernel #1").click()
     expect(page.locator("aside h2")).to_have_text("MatMul + Add + Tanh")
     code = page.locator("aside pre").text_content()
     assert f"void {found['kernels'][1]['function']}(" in code
@@ -67,6 +67,25 @@ def test_a_kernel_leads_from_the_graph_to_its_c_and_its_buffers(report):
     expect(page.locator("aside")).to_contain_text("from kernel #0 to #1")
     page.keyboard.press("Escape")
     expect(page.locator("aside")).to_be_hidden()
+
+
+def test_boxes_show_whole_titles_and_edges_their_types(report):
+    names = ["Softplus", "Reciprocal", "HardSigmoid", "LeakyRelu", "Softsign", "Sigmoid", "Tanh"]
+    nodes = [node("Conv", "x w", "t0", name="backbone/stage1/" + "W" * 50, pads=[1] * 4)]
+    nodes += [node(name, f"t{n}", f"t{n + 1}") for n, name in enumerate(names)]
+    page, _ = report(model_of(nodes, {"x": floats(1, 3, 5, 7)}, {"w": floats(8, 3, 3, 3)}))
+    visit(page, "graph")
+    box = page.locator(".box.layer")
+    expect(box).to_have_count(1)
+    assert "".join(box.locator(".title").all_text_contents()) == " + ".join(["Conv", *names])
+    expect(box).to_contain_text(nodes[0].name)
+    expect(box.locator(".label")).to_have_text("float32 1\u00d78\u00d75\u00d77")
+    expect(page.locator(".graph .legend")).to_have_text("convolution")
+    frame = box.locator(".frame").bounding_box()
+    for row in box.locator(".title, .remark").all():
+        text = row.bounding_box()
+        assert text["x"] + text["width"] < frame["x"] + frame["width"]
+        assert text["y"] + text["height"] < frame["y"] + frame["height"]
 
 
 def test_the_table_sorts_and_filters_and_a_profile_adds_a_roofline(report):

@@ -14,6 +14,8 @@ from tensorkiln.graph.inference import constant_of
 from tensorkiln.graph.naming import node_name, operator_name
 from tensorkiln.graph.signatures import subgraphs
 from tensorkiln.lower.containers import unwrapped
+from tensorkiln.lower.nodes import noted_type
+from tensorkiln.tools.inspect.categories import Category, category_of, is_minor
 
 _LONGEST_ATTRIBUTE = 120
 
@@ -90,10 +92,8 @@ def _stored_tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
 
 
 @dataclass(frozen=True)
-class Operand:
-    name: str
-    type: str
-    constant: bool
+class Operand(Argument):
+    constant: bool = False
 
 
 @dataclass(frozen=True)
@@ -104,6 +104,9 @@ class Node:
     name: str
     # The text that identifies it in kernels and messages.
     label: str
+    category: Category
+    # Whether it only views, casts or quantizes, and so is left out of a layer's title.
+    is_minor: bool
     attributes: dict[str, str]
     inputs: list[Operand]
     outputs: list[Operand]
@@ -138,6 +141,8 @@ def nodes_of(model: ir.Model, refused: Collection[ir.Node]) -> list[Node]:
             operator=operator_name(node),
             name=node_name(node),
             label=graph.describe(node),
+            category=category_of(node),
+            is_minor=is_minor(node),
             attributes={name: _attribute_text(each) for name, each in node.attributes.items()},
             inputs=operands(node.inputs),
             outputs=operands(node.outputs),
@@ -157,10 +162,9 @@ def _post_order(body: ir.Graph) -> Iterator[ir.Node]:
 
 
 def _operand(value: ir.Value, facts: graph.Facts) -> Operand:
-    sizes = [size if isinstance(size, int) else str(size) for size in facts.shape or ()]
-    shape = None if facts.shape is None else sizes
-    known = Argument(value.name or "", _type_name(facts.dtype), shape)
-    return Operand(known.name, known.type, value.const_value is not None)
+    dtype, shape = noted_type(value) or (_type_name(facts.dtype), facts.shape)
+    sizes = None if shape is None else [x if isinstance(x, int) else str(x) for x in shape]
+    return Operand(value.name or "", str(dtype), sizes, constant=value.const_value is not None)
 
 
 def _attribute_text(attribute: ir.Attr) -> str:

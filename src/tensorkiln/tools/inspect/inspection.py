@@ -30,6 +30,7 @@ from tensorkiln.tools.data.conversion import Conversion
 from tensorkiln.tools.inspect import remedies
 from tensorkiln.tools.inspect.graphs import Argument, Node, Source, make_names_unique, nodes_of
 from tensorkiln.tools.inspect.kernels import Buffer, Kernel, Rates, buffers_of, kernels_of
+from tensorkiln.tools.inspect.layers import Layer, layers_of, title_of
 from tensorkiln.tools.quantize.layer_noise import LayerNoise, layer_noise
 from tensorkiln.tools.samples import sample_inputs
 from tensorkiln.tools.subject import Subject
@@ -68,6 +69,7 @@ class Inspection:
     costs: Costs | None = None
     over_budget: list[str] = field(default_factory=list)
     kernels: list[Kernel] = field(default_factory=list)
+    layers: list[Layer] = field(default_factory=list)
     buffers: list[Buffer] = field(default_factory=list)
     arena_in_use: list[int] = field(default_factory=list)
     # In a quantized model, the nodes that still compute in floating point.
@@ -89,9 +91,9 @@ class Inspection:
         return self.error is not None and not isinstance(self.error, RefusedNodesError)
 
     def as_json(self) -> dict[str, Any]:
-        plain = dataclasses.replace(self, error=None, nodes=[], code={})
+        plain = dataclasses.replace(self, error=None, nodes=[], layers=[], code={})
         document = dataclasses.asdict(plain)
-        for key in ("error", "nodes", "code"):
+        for key in ("error", "nodes", "layers", "code"):
             del document[key]
         costs = document.pop("costs") or dict.fromkeys(x.name for x in dataclasses.fields(Costs))
         if self.error is not None:
@@ -117,6 +119,12 @@ def inspect(subject: Subject) -> Inspection:
         refused = remedies.refused_nodes(model, error)
         found.error, found.unsupported = error, remedies.explain(refused, model.opset_imports)
     found.nodes = nodes_of(model, refused)
+    found.layers = layers_of(found.kernels, found.nodes)
+    for layer in found.layers:
+        for position in layer.kernels:
+            kernel = found.kernels[position]
+            title = title_of(position, kernel, layer)
+            found.kernels[position] = dataclasses.replace(kernel, operators=title)
     return found
 
 

@@ -40,12 +40,15 @@ def lay_out(predecessors: Sequence[Sequence[int]]) -> Layout:
 
 
 def _ranks(predecessors: Sequence[Sequence[int]], successors: Sequence[Sequence[int]]) -> list[int]:
-    """Sinks take the earliest rank possible. Other boxes sit just above their first reader."""
+    """A box sits just below its last source. A tree that feeds one reader sits just above that."""
     ranks: list[int] = []
+    is_tree: list[bool] = []
     for sources in predecessors:
         ranks.append(max((ranks[source] + 1 for source in sources), default=0))
+        is_tree.append(all(is_tree[x] and len(successors[x]) == 1 for x in sources))
     for box in reversed(range(len(ranks))):
-        ranks[box] = min((ranks[reader] - 1 for reader in successors[box]), default=ranks[box])
+        if is_tree[box]:
+            ranks[box] = min((ranks[x] - 1 for x in successors[box]), default=ranks[box])
     return ranks
 
 
@@ -54,20 +57,38 @@ def _columns(
     predecessors: Sequence[Sequence[int]],
     successors: Sequence[Sequence[int]],
 ) -> list[float]:
-    """Centre each row, and sort it by the barycentres of its boxes' neighbours."""
+    """Move each box as near to the barycentre of its neighbours as the others of its row allow."""
     columns = [0.0] * len(predecessors)
 
     def sweep(order: Sequence[list[int]], neighbours: Sequence[Sequence[int]]) -> None:
+        beside: set[int] = set()
         for row in order:
-            row.sort(key=lambda box: fmean(columns[each] for each in neighbours[box] or [box]))
-            for position, box in enumerate(row):
-                columns[box] = position - (len(row) - 1) / 2
+            # A long edge runs in a lane, and so does not pull.
+            near = {box: beside.intersection(neighbours[box]) or [box] for box in row}
+            wanted = {box: fmean(columns[each] for each in near[box]) for box in row}
+            row.sort(key=wanted.__getitem__)
+            for box, column in zip(row, _apart([wanted[box] for box in row]), strict=True):
+                columns[box] = column
+            beside = set(row)
 
     sweep(rows, predecessors)
     for _ in range(_SWEEPS):
         sweep(rows[::-1], successors)
         sweep(rows, predecessors)
     return columns
+
+
+def _apart(wanted: Sequence[float]) -> list[float]:
+    """The nearest places that are in order and a unit apart: pool adjacent violators."""
+    pools: list[tuple[float, int]] = []
+    for position, place in enumerate(wanted):
+        total, count = place - position, 1
+        while pools and pools[-1][0] / pools[-1][1] > total / count:
+            total, count = total + pools[-1][0], count + pools.pop()[1]
+        pools.append((total, count))
+    # Halves are exact, and keep the edges of a chain straight.
+    shifts = (round(2 * total / count) / 2 for total, count in pools for _ in range(count))
+    return [position + shift for position, shift in enumerate(shifts)]
 
 
 def _lanes(
@@ -77,7 +98,11 @@ def _lanes(
     successors: Sequence[Sequence[int]],
 ) -> list[float | None]:
     """Place short lanes first, so that longer ones pass outside them."""
-    reach = {side: np.array([len(row) / 2 for row in rows]) for side in (1, -1)}
+    # How far each row extends to the right, and to the left.
+    reach = {
+        side: np.array([max(side * columns[box] for box in row) + 0.5 for row in rows])
+        for side in (1, -1)
+    }
     ends = {
         box: max(ranks[each] for each in readers)
         for box, readers in enumerate(successors)
@@ -88,7 +113,7 @@ def _lanes(
         passed = slice(ranks[box] + 1, ends[box])
         if passed.start < passed.stop:
             preferred = fmean(columns[each] for each in (box, *successors[box]))
-            free = [side * (float(reach[side][passed].max()) + _LANE_WIDTH) for side in reach]
-            lanes[box] = lane = round(min(free, key=lambda place: abs(place - preferred)), 3)
-            reach[1 if lane > 0 else -1][passed] = abs(lane)
+            free = {side: float(reach[side][passed].max()) + _LANE_WIDTH for side in reach}
+            side = min(free, key=lambda each: abs(each * free[each] - preferred))
+            lanes[box], reach[side][passed] = round(side * free[side], 3), free[side]
     return lanes

@@ -22,11 +22,12 @@ from jinja2.utils import htmlsafe_json_dumps
 
 from tensorkiln import seals
 from tensorkiln.files import json_safe, replacing
+from tensorkiln.tools.inspect.categories import Category
 from tensorkiln.tools.inspect.inspection import Inspection
 from tensorkiln.tools.inspect.layout import lay_out
 
 # In dependency order.
-_SCRIPTS = ("basics", "table", "details", "overview", "graph", "lists", "arena", "roofline", "main")
+_SCRIPTS = "basics table details overview boxes graph lists arena roofline main"
 
 
 def write_page(found: Inspection, path: Path) -> None:
@@ -37,10 +38,11 @@ def write_page(found: Inspection, path: Path) -> None:
 def _page(found: Inspection) -> str:
     data = found.as_json()
     data["nodes"] = [dataclasses.asdict(node) for node in found.nodes]
-    data["titles"] = [kernel.operators for kernel in found.kernels]
+    data["layers"] = [dataclasses.asdict(layer) for layer in found.layers]
+    data["categories"] = list(Category)
     data["has_other_fault"] = found.has_other_fault
-    data["drawings"] = {"kernel": _kernel_drawing(found), "node": _node_drawing(found)}
-    script = "\n".join(_asset(f"{name}.js") for name in _SCRIPTS)
+    data["drawings"] = {"layer": _layer_drawing(found), "node": _node_drawing(found)}
+    script = "\n".join(_asset(f"{name}.js") for name in _SCRIPTS.split())
     style = _asset("page.css")
     template = jinja2.Environment(autoescape=True).from_string(_asset("page.html.jinja"))
     return template.render(
@@ -53,13 +55,15 @@ def _page(found: Inspection) -> str:
     )
 
 
-def _kernel_drawing(found: Inspection) -> dict[str, Any]:
-    # Many kernels may read one filled border. Draw only the first of those edges.
-    drawn: set[int] = set()
-    steps = []
-    for kernel in found.kernels:
-        steps.append(([x for x in kernel.after if x not in drawn], kernel.reads, kernel.writes))
-        drawn.update(x for x in kernel.after if found.kernels[x].schedule == "fill")
+def _layer_drawing(found: Inspection) -> dict[str, Any]:
+    steps, states = [], {state.name for state in found.states}
+    for layer in found.layers:
+        kernels = [found.kernels[position] for position in layer.kernels]
+        reads = [name for kernel in kernels for name in kernel.reads]
+        # A cache is read only after its new rows are written.
+        reads += states.intersection(x.name for n in layer.nodes for x in found.nodes[n].inputs)
+        writes = dict.fromkeys(name for kernel in kernels for name in kernel.writes)
+        steps.append((layer.after, reads, list(writes)))
     return _drawing(found, steps)
 
 

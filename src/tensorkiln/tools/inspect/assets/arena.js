@@ -29,7 +29,7 @@ function arena() {
     svg("rect", {
       ...boundsOf(buffer),
       class: buffer.scratch ? "buffer scratch" : "buffer",
-      fill: colourOf(kernels[buffer.kernels.find((user) => kernels[user].family !== "fill")]),
+      fill: colourOf(kernels[buffer.kernels.find((user) => kernels[user].schedule !== "fill")]),
       tip: () => bufferTip(buffer),
       onclick: () => select(buffer),
     });

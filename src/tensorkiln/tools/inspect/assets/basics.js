@@ -1,7 +1,7 @@
 // The data, and what every view uses. Text reaches the page through `append` alone, never as markup.
 
 const data = JSON.parse(document.getElementById("data").textContent);
-const { kernels, nodes, buffers } = data;
+const { kernels, layers, nodes, buffers } = data;
 const profiled = data.measure !== "operations";
 
 /* Elements */
@@ -69,7 +69,9 @@ const head = (text, length) => (text.length > length ? `${text.slice(0, length -
 /* Derived data */
 
 const items = { kernel: kernels, node: nodes, buffer: buffers };
-for (const [kind, list] of Object.entries(items)) {
+// The graph shows layers, and selects their kernels.
+const shown = { layer: layers, node: nodes };
+for (const [kind, list] of Object.entries({ ...items, ...shown })) {
   list.forEach((item, position) => Object.assign(item, { kind, position }));
 }
 
@@ -82,13 +84,17 @@ for (const node of nodes) {
 for (const kernel of kernels) {
   kernel.fused = kernel.nodes.flatMap((label) => nodesByLabel.get(label) ?? []);
   kernel.fused.forEach((node) => node.calls.push(kernel));
-  kernel.family = kernel.schedule.split(" ")[0];
-  kernel.title = data.titles[kernel.position];
-  if (kernel.family === "fill" && kernel.fused.length) kernel.title = `Fill for ${kernel.title}`;
+  kernel.title = kernel.operators;
   kernel.cost = kernel[data.measure] ?? 0;
   kernel.words = [kernel.function, kernel.schedule, ...kernel.nodes].join(" ").toLowerCase();
   Object.assign(kernel, { readers: [], held: [] });
   kernel.after.forEach((source) => kernels[source].readers.push(kernel.position));
+}
+for (const layer of layers) {
+  layer.members = layer.kernels.map((position) => Object.assign(kernels[position], { layer, category: layer.category }));
+  layer.fused = layer.nodes.map((position) => nodes[position]);
+  layer.cost = sum(layer.members, (kernel) => kernel.cost);
+  layer.words = [layer.category, ...[...layer.members, ...layer.fused].map((each) => each.words)].join(" ");
 }
 for (const buffer of buffers) buffer.kernels.forEach((user) => kernels[user].held.push(buffer));
 
@@ -100,18 +106,20 @@ const spellProfile = (kernel) =>
 const reach = (rates) => `${Math.round(100 * rates.fraction)} % of ${rates.ceiling}`;
 const totalCost = sum(kernels, (kernel) => kernel.cost);
 const highestCost = largest(kernels, (kernel) => kernel.cost) || 1;
+const highestLayerCost = largest(layers, (layer) => layer.cost) || 1;
 const share = (kernel) => kernel.cost / (totalCost || 1);
 
-const families = [...new Set(kernels.map((kernel) => kernel.family))]
-  .map((name) => ({ name, members: kernels.filter((kernel) => kernel.family === name) }))
-  .map((family) => ({ ...family, cost: sum(family.members, (kernel) => kernel.cost) }))
+// A kind of layer has the same colour in every model.
+const colours = new Map(data.categories.map((name, rank) => [name, `var(--hue${rank})`]));
+const colourOf = (item) => colours.get(item?.category ?? data.categories.at(-1));
+const categories = data.categories
+  .map((name) => ({ name, members: kernels.filter((kernel) => kernel.category === name) }))
+  .map((category) => ({ ...category, cost: sum(category.members, (kernel) => kernel.cost) }))
   .sort((a, b) => b.cost - a.cost);
-const HUES = 7;
-const colours = new Map(families.map(({ name }, rank) => [name, `var(--hue${Math.min(rank, HUES)})`]));
-const colourOf = (kernel) => colours.get(kernel?.family) ?? `var(--hue${HUES})`;
+const families = categories.filter(({ members }) => members.length);
 const swatch = (colour) => html("i", { class: "swatch", style: { background: colour } });
-const legend = (shown = families) =>
-  html("div", { class: "legend" }, shown.map(({ name }) => html("span", {}, swatch(colours.get(name)), name)));
+const legend = (listed = families) =>
+  html("div", { class: "legend" }, listed.map(({ name }) => html("span", {}, swatch(colours.get(name)), name)));
 
 const kernelTip = (kernel) => [
   `#${kernel.position}  ${head(kernel.title, 70)}`,

@@ -64,7 +64,8 @@ function aboutKernel(kernel) {
     views: ["graph", "kernels", buffers.length > 0 && "arena", isPlotted(kernel) && "roofline"],
     body: [
       facts([
-        ["Schedule", [swatch(colourOf(kernel)), kernel.schedule]],
+        ["Kind", [swatch(colourOf(kernel)), kernel.category]],
+        ["Schedule", kernel.schedule],
         ["Function", [html("code", {}, kernel.function), twins > 0 && `, shared with ${plural(twins, "other")}`]],
         ["Operations", whole(kernel.operations) + (kernel.in_loop ? " in each turn of its loop" : "")],
         kernel.strips > 1 && ["Strips", `${whole(kernel.strips)}, which these figures add up`],
@@ -76,6 +77,7 @@ function aboutKernel(kernel) {
         rates && ["Reaches", reach(rates)],
       ]),
       listing("Nodes fused into it", kernel.fused, nodeLink),
+      listing("Other kernels of its layer", kernel.layer.members.filter((each) => each !== kernel), kernelLink),
       html(
         "div",
         { class: "columns" },
@@ -89,7 +91,7 @@ function aboutKernel(kernel) {
 }
 
 function aboutNode(node) {
-  const operand = (x) => [html("b", {}, x.type), x.constant && " constant", " ", html("span", { class: "hint" }, tail(x.name, 50))];
+  const operand = (x) => [html("b", {}, typeOf(x)), x.constant && " constant", " ", html("span", { class: "hint" }, tail(x.name, 50))];
   const problem = node.refused && data.unsupported.find((x) => x.operator === node.operator && x.nodes.includes(node.name));
   const others = (positions) => positions.map((position) => nodes[position]);
   return {

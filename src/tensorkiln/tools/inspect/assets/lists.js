@@ -9,8 +9,8 @@ function kernelTable() {
   const names = (kernel) => kernel.fused.map((node) => node.name).join(", ");
   const columns = [
     figure("#", (kernel) => kernel.position, whole, 64),
-    { title: "operators", value: (kernel) => kernel.title, width: 210 },
-    { title: "schedule", value: (kernel) => kernel.schedule, show: (x, kernel) => [swatch(colourOf(kernel)), x], width: 170 },
+    { title: "operators", value: (kernel) => kernel.title, show: (x, kernel) => [swatch(colourOf(kernel)), x], width: 300 },
+    { title: "schedule", value: (kernel) => kernel.schedule, width: 170 },
     figure("share", (kernel) => kernel.cost, cost, 150),
     profiled && figure(costName, (kernel) => kernel[data.measure], spellCost, 104),
     figure("operations", (kernel) => kernel.operations, count, 100),
@@ -55,7 +55,7 @@ function quantization() {
   });
   const best = Math.max(largest(layers, (layer) => layer.sqnr_db ?? 0), 1);
   const decibels = (x) => `${x.toFixed(1)} dB`;
-  const colour = (layer) => (layer.sqnr_db < NOISY_DB ? "var(--alarm)" : "var(--hue0)");
+  const colour = (layer) => (layer.sqnr_db < NOISY_DB ? "var(--alarm)" : "var(--hue2)");
   const columns = [
     { title: "#", value: (layer) => layer.position, width: 64, numeric: true },
     { title: "operator", value: (layer) => layer.op_type, width: 130 },

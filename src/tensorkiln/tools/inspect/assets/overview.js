@@ -26,7 +26,7 @@ function overview() {
     html("div", { class: "tiles" }, tiles),
     data.notes.map((note) => html("p", { class: "note" }, `Note: ${note}`)),
     totalCost > 0 && card(`Where the ${costName} ${costName === "time" ? "goes" : "go"}`, costStrip(), legend()),
-    html("div", { class: "cards" }, totalCost > 0 && [heaviest(), bySchedule()], signature(), contents(), floatNodes()),
+    html("div", { class: "cards" }, totalCost > 0 && [heaviest(), byCategory()], signature(), contents(), floatNodes()),
   ];
   return { element: html("div", { class: "sheet" }, html("div", {}, content)) };
 }
@@ -88,14 +88,14 @@ function heaviest() {
   return card("Heaviest kernels", smallTable(["kernel", `>${costName}`, ">share"], top.map(row)));
 }
 
-function bySchedule() {
+function byCategory() {
   const row = (family) => [
     [swatch(colours.get(family.name)), family.name],
     whole(family.members.length),
     spellCost(family.cost),
     meter(share(family), colours.get(family.name), percent(share(family))),
   ];
-  return card("By schedule", smallTable(["schedule", ">kernels", `>${costName}`, ">share"], families.map(row)));
+  return card("By kind of layer", smallTable(["kind", ">kernels", `>${costName}`, ">share"], families.map(row)));
 }
 
 function floatNodes() {

@@ -82,7 +82,7 @@ function roofline() {
       unplotted > 0 && ` Not shown: ${plural(unplotted, "kernel")} that only moved data or did not run.`,
     ),
     plot,
-    legend(families.filter(({ name }) => plotted.some((kernel) => kernel.family === name))),
+    legend(families.filter(({ name }) => plotted.some((kernel) => kernel.category === name))),
   );
   return { element: html("div", { class: "sheet" }, html("div", {}, content)), update, search: update };
 }
