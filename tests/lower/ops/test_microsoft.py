@@ -99,3 +99,32 @@ def test_the_padding_of_a_prompt_may_hold_anything():
     inputs["k"][1, 2:] = inputs["v"][1, 2:] = np.nan
     for got in (tk.compile(model).run(inputs), tk.evaluate(model, inputs)):
         assert_same({"y": got["y"][:, :2]}, {"y": want[:, :2]})
+
+
+@pytest.mark.parametrize("capacity", [pytest.param(4, marks=pytest.mark.slow), 6])
+def test_a_windowed_cache_drops_its_oldest_rows(capacity):
+    attention = node(
+        "GroupQueryAttention",
+        "q _ _ k v last total cos sin",
+        "y keys values",
+        domain="com.microsoft",
+        num_heads=4,
+        kv_num_heads=2,
+        do_rotary=1,
+        local_window_size=4,
+        sliding_window_cache=1,
+    )
+    caches = {"cos": floats(32, 8), "sin": floats(32, 8, seed=1)}
+    shapes = {"q": (1, "new", 128), "k": (1, 2, "room", 16), "v": (1, 2, "room", 16)}
+    model = model_of([attention], decoding(1, capacity), caches, shapes=shapes)
+    compiled = tk.compile(model, dims={"new": (1, 9), "room": capacity})
+    for fresh, total in [(2, 2), (9, 9), (3, 5), (9, 20), *((1, total) for total in range(2, 12))]:
+        inputs = decoding(fresh, capacity, total)
+        want = onnx_runtime(model, inputs)
+        # ONNX Runtime leaves the rows after the last position uninitialised.
+        rows = total if total <= capacity else 4 + (total - capacity - 1) % (capacity - 3)
+        want["keys"][:, :, rows:] = want["values"][:, :, rows:] = 0
+        assert_same(compiled.run(inputs), want)
+        assert_same(tk.evaluate(model, inputs), want)
+    with pytest.raises(tk.ModelError, match="room for its window of 4"):
+        tk.compile(model, dims={"new": 1, "room": (0, 8)})

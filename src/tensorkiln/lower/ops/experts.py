@@ -14,7 +14,7 @@ from tensorkiln.lower.ops import activations
 from tensorkiln.lower.ops.axes import require_choice, require_rank, require_shape
 from tensorkiln.lower.ops.broadcasting import elementwise
 from tensorkiln.lower.ops.movement import sliced
-from tensorkiln.lower.ops.packing import unpack_bits
+from tensorkiln.lower.ops.packing import fields_of
 from tensorkiln.lower.ops.products import grouped_matmul
 from tensorkiln.lower.ops.quantization import decoded
 from tensorkiln.lower.ops.registry import MICROSOFT, known_to, operator
@@ -155,23 +155,22 @@ def _dequantized(
 ) -> Tensor:
     """[expert, column, term], with a scale for each column, or for each block of its terms."""
     require_rank(packed, 3, "the weights")
-    if scales is None or packed.dtype is not UINT8:
-        raise ModelError("the weights must be uint8, and have scales")
+    if scales is None or {packed.dtype, (zeros or packed).dtype} != {UINT8}:
+        raise ModelError("the weights need scales, and they and any zero points must be uint8")
     experts, columns, depth = *packed.shape[:2], packed.shape[2] * 8 // bits
     length = block_size if scales.rank == 3 else depth
     te.require(length > 0, "scales of rank 3 need a block_size")
     blocks = (experts, columns, te.ceildiv(depth, length))
     require_shape(scales, blocks[: 2 + (scales.rank == 3)], "the scales")
-    codes, steps = unpack_bits(packed, 2, bits, depth), reshaped(scales, blocks)
+    codes, steps = fields_of(packed, bits), reshaped(scales, blocks)
     offsets = te.full(blocks, 1 << (bits - 1), UINT8)
     if zeros is not None:
         *outer, count = scales.shape
         require_shape(zeros, (*outer, te.ceildiv(count * bits, 8)), "the zero points")
-        offsets = reshaped(unpack_bits(zeros, zeros.rank - 1, bits, count), blocks)
+        offsets = reshaped(sliced(fields_of(zeros, bits), zeros.rank - 1, 0, count), blocks)
 
     def weight(e: Expr, n: Expr, k: Expr) -> Expr:
         block = (e, n, k // length)
-        code = te.cast(codes[e, n, k], f"uint{bits}")
-        return (decoded(code) - decoded(offsets[block])) * steps[block]
+        return decoded(codes[e, n, k], offsets[block]) * steps[block]
 
     return te.compute(codes.shape, weight)

@@ -14,6 +14,7 @@ from tensorkiln.lower.flow import Region
 from tensorkiln.lower.ops.attention import Attended, appended, attend, bounded, rotated
 from tensorkiln.lower.ops.axes import put, require_rank, require_shape, scalar
 from tensorkiln.lower.ops.broadcasting import elementwise, plus, read, require_broadcast
+from tensorkiln.lower.ops.casting import converted
 from tensorkiln.lower.ops.heads import merge_heads, split_axis, split_heads
 from tensorkiln.lower.ops.indexing import looked_up
 from tensorkiln.lower.ops.movement import concat, item, sliced, transpose
@@ -22,6 +23,9 @@ from tensorkiln.lower.ops.registry import MICROSOFT, known_to, operator
 from tensorkiln.lower.ops.shapes import reshaped, unsqueezed
 from tensorkiln.lower.ops.softmax import masked_softmax
 from tensorkiln.te import Dim, Expr, Tensor
+
+# Positions are int32.
+_LONGEST_TEXT = 2**31 - 2
 
 
 def _refuse(**features: Any) -> None:
@@ -235,6 +239,40 @@ def _starts(last: Tensor, batch: Dim, fresh: Dim, old: Dim, total: Dim) -> Tenso
     return starts
 
 
+def _in_window(starts: Tensor, last: Tensor, capacity: Dim, window: int) -> list[Tensor]:
+    """For a cache of only the latest positions: the rows of both, and how many the call evicts."""
+    te.require(window > 0, "sliding_window_cache needs a local_window_size")
+    if te.lower(capacity) < window:
+        raise ModelError(
+            f"its cache must have room for its window of {window} positions",
+            f"Fix that size of the cache, {capacity}, at {window} with --dim.",
+        )
+    slack = capacity - window + 1
+
+    def evicted(count: Expr) -> Expr:
+        """A full cache drops all of its slack at once."""
+        excess = te.maximum(bounded(count, _LONGEST_TEXT) - capacity, 0)
+        return te.cast(te.ceildiv(excess, slack) * slack, "int64")
+
+    ends = converted(last, "int64")
+    return [
+        elementwise(lambda start: start - evicted(start), starts),
+        elementwise(lambda start, end: end - evicted(start), starts, ends),
+        elementwise(lambda start, end: evicted(end + 1) - evicted(start), starts, ends),
+    ]
+
+
+def _window_of(seen: Tensor, capacity: Dim, shift: Tensor, last: Tensor) -> Tensor:
+    """The rows from `shift` to `last`, and then zeros."""
+    most = te.upper(seen.shape[2]) - 1
+
+    def element(b: Expr, h: Expr, j: Expr, d: Expr) -> Expr:
+        row = bounded(shift[b], most) + j
+        return te.where(row <= bounded(last[b], most), seen[b, h, row, d], 0)
+
+    return te.compute(put(seen.shape, 2, capacity), element)
+
+
 def _places(ids: Tensor | None, starts: Tensor, fresh: Dim, total: Dim) -> Tensor:
     """Each token's position. In a first prompt, all samples count on from the very first id."""
     shape = (starts.shape[0], fresh)
@@ -270,6 +308,7 @@ def group_query_attention(
     local_window_size: int = -1,
     do_rotary: bool = False,
     rotary_interleaved: bool = False,
+    sliding_window_cache: bool = False,
     smooth_softmax: int = -1,
     qk_output: int = 0,
     qk_norm_epsilon: float = 1e-6,
@@ -298,11 +337,11 @@ def group_query_attention(
         te.require_equal(given, fresh, "without a cache, the total and the query's length")
     else:
         require_shape(past_value, past_key.shape, "past_value")
-        total = te.size(given, te.upper(old + fresh))
+        total = te.size(given, _LONGEST_TEXT if sliding_window_cache else te.upper(old + fresh))
     te.require_equal(seqlens_k.size, batch, "the sizes of seqlens_k and of the batch")
     last = reshaped(seqlens_k, [batch])
     # All the layers of a model have the same positions, which are checked and looked up once.
-    sizes = (batch, fresh, old, total)
+    sizes = (batch, fresh, total if sliding_window_cache else old, total)
     starts = region.once((_starts, seqlens_k, sizes), lambda: _starts(last, *sizes))
 
     if do_rotary:
@@ -313,6 +352,10 @@ def group_query_attention(
             lambda: _angles(_places(position_ids, starts, fresh, total), cos, sin),
         )
         q, k = (rotated(x, *angles, rotary_interleaved) for x in (q, k))
+    if sliding_window_cache:
+        _refuse(a_bias_with_a_windowed_cache=attention_bias, scores_of_a_windowed_cache=qk_output)
+        starts, last, shift = _in_window(starts, last, old, local_window_size)
+        total = old + fresh
     k, v = _cached(past_key, k, starts, total), _cached(past_value, v, starts, total)
 
     def visible(b: Expr, i: Expr, j: Expr) -> Expr:
@@ -341,4 +384,6 @@ def group_query_attention(
         used=None if batch == 1 else lambda b: bounded(last[b], te.upper(total)) + 1,
         normalize=functools.partial(masked_softmax, sink=sink),
     )
+    if sliding_window_cache:
+        k, v = (_window_of(x, old, shift, last) for x in (k, v))
     return merge_heads(done.y), k, v, done.weights if qk_output == 2 else plus(done.capped, *biases)

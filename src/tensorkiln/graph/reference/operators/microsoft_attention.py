@@ -180,6 +180,7 @@ def group_query_attention(
     local_window_size: int = -1,
     do_rotary: int = 0,
     rotary_interleaved: int = 0,
+    sliding_window_cache: int = 0,
     smooth_softmax: int = -1,
     qk_output: int = 0,
     qk_norm_epsilon: float = 1e-6,
@@ -206,7 +207,12 @@ def group_query_attention(
         if fresh == total:
             angles = angles[0, 0] + places
         q, k = (_rotated(x, angles, cos, sin, rotary_interleaved) for x in (q, k))
-    k, v = _appended(past_key, k, places, total), _appended(past_value, v, places, total)
+    pasts = [past_key, past_value]
+    if sliding_window_cache and past_key is not None and past_value is not None:
+        room = past_key.shape[2]
+        before = _oldest(places[:, 0], room, local_window_size)
+        pasts = [_shifted(x, -before, total) for x in (past_key, past_value)]
+    k, v = _appended(pasts[0], k, places, total), _appended(pasts[1], v, places, total)
 
     shared_k, shared_v = (x[:, :, :total].repeat(num_heads // kv_num_heads, 1) for x in (k, v))
     raw = q @ shared_k.mT * (scale or q.shape[3] ** -0.5)
@@ -225,7 +231,25 @@ def group_query_attention(
     weights = softmax(np.concatenate([np.where(visible, scores, -np.inf), sinks], 3))[..., :-1]
     weights = np.where(visible, weights, 0)
     shared_v = np.where(np.arange(total)[:, None] <= last[:, None, None], shared_v, 0)
+    if sliding_window_cache:
+        after = _oldest(last[:, 0] + 1, room, local_window_size)
+        is_filled = np.arange(k.shape[2])[:, None] <= last[:, None, None]
+        k, v = (_shifted(np.where(is_filled, x, 0), after, room) for x in (k, v))
     return _merged(weights @ shared_v), k, v, weights if qk_output == 2 else scores
+
+
+def _oldest(counts: Array, room: int, window: int) -> Any:
+    """The first position that a windowed cache holds, after so many."""
+    if not 0 < window <= room:
+        raise ValueError("the cache must have room for the window")
+    return np.where(counts > room, counts - window - (counts - room - 1) % (room - window + 1), 0)
+
+
+def _shifted(cache: Array, firsts: Array, length: int) -> Array:
+    """So many rows of each sample from its first on, with zeros for those that do not exist."""
+    rows = (firsts[:, None] + np.arange(length))[:, None, :, None]
+    exists = (rows >= 0) & (rows < cache.shape[2])
+    return np.where(exists, np.take_along_axis(cache, rows * exists, 2), 0)
 
 
 def _appended(past: Array | None, fresh: Array, places: Array, total: int) -> Array:
