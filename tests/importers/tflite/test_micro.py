@@ -339,6 +339,16 @@ def test_a_softmax_too_long_for_micro():
     assert (tk.evaluate(content, {"t0": x.array})["t1"] == 8 - 32768).all()
 
 
+def test_slopes_of_16_bits_mean_what_the_file_says():
+    """TensorFlow Lite Micro refuses them, and LiteRT reads their bytes as int8."""
+    operator = drawn("PRELU-sloped-int16", 0)
+    x, (y,), codes = operator.inputs[0], operator.outputs, Draw(I16, 0).codes(9)
+    operator.inputs[1] = constant(codes, scale=2**-15)
+    real = x.array * np.where(x.array < 0, codes / 2**15, 1) * x.scale
+    got = tk.evaluate(file_of([operator]), {"t0": x.array})["t2"]
+    np.testing.assert_allclose(got, np.clip(real / y.scale, -32768, 32767), rtol=0, atol=1)
+
+
 def test_a_mean_follows_its_size():
     operator = drawn("MEAN-reduction-int8", 0)
     model = tk.compile(file_of([operator]), shapes={"t0": (2, 3, (1, 9), 70)})
