@@ -25,7 +25,7 @@ NAMES = (*GRAPH_ORACLES, "litert", "tflm", "pytorch")
 # On processors without VNNI, ONNX Runtime's kernels for these saturate.
 _INTEGER_PRODUCTS = frozenset(
     {"ConvInteger", "MatMulInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul"}
-    | {"QLinearConv", "QLinearMatMul", "QGemm", "QAttention"}
+    | {"QLinearConv", "QLinearMatMul", "QGemm", "QAttention", "DynamicQuantizeLSTM"}
 )
 
 
@@ -76,6 +76,10 @@ def graph_oracle(subject: Subject) -> Oracle:
         reason = "ONNX Runtime is not installed"
     elif any(node.op_type in _INTEGER_PRODUCTS for node in graph.all_nodes()):
         reason = "ONNX Runtime's integer products can saturate"
+    elif any(node.attributes.get_int("sliding_window_cache") for node in graph.all_nodes()):
+        reason = "ONNX Runtime leaves the spare rows of a windowed cache uninitialised"
+    elif any(map(_has_raw_shares, graph.all_nodes())):
+        reason = "ONNX Runtime's QMoE always normalizes its routing weights"
     elif not all(is_in_numpy(value) for value in (*graph.inputs, *graph.outputs)):
         reason = "ONNX Runtime cannot exchange these element types with NumPy"
     else:
@@ -85,6 +89,10 @@ def graph_oracle(subject: Subject) -> Oracle:
             reason = error.cause
     subject.observer.note(f"{reason}; comparing with the evaluator")
     return make_oracle("reference", subject.path)
+
+
+def _has_raw_shares(node: ir.Node) -> bool:
+    return node.op_type == "QMoE" and not node.attributes.get_int("normalize_routing_weights")
 
 
 def make_oracle(name: str, source: Path | onnx.ModelProto) -> Oracle:
