@@ -235,6 +235,13 @@ class _Loops:
     def _strips(self, block: Dim, blocks: int) -> Iterator[list[Span]]:
         code, column, width = self._code, self._column, self._operands.width
         lanes = self._operands.instruction.lanes
+        if blocks == 1 and (strip := self._streamed_strip):
+            count = column.extent // width
+            with code.over(Axis("n", count), parallel=True) as number:
+                starts = ((number + each * count) * strip for each in range(width // strip))
+                yield [x for start in starts for x in tiles.spans(column, start, strip, lanes)]
+            yield from tiles.last_strips(code, column, lanes, self._tile.vectors)
+            return
         if blocks == 1:
             yield from tiles.vector_strips(code, column, lanes, self._tile.vectors)
             return
@@ -243,6 +250,27 @@ class _Loops:
             yield tiles.spans(column, (first + number) * width, width, lanes)
         with code.if_(te.equal(block, blocks - 1)):
             yield from tiles.last_strips(code, column, lanes, self._tile.vectors)
+
+    @property
+    def _streamed_strip(self) -> int | None:
+        """The width of the weights' strips, if a tile is to take some that lie far apart.
+
+        Weights that are read only once then come as a few long streams. The processor fetches
+        those two fifths faster than one, or than many short ones.
+        """
+        weight, width = self._tiles.weight, self._operands.width
+        if (
+            weight is None
+            or self._rows > self._tile.rows
+            or not self._machine.target.core.prefetches
+        ):
+            return None
+        strip = self._strip_of(weight)
+        return strip if strip < width and width % strip == 0 else None
+
+    def _strip_of(self, weight: Load) -> int:
+        instruction, target = self._operands.instruction, self._machine.target
+        return strip_for(weight, points([self._column]), self._tile, instruction, target)
 
     def _row_tiles(self, block: Dim, blocks: Dim) -> Iterator[tuple[Places, Dim]]:
         """The rows of each tile of a block, and about which of its tiles that is."""
@@ -279,10 +307,11 @@ class _Loops:
         weight, target = self._packed_weight, self._machine.target
         if not target.core.prefetches:
             return []
+        if weight is None and self._operands.staged_panels is None:
+            return self._tiles.hints_in_place(self._column, target) if passes == 1 else []
         if weight is None:
             return self._source_prefetches(first, number)
-        columns, instruction = points([self._column]), self._operands.instruction
-        strip = strip_for(weight, columns, self._tile, instruction, target)
+        strip = self._strip_of(weight)
         starts = [substitute(weight.args[0], {self._column: n}) for n in (0, strip)]
         strips = -(-self._operands.width // strip)
         return self._tiles.prefetches(weight, first, strips, starts[1] - starts[0], number, passes)

@@ -13,12 +13,12 @@ from tensorkiln import te
 from tensorkiln.codegen.schedules.access import activations
 from tensorkiln.codegen.schedules.constants import pack_constants
 from tensorkiln.codegen.schedules.machine import Machine
-from tensorkiln.codegen.schedules.prefetch import BYTES_AHEAD
+from tensorkiln.codegen.schedules.prefetch import straight_ahead
 from tensorkiln.codegen.schedules.products import Contraction, as_contraction
 from tensorkiln.dtypes import FLOAT32
 from tensorkiln.loops import Builder, steps, tiles
-from tensorkiln.loops.buffers import ALIGNMENT, Scratch
-from tensorkiln.loops.statements import Nest, Prefetch, Schedule, Statement
+from tensorkiln.loops.buffers import Scratch
+from tensorkiln.loops.statements import Nest, Schedule, Statement
 from tensorkiln.loops.vectorize import Span, lane, pack, vector_at, vectorize
 from tensorkiln.te import Axis, Expr, index
 from tensorkiln.te.expr import Load, Reduce
@@ -121,10 +121,6 @@ def _prefetches(product: Contraction, span: Span, machine: Machine) -> list[Stat
     hints: list[Statement] = []
     for load in activations(product.panel) if machine.target.core.prefetches else ():
         if index.stride(load.args[0], span.axis) == (length := points(product.terms)):
-            first, size = (
-                span.at(substitute(load, dict.fromkeys(product.terms, 0)), 0),
-                load.dtype.size,
-            )
-            offsets = range(0, min(span.lanes * length * size, BYTES_AHEAD), ALIGNMENT)
-            hints += [Prefetch(first, te.as_index((BYTES_AHEAD + x) // size)) for x in offsets]
+            first = span.at(substitute(load, dict.fromkeys(product.terms, 0)), 0)
+            hints += straight_ahead(first, span.lanes * length)
     return hints

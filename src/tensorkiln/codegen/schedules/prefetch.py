@@ -10,13 +10,13 @@ from tensorkiln.dtypes import FLOAT32
 from tensorkiln.loops.buffers import ALIGNMENT
 from tensorkiln.loops.statements import Nest, Prefetch, Statement
 from tensorkiln.loops.vectorize import Span
-from tensorkiln.te import Axis, Dim, index
+from tensorkiln.te import Axis, Dim, Expr, index
 from tensorkiln.te.expr import Load
 from tensorkiln.te.traverse import loads, substitute, unguarded
 
 LINE = ALIGNMENT // FLOAT32.size
 # What memory delivers in the time that it takes to answer.
-BYTES_AHEAD = 2048
+_BYTES_AHEAD = 2048
 
 
 def next_panel(
@@ -45,13 +45,12 @@ def next_panel(
     return hints
 
 
-def straight_ahead(here: Load, axis: Axis, strips: int, pitch: Dim) -> list[Statement]:
-    """The hints for one step along `axis`, in the only pass over strips that lie `pitch` apart."""
-    line, per_step = ALIGNMENT // here.dtype.size, index.stride(here.args[0], axis)
-    offsets = range(0, per_step, line) if isinstance(per_step, int) else ()
-    ahead = BYTES_AHEAD // here.dtype.size if strips == 1 else strips * pitch
-    starts = (te.as_index(ahead + strip * pitch) for strip in range(strips))
-    return [Prefetch(here, start + offset) for start in starts for offset in offsets]
+def straight_ahead(here: Expr, count: int) -> list[Statement]:
+    """The hints for a step that reads the next `count` elements of a stream from `here` on."""
+    assert isinstance(here, Load)
+    size = here.dtype.size
+    offsets = range(_BYTES_AHEAD, _BYTES_AHEAD + min(count * size, _BYTES_AHEAD), ALIGNMENT)
+    return [Prefetch(here, te.as_index(offset // size)) for offset in offsets]
 
 
 def epilogue_data(

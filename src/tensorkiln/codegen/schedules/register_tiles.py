@@ -7,15 +7,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tensorkiln.codegen.schedules.prefetch import next_panel, straight_ahead
-from tensorkiln.codegen.targets import MultiplyAdd
+from tensorkiln.codegen.targets import MultiplyAdd, Target
 from tensorkiln.loops import Builder, steps, tiles
-from tensorkiln.loops.buffers import Scratch, Weights
+from tensorkiln.loops.buffers import Argument, Scratch, Weights
 from tensorkiln.loops.statements import Nest, Statement
 from tensorkiln.loops.vectorize import Span, vector_at
 from tensorkiln.te import Axis, Dim, Expr, fixed, index
 from tensorkiln.te.expr import Apply, Load, is_op
 from tensorkiln.te.tensor import points
 from tensorkiln.te.traverse import replace, substitute, unguarded
+
+_LONGEST_ROW_BYTES = 512
 
 
 @dataclass(frozen=True)
@@ -46,10 +48,27 @@ class RegisterTiles:
     @property
     def weight(self) -> Load | None:
         """The first element that a step reads of the panel, if that is packed weights."""
+        read = self._panel
+        return read if isinstance(read, Load) and isinstance(read.tensor, Weights) else None
+
+    @property
+    def _panel(self) -> Expr:
         read = self.nest.reductions[0].body.args[1]
         while is_op(read, "cast", "nibbles", "unsigned_nibbles", "load"):
             read = read.args[0]
-        return read if isinstance(read, Load) and isinstance(read.tensor, Weights) else None
+        return read
+
+    def hints_in_place(self, column: Axis, target: Target) -> list[Statement]:
+        """For the only pass over a narrow matrix of the caller's, such as a cache of values."""
+        read, axes = self._panel, self.nest.reductions[0].axes
+        if not isinstance(read, Load) or not isinstance(read.tensor, Argument):
+            return []
+        pitch = index.stride(read.args[0], axes[-1])
+        if not isinstance(pitch, int) or pitch * read.dtype.size > _LONGEST_ROW_BYTES:
+            return []
+        if read.tensor.nbytes <= target.level1_bytes or tiles.unrolling(axes, self.unroll)[1]:
+            return []
+        return straight_ahead(substitute(read, {column: 0}), pitch)
 
     def prefetches(
         self, weight: Load, first: Span, strips: int, pitch: Dim, number: Dim, passes: Dim
@@ -63,9 +82,6 @@ class RegisterTiles:
         inner = [x for x in weight.free - self.nest.value.free if x not in (*blocks, *looped)]
         here = first.at(substitute(weight, dict.fromkeys(inner, 0)), 0)
         assert isinstance(here, Load)
-        if blocks and passes == 1:
-            # Work on blocks fills the processor's window before it has reached far enough ahead.
-            return straight_ahead(here, [*blocks, *looped][-1], strips, pitch)
         return next_panel(here, [*blocks, *looped], strips, pitch, number, passes)
 
     def write(
