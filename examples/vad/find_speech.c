@@ -10,6 +10,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "../wav.h"
 #include "vad.h"
 
 /* The model hears each chunk together with the end of the one before. */
@@ -21,46 +22,6 @@ static const double SHORTEST_SPEECH = 0.25, SHORTEST_PAUSE = 0.1;
 
 static _Alignas(VAD_ARENA_ALIGN) unsigned char arena[VAD_ARENA_BYTES];
 static float state[VAD_STATE_CAPACITY];
-
-static uint32_t little_endian(const unsigned char *bytes, int count)
-{
-    uint32_t value = 0;
-    while (count--) value = value << 8 | bytes[count];
-    return value;
-}
-
-/* Moves to the first sample and gives their number, or -1 unless they are 16-bit mono at RATE. */
-static long find_samples(FILE *file)
-{
-    unsigned char header[16];
-    if (fread(header, 1, 12, file) != 12) return -1;
-    if (memcmp(header, "RIFF", 4) != 0 || memcmp(header + 8, "WAVE", 4) != 0) return -1;
-    bool suits = false;
-    while (fread(header, 1, 8, file) == 8) {
-        uint32_t bytes = little_endian(header + 4, 4);
-        if (memcmp(header, "data", 4) == 0) return suits ? (long)(bytes / 2) : -1;
-        if (memcmp(header, "fmt ", 4) == 0) {
-            if (bytes < 16 || fread(header, 1, 16, file) != 16) return -1;
-            suits = little_endian(header + 2, 2) == 1 && little_endian(header + 4, 4) == RATE &&
-                    little_endian(header + 14, 2) == 16;
-            bytes -= 16;
-        }
-        if (bytes >= INT32_MAX || fseek(file, (long)(bytes + bytes % 2), SEEK_CUR) != 0) return -1;
-    }
-    return -1;
-}
-
-/* Fills a chunk, with silence past the last sample, and gives the number of samples read. */
-static long read_chunk(FILE *file, long left, float *chunk)
-{
-    unsigned char bytes[CHUNK][2];
-    const long count = (long)fread(bytes, 2, left < CHUNK ? (size_t)left : CHUNK, file);
-    for (long i = 0; i < CHUNK; i++) {
-        const long sample = i < count ? (long)little_endian(bytes[i], 2) : 0;
-        chunk[i] = (float)(sample < 32768 ? sample : sample - 65536) / 32768;
-    }
-    return count;
-}
 
 static void report(double start, double end)
 {
@@ -78,16 +39,17 @@ int main(int argc, char **argv)
         perror(argv[1]);
         return 2;
     }
-    const long samples = find_samples(file);
-    if (samples < 0) {
+    uint32_t rate = 0;
+    const long samples = wav_find_samples(file, &rate);
+    if (samples < 0 || rate != RATE) {
         fprintf(stderr, "%s must be a WAV file of 16-bit mono samples at 16 kHz\n", argv[1]);
         return 2;
     }
 
-    float input[VAD_INPUT_CAPACITY] = {0}, probability;
+    float input[VAD_INPUT_CAPACITY] = {0}, *const chunk = input + OVERLAP, probability;
     double start = 0, end = 0;
     bool speaking = false;
-    for (long done = 0, count; (count = read_chunk(file, samples - done, input + OVERLAP)) > 0;) {
+    for (long done = 0, count; (count = wav_read(file, samples - done, chunk, CHUNK)) > 0;) {
         const int status = vad_run(arena, state, input, &probability);
         if (status != 0) {
             fprintf(stderr, "the model failed with status %d\n", status);

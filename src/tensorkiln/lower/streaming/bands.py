@@ -18,14 +18,14 @@ from tensorkiln.lower.streaming.signals import WHOLE_SIGNAL, Signals
 from tensorkiln.te import Axis, Expr, Tensor
 from tensorkiln.te.expr import Const, Load, Reduce, Var, is_op
 from tensorkiln.te.interpret import interpret
-from tensorkiln.te.reductions import neutral
+from tensorkiln.te.ranges import value_range
 from tensorkiln.te.tensor import Assembly, Compute, points
 from tensorkiln.te.traverse import replace, replace_loads, substitute
 
 # Masks add this, or less, in place of minus infinity.
 _HIDING = -1e9
-_IDLE_TERMS = {"add": 0.0, "max": -math.inf, "larger": -math.inf}
-_POINTS_AT_ONCE = 1 << 20
+_IDLE_TERMS = {"add": 0, "or": 0, "max": -math.inf, "larger": -math.inf}
+_POINTS_AT_ONCE, _MOST_PIECES = 1 << 20, 1 << 12
 
 
 class Bands:
@@ -48,14 +48,14 @@ class Bands:
         rate = self._signals.rate
         if more or total.op not in _IDLE_TERMS or rate(other.extent) != rate(time.extent):
             raise NotStreamableError(WHOLE_SIGNAL)
-        hidden = self._when(total.body, _IDLE_TERMS[total.op])
-        window = self._window(hidden, time, other, total.op != "add")
+        idle = 0 if value_range(total.body, {})[0] >= 0 else _IDLE_TERMS[total.op]
+        window = self._window(self._when(total.body, idle), time, other, idle != 0)
         offset = Axis("window", len(window))
         place = time + window.start + offset
         term = self._narrowed(substitute(total.body, {other: place}), time, window)
         inside = te.is_inside([place], [other.extent])
         axes = [offset if axis is other else axis for axis in total.axes]
-        term = te.where(inside, term, neutral(total.op, total.dtype))
+        term = te.where(inside, term, max(idle, total.dtype.lowest))
         return Reduce(total.op, term, total.initial, axes)
 
     def _is_square(self, tensor: Tensor) -> bool:
@@ -96,6 +96,8 @@ class Bands:
             rows, columns = (np.arange(length.size_at(x.extent, steps)) for x in (time, other))
             ends = []
             pieces = -(-len(rows) * len(columns) * points(rest) // _POINTS_AT_ONCE)
+            if pieces > _MOST_PIECES:
+                raise NotStreamableError("its window is too long to follow", "Shorten it.")
             for some in np.array_split(rows, max(min(pieces, len(rows)), 1)):
                 grid = np.ix_(some, columns, *(np.arange(x.hi + 1) for x in rest))
                 values: dict[Var, Array] = dict(zip([time, other, *rest], grid, strict=True))

@@ -31,6 +31,7 @@ from tensorkiln.lower.streaming.timing import Timing
 from tensorkiln.lower.streaming.whole import is_about, lengths, lower_whole
 from tensorkiln.stream import Stream, StreamOutput
 from tensorkiln.te import Axis, Dim, Size, Tensor
+from tensorkiln.te.checks import LARGEST_SIZE
 from tensorkiln.te.expr import Load, Reduce
 from tensorkiln.te.tensor import Compute
 
@@ -43,20 +44,28 @@ def streamed(
     entry: str = "",
 ) -> Program:
     """Like `lower`, for one block. Its states are named for its `entry`, so that none is shared."""
-    prefix = f"{entry}_" if entry else ""
     dimension, block = _block(model.graph, bindings)
     whole = lower_whole(model, bindings, dimension, note, exact)
     length = _length(whole, dimension)
     nodes = {str(describe(node)): node_name(node) for node in model.graph.all_nodes()}
     dependence = Dependence(whole, length, nodes)
-    *hopeful, last = lengths(whole, length)
-    for each in hopeful:
-        with contextlib.suppress(NotStreamableError):
-            return _Stream(whole, Signals(dependence, each), block, prefix).program()
-    program = _Stream(whole, Signals(dependence, last), block, prefix).program()
-    if last.multiple > 1:
-        note(f"a whole signal must have {last.multiple} n + {last.remainder} steps")
+    program = _first_that_streams(whole, dependence, block, f"{entry}_" if entry else "")
+    assert program.stream
+    if (multiple := program.stream.multiple) > 1:
+        rest = program.stream.remainder
+        note(f"a signal's length must leave {rest} when it is divided by {multiple}")
+    for name, output in program.stream.outputs.items():
+        if output.delay:
+            note(f"the model looks ahead, so {name!r} has a delay of {output.delay}")
     return program
+
+
+def _first_that_streams(whole: Program, dependence: Dependence, block: Dim, prefix: str) -> Program:
+    *others, last = (Signals(dependence, each) for each in lengths(whole, dependence.length))
+    for signals in others:
+        with contextlib.suppress(NotStreamableError):
+            return _Stream(whole, signals, block, prefix).program()
+    return _Stream(whole, last, block, prefix).program()
 
 
 def _block(graph: ir.Graph, bindings: Bindings) -> tuple[str, Dim]:
@@ -92,6 +101,12 @@ def _length(whole: Program, dimension: str) -> Size:
     for port in (*whole.inputs, *whole.outputs):
         if port.container or port.packed or port.dtype.is_string:
             raise UnsupportedError(f"a stream takes and gives plain numbers, unlike {port.name!r}")
+    for port in whole.inputs:
+        if sum(isinstance(size, Size) for size in port.shape) > 1:
+            raise UnsupportedError(
+                f"the input {port.name!r} has {dimension} twice, so it cannot come in blocks",
+                "If it is a mask, let the model compute it from the positions.",
+            )
     if whole.context:
         raise UnsupportedError("a model that draws random numbers cannot be streamed")
     if not whole.input_dims:
@@ -112,14 +127,9 @@ class _Stream:
         }
         if not self._outputs:
             raise ModelError(f"no output depends on {self._dependence.length.name}")
-        self._checks = {
-            check: self._checked(check)
-            for check in whole.body
-            if isinstance(check, Check)
-            and not (
-                self._dependence.is_timeless(check) or is_about(check, self._dependence.length)
-            )
-        }
+        length = self._dependence.length
+        checks = (x for x in whole.body if isinstance(x, Check) and not is_about(x, length))
+        self._checks = {x: self._checked(x) for x in checks if not self._dependence.is_timeless(x)}
 
     def _result(self, port: Port) -> Tensor:
         for nest in self._whole.body:
@@ -135,9 +145,10 @@ class _Stream:
     def _checked(self, check: Check) -> Stage:
         """What must hold of all steps is checked for those of each block."""
         valid = check.condition.tensor if isinstance(check.condition, Load) else None
-        if not (isinstance(valid, Compute) and isinstance(valid.body, Reduce)):
+        total = valid.body if isinstance(valid, Compute) else None
+        if valid is None or not isinstance(total, Reduce) or total.op != "and":
             raise NotStreamableError(f"only the whole signal can pass the check of {check.message}")
-        each = Compute(valid.body.axes, valid.body.body, valid.name)
+        each = Compute(total.axes, total.body, valid.name)
         return self._stages.bounded(each, True, self._dependence.labels.get(valid, ""))
 
     def program(self) -> Program:
@@ -146,6 +157,9 @@ class _Stream:
         timing = Timing(self._signals, order, [*self._outputs.values()], grain)
         grain = math.gcd(grain, timing.period)
         clock = Clock(self._members, timing.period, timing.reach, self._block, grain)
+        fastest = max(progress.rate.numerator for progress in timing.progress.values())
+        if 2 * clock.horizon * fastest > LARGEST_SIZE:
+            raise UnsupportedError("a call's steps would not fit 32 bits", "Use smaller blocks.")
         plan = plan_memory(self._members, self._signals, order, timing, self._block)
         inputs = self._inputs()
 

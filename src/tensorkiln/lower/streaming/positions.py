@@ -24,6 +24,7 @@ from tensorkiln.te.traverse import substitute, walk
 ALWAYS, NEVER = Const(True, BOOL), Const(False, BOOL)
 # In steps of the input. They bound the time and the memory that the analysis takes.
 _LONGEST_PERIOD, _LONGEST_REACH = 1 << 16, 1 << 22
+_MOST_POINTS = 1 << 27
 
 
 class NotStreamableError(UnsupportedError):
@@ -151,7 +152,9 @@ def sweep(expr: Expr, given: Mapping[Var, Array | int]) -> Array:
         return (variable.lo, variable.hi) if is_linear else range(variable.lo, variable.hi + 1)
 
     others = [*expr.free.difference(given)]
-    points = np.array([*itertools.product(*map(values, others))], np.int64)
     grid = {variable: np.reshape(value, (-1, 1)) for variable, value in given.items()}
-    shape = max((len(column) for column in grid.values()), default=1), len(points)
+    shape = max(map(len, grid.values())), math.prod(len(values(x)) for x in others)
+    if math.prod(shape) > _MOST_POINTS:
+        raise NotStreamableError("its windows are too long and too uneven to follow")
+    points = np.array([*itertools.product(*map(values, others))], np.int64)
     return np.broadcast_to(interpret(expr, grid | dict(zip(others, points.T, strict=True))), shape)

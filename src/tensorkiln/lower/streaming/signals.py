@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
 
+import numpy as np
+
 from tensorkiln import te
+from tensorkiln.dtypes import INT64
 from tensorkiln.loops import statements as ir
 from tensorkiln.loops.builder import Result
 from tensorkiln.loops.program import Program
@@ -16,8 +19,9 @@ from tensorkiln.lower.ops.cumulative import Accumulation
 from tensorkiln.lower.ops.recurrence import Recurrence
 from tensorkiln.lower.streaming.positions import NotStreamableError, Rhythm, is_position, sweep
 from tensorkiln.te import Axis, Dim, Expr, Shape, Size, Tensor
+from tensorkiln.te.checks import is_size
 from tensorkiln.te.expr import Load, Reduce, Var, serial_numbers
-from tensorkiln.te.tensor import Assembly, Compute
+from tensorkiln.te.tensor import Assembly, Compute, Constant
 from tensorkiln.te.traverse import find, loads, replace_loads, substitute
 
 WHOLE_SIGNAL = "it needs the whole signal"
@@ -141,6 +145,8 @@ class Signals:
 
     def _expand(self, load: Load) -> Expr | None:
         tensor = load.tensor
+        if isinstance(tensor, Constant) and tensor.dtype is INT64:
+            return _progression(tensor, load.args)
         if not self.dependence.varies(tensor) or tensor in self.dependence.inputs:
             return None
         with self.dependence.blaming(self.dependence.labels.get(tensor, "")):
@@ -181,6 +187,20 @@ class Signals:
                 break
             tensor = earlier
         return tensor
+
+
+def _progression(table: Constant, position: Sequence[Expr]) -> Expr | None:
+    """An element as a formula, if they rise evenly, as the offsets within a frame do."""
+    steps = [np.unique(np.diff(table.array, axis=axis)) for axis in range(table.rank)]
+    if (
+        not table.array.size
+        or any(len(x) > 1 for x in steps)
+        or not all(map(is_position, position))
+    ):
+        return None
+    terms = (i * int(step.sum()) for i, step in zip(position, steps, strict=True))
+    element = te.as_index(int(table.array.flat[0]) + sum(terms))
+    return te.cast(element, INT64) if is_size(element) else None
 
 
 def _parts(tensor: Tensor) -> list[Tensor]:
