@@ -179,7 +179,8 @@ def _print_costs(manifest: "Manifest", costs: "Costs", built: "Footprint") -> No
     rows = [("model", f"{manifest.name}, for {manifest.target}")]
     for function in manifest.functions:
         rows += [("entry", function.entry)] * bool(function.entry)
-        for port in function.ports:
+        # A stream's states are many, and none is the user's to set.
+        for port in function.inputs + function.outputs if function.stream else function.ports:
             role = "state" if port.source else "input" if port in function.inputs else "output"
             kind = f"{port.container.kind} {port.dtype}" if port.container else port.dtype
             rows.append((role, f"{port.name}: {kind}[{', '.join(map(str, port.shape))}]"))
