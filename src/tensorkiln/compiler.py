@@ -28,6 +28,7 @@ from tensorkiln.lower.entries import join
 from tensorkiln.lower.placeholders import fill_placeholders
 from tensorkiln.lower.streaming import streamed
 from tensorkiln.options import Observer, Options, Plan
+from tensorkiln.rewrite.patterns import identities
 from tensorkiln.runtime import Model, cache
 from tensorkiln.runtime.keys import key_of
 
@@ -41,7 +42,7 @@ def compile_model(source: Sources, options: Options, observer: Observer) -> Mode
         notes: list[str] = []
         observer.progress("Reading the model")
         with _collecting_seldom():
-            models = load_entries(source)
+            models = load_entries(source, options.replaceable)
             compile_graphs(models, options, folder, replace(observer, note=notes.append))
         (folder / _NOTES).write_text(json.dumps(notes))
 
@@ -60,7 +61,7 @@ def compile_graphs(
     models: Mapping[str, ir.Model], options: Options, folder: Path, observer: Observer
 ) -> Manifest:
     """The graphs are normalized, and named by entry. A build without entries has the empty name."""
-    programs, shared = {}, replace(options.bindings, replaceable=options.weights == "file")
+    programs, shared = {}, replace(options.bindings, replaceable=options.replaceable)
     for entry, bindings in join(models, shared).items():
         with within(entry):
             own = replace(options, bindings=bindings)
@@ -76,6 +77,9 @@ def _lowered(model: ir.Model, options: Options, observer: Observer, entry: str) 
     exact = options.machine.exact
     patterns = rewrite.BUILT_IN if options.patterns is None else options.patterns
     wanted = [pattern for pattern in patterns if pattern.when_compiling]
+    if options.replaceable:
+        # A bias starts as zeros and a gain as ones, and training changes that.
+        wanted = [x for x in wanted if x not in (identities.added_zero, identities.neutral_operand)]
     report = rewrite.rewrite(model, wanted, exact=exact, for_compiler=True)
     observer.rewritten(report)
     observer.show("1-graph.txt", lambda: str(model.graph))

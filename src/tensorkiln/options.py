@@ -35,6 +35,11 @@ class Options:
     targets: tuple[Target, ...] = ()
 
     @property
+    def replaceable(self) -> bool:
+        """Whether other weights must give the same C. Weights that are merely large need not."""
+        return self.weights == "file"
+
+    @property
     def machines(self) -> list[Machine]:
         """One for each target. Tuned choices hold only for the one that they were measured on."""
         machine = self.machine

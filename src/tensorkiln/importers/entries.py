@@ -45,11 +45,11 @@ def origins(sources: Sources) -> dict[str, Origin]:
     return dict(found)
 
 
-def load_entries(sources: Sources) -> dict[str, ir.Model]:
+def load_entries(sources: Sources, replaceable: bool = False) -> dict[str, ir.Model]:
     models = {}
     for entry, origin in origins(sources).items():
         with within(entry):
-            models[entry] = load_model(*origin)
+            models[entry] = load_model(*origin, replaceable=replaceable)
             graph.normalize(models[entry])
     return models
 

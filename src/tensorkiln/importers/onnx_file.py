@@ -52,12 +52,17 @@ def signature_keys(source: object) -> list[str]:
 
 
 def load_model(
-    source: ModelSource, signature: str | None = None, *, standard: bool = False
+    source: ModelSource,
+    signature: str | None = None,
+    *,
+    standard: bool = False,
+    replaceable: bool = False,
 ) -> ir.Model:
     """Return a checked graph that the caller may change. External data stays on disk.
 
     `signature` is one of the source's `signature_keys`. `standard` asks for a graph that other
-    tools can read, at the price of a TensorFlow Lite file's own rounding.
+    tools can read, at the price of a TensorFlow Lite file's own rounding. With `replaceable`, such
+    a file gives the same nodes whatever its scales are.
     """
     label, path = "the model", None
     if isinstance(source, str | os.PathLike):
@@ -66,7 +71,7 @@ def load_model(
     if pytorch.is_pytorch(source):
         return pytorch.export(path or source)
     if isinstance(source, bytes | bytearray | memoryview):
-        source = _parse(bytes(source), label, signature, standard)
+        source = _parse(bytes(source), label, signature, standard, replaceable)
     if not isinstance(source, onnx.ModelProto):
         raise ModelError(
             f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}"
@@ -127,11 +132,13 @@ def _read(path: Path) -> bytes:
         raise ModelError(f"{path} cannot be read: {error.strerror}") from None
 
 
-def _parse(content: bytes, label: str, signature: str | None, standard: bool) -> onnx.ModelProto:
+def _parse(
+    content: bytes, label: str, signature: str | None, standard: bool, replaceable: bool
+) -> onnx.ModelProto:
     if not content:
         raise ModelError(f"{label} is empty", "Export or fetch it again.")
     if tflite.is_tflite(content):
-        return tflite.translate(content, label, signature, standard)
+        return tflite.translate(content, label, signature, standard, replaceable)
     for prefix, explanation in _LOOKALIKES.items():
         if content.startswith(prefix):
             raise ModelError(f"{label} {explanation}")

@@ -58,6 +58,7 @@ def _is_symmetric(node: ir.Node, position: int, array: Array) -> bool:
     """Whether it is a zero point that the scheme fixes at 0: a weight's, or one of 16 bits."""
     earlier = [x.const_value for x in node.inputs[max(position - 2, 0) : position] if x]
     is_of_weights = any(x is not None and x.dtype.is_integer() and x.shape for x in earlier)
-    is_wide = array.dtype.itemsize > 1
+    is_shift_or_limit = has_trait(node, Trait.FIXED_POINT) and position > 1
+    is_wide = array.dtype.itemsize > 1 and not is_shift_or_limit
     is_zero_point = position > 0 and array.ndim <= 1 and (is_of_weights or is_wide)
     return is_zero_point and not array.any()

@@ -117,3 +117,29 @@ def test_small_weights_get_no_instruction_that_larger_ones_would_saturate(tmp_pa
     pairs = {"old": (127, 1), "new": (127, 127)}
     old, new = (saved(product(x), tmp_path / n, target="x86-64-v3") for n, x in pairs.items())
     assert changed(old, new) == ["net.weights"]
+
+
+def test_a_bias_of_zeros_keeps_its_place(tmp_path):
+    def layer(bias):
+        nodes = [node("Tanh", "x", "h"), node("Add", "h b")]
+        return model_of(nodes, {"x": floats(4, 8)}, {"b": bias})
+
+    old, new = (saved(layer(floats(8) * n), tmp_path / str(n)) for n in (0, 1))
+    assert changed(old, new) == ["net.weights"]
+
+
+@pytest.mark.slow
+def test_a_tflite_sum_is_the_same_whichever_scale_is_larger(tmp_path):
+    pytest.importorskip("ai_edge_litert")
+    from lite_files import Op, T, blank, file_of
+
+    def total(*scales):
+        a, b = (T(np.zeros(16, np.int8), scale=x, zero_point=int(90 * x)) for x in scales)
+        result = blank(16, dtype=np.int8, scale=sum(scales), zero_point=3)
+        return file_of([Op("ADD", [a, b], [result], "Add")])
+
+    files = total(0.1, 0.037), total(0.002, 0.3)
+    old, new = (saved(x, tmp_path / str(n)) for n, x in enumerate(files))
+    assert changed(old, new) == ["net.weights"]
+    a, b = np.random.default_rng(0).integers(-128, 128, (2, 16), np.int8)
+    np.testing.assert_array_equal(tk.load(tmp_path / "1")(a, b), tk.compile(files[1])(a, b))

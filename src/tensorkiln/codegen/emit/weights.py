@@ -25,7 +25,10 @@ LARGEST_SOURCE = 4 << 20
 LARGEST_LINKED = (1 << 31) - (1 << 27)
 # gcc takes about 30 times an array's size in memory to compile it.
 LARGEST_ISO_SOURCE = 64 << 20
-_DISTINCTIVE_BYTES, _SEAL_BYTES = 1024, 38
+# Two buffers of this size, whose elements vary, are not equal by chance.
+_DISTINCTIVE_BYTES = 1024
+# The label and one checksum.
+_SEAL_BYTES = 38
 _WORDS_IN_A_LINE, _BYTES_IN_A_LINE = 5, 64
 _IN_A_STRING = [chr(n) if chr(n).isascii() and chr(n).isalpha() else f"\\{n:o}" for n in range(256)]
 
@@ -76,6 +79,7 @@ class WeightWriter:
             digest.update(content)
             self._file.write(content)
         if self._replaceable and not is_distinctive:
+            # Its place makes its fingerprint unlike any other.
             digest.update(b"%d" % self._file.tell())
         return digest.digest()
 

@@ -54,6 +54,8 @@ class Shared:
     fill: Callable[[Graph, Subgraph], None]
     # Whether quantized operators become standard ONNX, and not fixed-point arithmetic.
     standard: bool
+    # Whether other scales must give the same nodes.
+    replaceable: bool
     # The numbers of the subgraphs that are being translated, the outermost first.
     callers: list[int] = field(default_factory=list)
     # The signature that is being translated, and the names of the ports of all signatures.

@@ -174,9 +174,9 @@ def _in_common_steps(g: Graph, x: Tensor, steps: Integers, bits: int) -> Integer
     """In steps of twice the larger scale of the operands, with `bits` after the point."""
     larger = max(scale_of(each) for each in g.operator.inputs if each)
     ratio = scale_of(x) / (2 * larger)
-    return (
-        steps << bits - 1 if ratio == 1 / 2 and bits else (steps << bits).scaled(Factor.of(ratio))
-    )
+    if ratio == 1 / 2 and bits and not g.shared.replaceable:
+        return steps << bits - 1
+    return (steps << bits).scaled(Factor.of(ratio))
 
 
 @kernel("ADD", "SUB")
@@ -190,7 +190,7 @@ def add(g: Graph, a: Tensor, b: Tensor) -> Integers:
         right = _in_common_steps(g, b, second.centered(zero_of(b)), bits)
         return encoded(g, left + right if sign > 0 else left - right, factor)
 
-    if a.kind == "INT8":
+    if a.kind == "INT8" and not g.shared.replaceable:
         wanted = total(Integers.of(g, _BYTES[:, None]), Integers.of(g, _BYTES)).array
         slopes = np.array([scale_of(a), sign * scale_of(b)]) / scale_of(g.result)
         if plane := _plane(wanted, slopes):

@@ -53,14 +53,19 @@ class InnerTensor(NamedTuple):
 
 
 def translate(
-    content: bytes, label: str, signature: str | None = None, standard: bool = False
+    content: bytes,
+    label: str,
+    signature: str | None = None,
+    standard: bool = False,
+    replaceable: bool = False,
 ) -> onnx.ModelProto:
     """The file's first graph, or that of a signature, whose ports then have its names.
 
     A resource variable is a state of the same name in the graphs of all signatures. A `standard`
     graph has quantized operators in QDQ form, which other tools read but which rounds otherwise.
+    A `replaceable` one takes no short cuts that other scales would rule out.
     """
-    return ir.to_proto(_translated(content, label, signature, standard)[0])
+    return ir.to_proto(_translated(content, label, signature, standard, replaceable)[0])
 
 
 def inner_tensors(content: bytes, label: str, standard: bool = False) -> list[InnerTensor]:
@@ -74,11 +79,11 @@ def inner_tensors(content: bytes, label: str, standard: bool = False) -> list[In
 
 
 def _translated(
-    content: bytes, label: str, signature: str | None, standard: bool
+    content: bytes, label: str, signature: str | None, standard: bool, replaceable: bool = False
 ) -> tuple[ir.Model, Graph]:
     # Of two ports that the file calls `a`, the second is `a_2`.
     builder = GraphBuilder(OPSET, names=Names(first_suffix=2))
-    graph = Graph(Shared(read(content, label), _fill, standard), builder)
+    graph = Graph(Shared(read(content, label), _fill, standard, replaceable), builder)
     entry = _entry(graph.shared, content, label, signature)
     try:
         model = builder.model(as_metadata(_main_graph(graph, *entry)))

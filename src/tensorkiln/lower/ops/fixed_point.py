@@ -130,9 +130,11 @@ def _derived(
     if not isinstance(result, Compute) or not all(isinstance(x, Constant) for x in operands):
         return result
     values = tabulate(result.body, result.axes)
-    if usually is not None and (values == usually).all():
-        return te.constant(usually, result.dtype)
     kind = Learned if any(isinstance(x, Learned) for x in operands) else Constant
+    # A tensor's one factor is often near 1, where the next calibration may tip it over.
+    may_change = kind is Learned and values.size == 1
+    if usually is not None and not may_change and (values == usually).all():
+        return te.constant(usually, result.dtype)
     return kind(values.copy(), "factor")
 
 
