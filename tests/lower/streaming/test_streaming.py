@@ -6,7 +6,16 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
-from harness import SANITIZERS, assert_same, ints, onnx_runtime, program_with
+from harness import (
+    SANITIZERS,
+    assert_same,
+    floats,
+    ints,
+    model_of,
+    node,
+    onnx_runtime,
+    program_with,
+)
 from streams import END, Net, check_stream, in_blocks
 
 slow = pytest.mark.slow
@@ -100,6 +109,17 @@ def chunked(net):
     return net.attention(net.x, near, np.finfo(np.float32).min)
 
 
+def shuffled(net):
+    """Channels become steps."""
+    pairs = net.op("Reshape", net.conv(net.x), ints(1, 2, 2, -1))
+    steps = net.op("Transpose", pairs, perm=(0, 1, 3, 2))
+    return net.conv(net.op("Reshape", steps, ints(1, 2, -1), channels=2))
+
+
+def rounded_up(net):
+    return net.op("AveragePool", net.x, kernel_shape=[3], strides=[3], ceil_mode=1)
+
+
 def gathered(net):
     """Frames, as PyTorch writes them."""
     starts = net.op("Mul", net.positions(net.conv(net.x, 6, [0, 0], stride=3)), np.int64(3))
@@ -132,6 +152,8 @@ def running_sum(net):
                 (spectrum, 32, 3),
                 (spectrum, (1, 50), 3),
                 (gathered, 6, 1),
+                (shuffled, (1, 5), 0),
+                (rounded_up, 6, 0),
                 (frames, (1, 10), 0),
                 (image, 4, 0),
                 (image, 1, 0),
@@ -328,6 +350,14 @@ def table(net):
     return net.op("Add", net.x, rows)
 
 
+def scanned(net):
+    step = [node("Add", "sum row", "next"), node("Identity", "next", "shown")]
+    body = model_of(step, {"sum": floats(1, 4), "row": floats(1, 4)}, outputs="next shown").graph
+    axes = {"num_scan_inputs": 1, "scan_input_axes": [2], "scan_output_axes": [2]}
+    net.nodes.append(node("Scan", f"{net.constant(floats(1, 4))} x0", "last y", body=body, **axes))
+    return net.op("Tanh", "y")
+
+
 def by_length(net):
     return net.op("Div", net.x, net.op("Cast", net.op("Shape", net.x, start=2), to=1))
 
@@ -359,6 +389,8 @@ def by_length(net):
             "(MatMul|Attention)",
             "all the earlier steps",
         ),
+        (scanned, "Scan", "formula for each step"),
+        (lambda n: n.op("Cast", n.op("NonZero", n.x), to=1), r"\w+", "even steps"),
         (by_length, "Div", "whole signal"),
         (table, "Add", "without a table"),
     ],
