@@ -322,7 +322,6 @@ def test_a_stream_takes_the_other_options(build, options):
     check_stream(net, 64, **options)
 
 
-@slow
 def test_the_attention_operators_own_window():
     net = Net(channels=8)
     x = net.op("Transpose", net.x, perm=(0, 2, 1))

@@ -74,6 +74,8 @@ class Bands:
             return expr <= max(_HIDING, expr.dtype.lowest) if expr.dtype.is_float else NEVER
         if isinstance(expr, Load) and self._is_square(expr.tensor):
             return when(self._element(expr.tensor, args), value)
+        if is_op(expr, "masked"):
+            return when(te.where(args[0], args[1], -math.inf), value)
         if is_op(expr, "where"):
             yes, no = (when(side, value) for side in args[1:])
             return (args[0] & yes) | (~args[0] & no) if is_position(args[0]) else yes & no
