@@ -46,6 +46,7 @@ def test_a_file_may_be_one_sample():
     np.testing.assert_array_equal(read(table, [1, 2, 3, 1])[0, ..., 0], ROWS)
     np.testing.assert_array_equal(read(table, [1, 3, 2], layout="channels-last")[0], ROWS.T)
     assert read(saved("level\n1\n2\n3\n"), [1, "time"]).tolist() == [[1, 2, 3]]
+    assert read(saved("a,b,c\n0,1,2\n3,4,5\n"), [2, 3]).tolist() == [[0, 1, 2], [3, 4, 5]]
     assert read(saved("0,1,2\n"), [1, 3]).tolist() == [[0, 1, 2]]
 
 

@@ -24,7 +24,7 @@ def read_labels(
         if within:
             labels = np.concatenate(within)
         elif isinstance(source, str | os.PathLike):
-            labels = _stored(Path(source))
+            labels = _stored(Path(source), note)
         else:
             labels = np.asarray(source)
     except (TypeError, ValueError):
@@ -39,7 +39,7 @@ def read_labels(
     return labels.astype(np.int64).ravel()
 
 
-def _stored(path: Path) -> Array:
+def _stored(path: Path, note: Callable[[str], None]) -> Array:
     """In a file that holds the samples too, they are the only list of whole numbers."""
     if not path.is_file():
         raise InputError(
@@ -47,7 +47,7 @@ def _stored(path: Path) -> Array:
             f"--labels {FOLDERS} takes each file's subfolder, if the data has those.",
         )
     if path.suffix.lower() in TABLES:
-        table = Table(path)
+        table = Table(path, note)
         return table.numbers(table.columns)
     arrays = read_inputs(path, {})
     lists = [x for x in arrays.values() if np.ndim(x) == 1 and np.asarray(x).dtype.kind in "iu"]

@@ -80,7 +80,7 @@ class Reader:
 
     def _columns(self, path: Path) -> dict[str, Any]:
         first, arrays = self.ports[0], dict[str, Any]()
-        table = Table(path, first.conversion.decimal)
+        table = Table(path, first.note, first.conversion.decimal)
         left_out = [table.column(name) for name in first.conversion.ignore_columns]
         if self.labels and table.has(self.labels):
             left_out.append(table.column(self.labels))

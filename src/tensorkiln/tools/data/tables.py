@@ -10,7 +10,7 @@ import json
 import math
 import re
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -32,30 +32,33 @@ _SPELLINGS = [
 class Table:
     """The rows under any title and header. Columns count from 0, and from 1 in messages."""
 
-    def __init__(self, path: Path, decimal: str | None = None) -> None:
+    def __init__(self, path: Path, note: Callable[[str], None], decimal: str | None = None) -> None:
         self._path, self._decimal = path, decimal
         content = path.read_bytes()
         self._text = content.decode(json.detect_encoding(content), "replace")
         self._separator = _separator(self._text)
         head = list(itertools.islice(self._rows(), _FIRST_ROWS))
-        self._width = max(statistics.multimode(len(row) for _, row in head), default=0)
+        width = max(statistics.multimode(len(row) for _, row in head), default=0)
         self._header: list[str] = []
-        for position, (line, row) in enumerate(head):
-            is_narrow, is_last = len(row) < self._width, position == len(head) - 1
-            if _is_header(row, is_last):
-                is_remark = is_narrow or (_is_comment(row) and len(row) > self._width)
-                self._header = self._header or ([] if is_remark else row)
-            elif not (_is_comment(row) or (is_narrow and not _is_number(row[0]))):
+        for line, row in head:
+            numbers = list(filter(_is_number, row))
+            if _counts_up(numbers) and not self._header and line < head[-1][0]:
+                note("a first row of 0, 1, 2 and so on is taken as a header, as pandas writes it")
+                self._header = row
+            elif not numbers:
+                is_title = len(row) < width or (_is_comment(row) and len(row) > width)
+                self._header = self._header or ([] if is_title else row)
+            elif not (_is_comment(row) or (len(row) < width and not _is_number(row[0]))):
                 self._first_line = line
                 break
         else:
             raise InputError(f"{path} holds no rows of numbers")
-        self._width = len(self._header) or self._width
+        self._width = len(self._header) or width
         self._names = [name.removeprefix("# ").casefold() for name in self._header]
 
     @property
     def columns(self) -> list[int]:
-        """Without those that have no name, as pandas' index, or without a header no first value."""
+        """Without an empty margin, or a first column with no name, such as pandas' index."""
         first = self._header or next(self._body())[1]
         leading = next(n for n, cell in enumerate(first) if cell)
         is_margin = self._header or not any(any(row[:leading]) for _, row in self._body())
@@ -71,11 +74,9 @@ class Table:
             shown = ", ".join(self._header[:12]) + ", ..." * (self._width > 12)
             has = f"Its header has {shown}." if self._header else "It has no header."
             raise InputError(f"{self._path} has no column {name!r}", has)
-        if self._names.count(name.casefold()) > 1:
+        if self._names.count(folded := name.casefold()) > 1:
             raise InputError(f"{self._path} has several columns {name!r}", "Give a number from 1.")
-        return (
-            self._names.index(name.casefold()) if name.casefold() in self._names else int(name) - 1
-        )
+        return self._names.index(folded) if folded in self._names else int(name) - 1
 
     def texts(self, column: int) -> Array:
         texts = np.array([row[column] for _, row in self._body()])
@@ -128,7 +129,8 @@ class Table:
 
     def _body(self) -> Iterator[tuple[int, list[str]]]:
         for line, row in self._rows():
-            if line < self._first_line or row == self._header or _is_comment(row):
+            is_header = row == self._header and line > self._first_line
+            if line < self._first_line or is_header or _is_comment(row):
                 continue
             if len(row) > self._width:
                 raise InputError(
@@ -163,11 +165,8 @@ def _separator(text: str) -> str:
     return next((x for x in "\t;|, " if 2 * sum(x in line for line in lines) > len(lines)), ",")
 
 
-def _is_header(row: list[str], is_last: bool) -> bool:
-    """It has no numbers, or only the 0, 1, 2 and so on by which pandas names columns."""
-    numbers = list(filter(_is_number, row))
-    counts = numbers == list(map(str, range(len(numbers)))) and len(numbers) > 2 and not is_last
-    return counts or not numbers
+def _counts_up(numbers: list[str]) -> bool:
+    return len(numbers) > 2 and numbers == list(map(str, range(len(numbers))))
 
 
 def _is_comment(row: list[str]) -> bool:
