@@ -2,7 +2,7 @@
 
 python benchmarks/language.py [--threads N] [--bits 4|8]
 
-llama.cpp is the one that pip builds for this processor, as part of `llama-cpp-python`.
+It needs `pip install llama-cpp-python==0.3.38`, which builds llama.cpp for this processor.
 """
 
 from __future__ import annotations

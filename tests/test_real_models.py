@@ -1,10 +1,13 @@
 """Other people's models pass `tensorkiln verify`."""
 
+import itertools
 import json
 
 import numpy as np
 import pytest
 
+import language
+import smollm
 import tensorkiln as tk
 import zoo
 
@@ -53,3 +56,16 @@ def test_one_minilm_build_for_all_sizes(tensorkiln):
     model = tk.compile(path, dims={"batch_size": (1, 4), "sequence_length": (1, 256)})
     with pytest.raises(tk.InputError, match=r"1\.\.256"):
         model(*[np.ones((1, 257), np.int64)] * 3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["full", "half"])
+def test_a_language_model_in_4_bits_reads_and_writes_as_onnx_runtime_does(precision):
+    pytest.importorskip("onnxruntime_genai")
+    file, text = smollm.onnx_file(4), smollm.tokens(200)
+    model = language.compiled(file, precision=precision)
+    ours, theirs = language.ours(model), language.onnxruntime(file, threads=1)
+    assert model.arena_bytes < 3e6
+    for start, end in itertools.pairwise([0, 128, 195, 196, 197, 200]):
+        got, want = (step(text[start:end], start).ravel() for step in (ours, theirs))
+        assert np.corrcoef(got, want)[0, 1] > 0.99

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import gc
 import json
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -93,10 +92,11 @@ def _lowered(model: ir.Model, options: Options, observer: Observer, entry: str) 
 def compile_programs(
     programs: Mapping[str, Program], options: Options, folder: Path, observer: Observer
 ) -> Manifest:
-    machine, plans = options.machine, _planned(programs, options, observer)
-    if machine.half and (disputed := _disputed_states(plans[0].programs.values())):
-        pinned = {entry: _keeping_types(x, disputed) for entry, x in programs.items()}
-        plans = _planned(pinned, options, observer)
+    machine, fused = options.machine, {}
+    for entry, program in programs.items():
+        with within(entry):
+            fused[entry] = _fused(program, machine, observer.about(entry))
+    plans = _planned(plan.mark_caches(fused, machine), options, observer)
 
     observer.progress("Writing C and packing weights")
     if machine.choices.recorded:
@@ -118,23 +118,11 @@ def _planned(
     plans = [Planned(machine.target) for machine in machines]
     for entry, program in programs.items():
         with within(entry):
-            fused = _fused(program, options.machine, observer.about(entry))
             for machine, planned in zip(machines, plans, strict=True):
                 watching = observer.about(entry).about(machine.target.name * (len(plans) > 1))
-                best = _scheduled(fused, machine, options.goal, watching)
+                best = _scheduled(program, machine, options.goal, watching)
                 planned.programs[entry], planned.arenas[entry] = best
     return plans
-
-
-def _disputed_states(programs: Iterable[Program]) -> set[str]:
-    """Those that one entry would keep in half precision, and another would not."""
-    kinds = {(port.name, port.dtype) for program in programs for port in program.states}
-    return {name for name, count in Counter(name for name, _ in kinds).items() if count > 1}
-
-
-def _keeping_types(program: Program, names: set[str]) -> Program:
-    states = (replace(port, keeps_type=port.name in names) for port in program.states)
-    return replace(program, states=tuple(states))
 
 
 def _fused(program: Program, machine: Machine, observer: Observer) -> Program:

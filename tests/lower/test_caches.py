@@ -10,6 +10,7 @@ from harness import assert_same, floats, ints, model_of, node, onnx_runtime, sch
 
 ROOM, SIZE = 600, 16
 STATES = {"present_*": "past_*"}
+DIMS = {"new": (1, 40), "old": (0, ROOM)}
 MICROSOFT = {"domain": "com.microsoft"}
 
 
@@ -26,8 +27,7 @@ def grouped(batch=1, **options):
     shapes = {"q": (batch, "new", 8 * SIZE)} | dict.fromkeys(empty(), (batch, 2, "old", SIZE))
     angles = {"cos": floats(ROOM, SIZE // 2), "sin": floats(ROOM, SIZE // 2, seed=1)}
     source = model_of([attention], call(1, 1, batch) | empty(batch), angles, shapes=shapes)
-    dims = {"new": (1, 40), "old": (0, ROOM)}
-    return source, tk.compile(source, dims=dims, states=STATES, **options)
+    return source, tk.compile(source, dims=DIMS, states=STATES, **options)
 
 
 def empty(batch=1):
@@ -77,11 +77,14 @@ def test_half_precision_keeps_a_cache_in_16_bits():
 
     source, model = grouped(precision="half")
     follow(source, model, empty(), [call(37, 37), call(1, 38), call(2, 40)], is_close)
-    assert {x.dtype for x in model.state.values()} == {np.dtype(np.float16)}
-    model.reset(model.state)
+    assert {port.dtype for port in model.manifest.states} == {"float16"}
+    assert {x.dtype for x in model.state.values()} == {np.dtype(np.float32)}
+    inputs = call(5, 45) | model.state
+    assert tk.verify(source, inputs, dims=DIMS, states=STATES, precision="half", sanitize=True)
 
 
-def test_a_state_that_other_work_reads_keeps_its_type():
+@pytest.mark.parametrize("outputs", ["y z present_k", "w present_k"])
+def test_a_state_keeps_its_type_unless_products_alone_read_it(outputs):
     nodes = [
         node("Concat", "past_k x", "present_k", axis=0),
         node("MatMul", "present_k w", "y"),
@@ -89,7 +92,7 @@ def test_a_state_that_other_work_reads_keeps_its_type():
     ]
     inputs = {"x": floats(1, SIZE), "past_k": floats(1, SIZE)}
     shapes = {"past_k": ("old", SIZE)}
-    source = model_of(nodes, inputs, {"w": floats(SIZE, 4)}, "y z present_k", shapes=shapes)
+    source = model_of(nodes, inputs, {"w": floats(SIZE, 4)}, outputs, shapes=shapes)
     model = tk.compile(source, dims={"old": (0, ROOM)}, states=STATES, precision="half")
     assert [port.dtype for port in model.manifest.states] == ["float32"]
 

@@ -40,8 +40,8 @@ class Port:
     first: Array | None = None
     # Whether it is a member of the caller's state struct, and not an argument of its own.
     in_struct: bool = False
-    # Whether another entry needs it in its own type, so that half precision must leave it so.
-    keeps_type: bool = False
+    # Whether only products read it, in every entry, so that half precision may store it in 16 bits.
+    is_cache: bool = False
 
     @property
     def dtype(self) -> DType:

@@ -199,8 +199,7 @@ def _accumulate(
         dict(zip(unrolled, position, strict=True))
         for position in itertools.product(*[range(te.upper(axis.extent)) for axis in unrolled])
     ]
-    if group[0].op == "add_shorts" and not looped:
-        # A run of 16-bit sums is so short that adding its first term to zero would show.
+    if points and not looped and all(map(_can_start_at_a_term, group)):
         first = points.pop(0)
         initials = named(code, [substitute(each.body, first) for each in group])
     else:
@@ -227,6 +226,12 @@ def _accumulate(
             written_out += updates([substitute(body, point) for body in bodies])
         code.add(*beside, *share(written_out))
     return totals
+
+
+def _can_start_at_a_term(reduction: Reduce) -> bool:
+    """Compilers drop an addition of zero, but not one in assembly, nor a maximum with the least."""
+    is_plain = reduction.op in ("add_shorts", "max", "min") and not reduction.body.reduces
+    return is_plain and reduction.initial is neutral(reduction.op, reduction.dtype)
 
 
 def unrolling(axes: Sequence[Axis], most: int) -> tuple[list[Axis], list[Axis]]:

@@ -25,7 +25,7 @@ def as_array(value: Any, port: PortInfo) -> Array:
     """An array must have the input's type. Python numbers and lists are converted to it."""
     if port.max_string:
         return _as_strings(value, port)
-    wanted = port.element_type.numpy
+    wanted = port.model_type.numpy
     try:
         array = np.asarray(value)
     except ValueError:
@@ -37,8 +37,8 @@ def as_array(value: Any, port: PortInfo) -> Array:
             untyped and (port.element_type.is_float or _converts_exactly(array, wanted))
         ):
             raise InputError(
-                f"the input {port.name!r} must be {port.dtype}, not {array.dtype}",
-                f"Convert it with .astype({port.dtype!r}).",
+                f"the input {port.name!r} must be {port.model_type}, not {array.dtype}",
+                f"Convert it with .astype({port.model_type.name!r}).",
             )
     return np.require(array, wanted, ["C_CONTIGUOUS", "ALIGNED"])
 

@@ -60,7 +60,7 @@ class Memory:
             corner(self._tensors[name], array.shape)[...] = array
 
     def contents(self, states: Iterable[PortInfo]) -> dict[str, Array]:
-        return {port.name: self._value(port).copy() for port in states}
+        return {port.name: self._value(port).astype(port.model_type.numpy, "C") for port in states}
 
     def written(self, without: Collection[str] = ()) -> dict[str, Array]:
         """What `reset` needs to restore these contents, with the open sizes left open."""

@@ -37,10 +37,11 @@ def completed(
         elif port.name in full:
             shape = arguments.as_array(full[port.name], port).shape
             arguments.bind_sizes(shape, port, dims, sizes)
-            full[port.name] = np.asarray(full[port.name], port.element_type.numpy)
+            full[port.name] = np.asarray(full[port.name], port.model_type.numpy)
     for port in manifest.states:
         least = [n if isinstance(n, int) else sizes.setdefault(n, dims[n].min) for n in port.shape]
-        full.setdefault(port.name, corner(manifest.first_value(port), least).copy())
+        first = corner(manifest.first_value(port), least)
+        full.setdefault(port.name, first.astype(port.model_type.numpy, "C"))
     return full, sizes
 
 

@@ -16,6 +16,7 @@ from tensorkiln.codegen.emit.convention import Parameter, Role
 from tensorkiln.codegen.emit.manifest import ENCODING, ContainerInfo, DimInfo, ErrorInfo, PortInfo
 from tensorkiln.codegen.emit.sharing import check_shared_states
 from tensorkiln.codegen.emit.text import identifiers
+from tensorkiln.dtypes import FLOAT32
 from tensorkiln.loops import statements as ir
 from tensorkiln.loops.program import Port, Program
 from tensorkiln.te import Expr, Size, Status
@@ -229,7 +230,8 @@ def _describe(port: Port, c_name: str, quantization: tuple[float, int] | None) -
     fields = port.name, c_name, name, list(shape), capacity, max_string, container, port.source
     scale, zero_point = quantization or (None, None)
     first = _first_value(port, zero_point or 0) if port.source else ""
-    return PortInfo(*fields, scale, zero_point, first, port.in_struct)
+    stands_for = FLOAT32.name * port.is_cache
+    return PortInfo(*fields, scale, zero_point, first, port.in_struct, stands_for=stands_for)
 
 
 def _first_value(state: Port, zero_point: int) -> str:

@@ -61,6 +61,8 @@ class PortInfo:
     in_struct: bool = False
     # If the weights may be replaced, where they hold the scale and the zero point, as `ENCODING`.
     encoding_at: int | None = None
+    # The type that the model gives a cache, if half precision stores it in another.
+    stands_for: str = ""
 
     @classmethod
     def of(cls, container: dict[str, Any] | None = None, **fields: Any) -> PortInfo:
@@ -69,6 +71,11 @@ class PortInfo:
     @property
     def element_type(self) -> dtypes.DType:
         return dtypes.string(self.max_string) if self.max_string else dtypes.dtype_of(self.dtype)
+
+    @property
+    def model_type(self) -> dtypes.DType:
+        """The type that Python takes and gives."""
+        return dtypes.dtype_of(self.stands_for) if self.stands_for else self.element_type
 
     @property
     def first_bytes(self) -> bytes:

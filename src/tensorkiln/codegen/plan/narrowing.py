@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from tensorkiln import te
+from tensorkiln.codegen.plan.layout import lay_out
 from tensorkiln.codegen.schedules import Machine
 from tensorkiln.codegen.schedules.products import as_contraction
 from tensorkiln.dtypes import FLOAT16, FLOAT32
@@ -25,14 +26,27 @@ from tensorkiln.loops.statements import (
     element_of,
     statements,
     tensors_read,
-    tensors_written,
 )
-from tensorkiln.te import Expr, Size, Tensor
+from tensorkiln.te import Expr, Tensor
 from tensorkiln.te.expr import Load
 from tensorkiln.te.tensor import Constant
 from tensorkiln.te.traverse import loads, replace_loads
 
 _FEWEST_ELEMENTS = 4096
+
+
+def mark_caches(entries: Mapping[str, Program], machine: Machine) -> Mapping[str, Program]:
+    """For programs that are fused. Only their layout shows which tensors lie in a state."""
+    if not machine.half or not any(program.states for program in entries.values()):
+        return entries
+    uses = [use for program in entries.values() for use in _uses(lay_out(program, machine))]
+    caches = {name for name, _ in uses} - {name for name, is_factor in uses if not is_factor}
+
+    def marked(program: Program) -> Program:
+        states = (dataclasses.replace(x, is_cache=x.name in caches) for x in program.states)
+        return dataclasses.replace(program, states=tuple(states))
+
+    return {entry: marked(program) for entry, program in entries.items()}
 
 
 def narrow_storage(program: Program, machine: Machine) -> Program:
@@ -41,7 +55,8 @@ def narrow_storage(program: Program, machine: Machine) -> Program:
     twins: dict[Tensor, Tensor] = {
         x: Constant(x.array.astype(np.float16), x.name) for x in set(_scales(program.body))
     }
-    for cache in _caches(program):
+    for cache in (port.tensor for port in program.states if port.is_cache):
+        assert isinstance(cache, Argument)
         twins[cache] = Argument(cache.capacity, FLOAT16, cache.name, cache.varies)
     states = (dataclasses.replace(x, tensor=twins.get(x.tensor, x.tensor)) for x in program.states)
     return dataclasses.replace(program, states=tuple(states), body=_narrowed(program.body, twins))
@@ -61,28 +76,22 @@ def _scales(body: Block) -> Iterator[Constant]:
                     yield scale
 
 
-def _caches(program: Program) -> Iterator[Argument]:
-    """Entries that share a state must agree: one that grows is a cache even where it is idle."""
-    factors: set[Tensor] = set()
-    others: set[Tensor] = set()
+def _uses(program: Program) -> Iterator[tuple[str, bool]]:
+    """Each read of a state that might be a cache, and whether it is a product's factor."""
+    names = {port.tensor: port.name for port in program.states if _may_be_a_cache(port)}
     for each in statements(program.body):
-        product = as_contraction(each) if isinstance(each, Nest) else None
-        if product is not None:
-            factors.update(load.tensor for load in loads(product.sum.body))
+        if isinstance(each, Nest) and (product := as_contraction(each)):
+            yield from (
+                (names[x.tensor], True) for x in loads(product.sum.body) if x.tensor in names
+            )
             each = product.with_sum(product.sum.initial)
-        others.update(tensors_read([each.with_blocks(lambda _: ())]))
-    updated = factors.intersection(tensors_written(program.body))
-    for port in filter(_may_be_a_cache, program.states):
-        grows = any(isinstance(size, Size) for size in port.shape)
-        if port.tensor not in others and (grows or port.tensor in updated):
-            assert isinstance(port.tensor, Argument)
-            yield port.tensor
+        read = tensors_read([each.with_blocks(lambda _: ())])
+        yield from ((names[tensor], False) for tensor in read if tensor in names)
 
 
 def _may_be_a_cache(port: Port) -> bool:
     is_large = port.dtype is FLOAT32 and port.tensor.capacity >= _FEWEST_ELEMENTS
-    is_free = port.in_struct and not port.keeps_type
-    return is_large and is_free and (port.first is None or not port.first.any())
+    return is_large and port.in_struct and (port.first is None or not port.first.any())
 
 
 def _narrowed(block: Block, twins: Mapping[Tensor, Tensor]) -> Block:
