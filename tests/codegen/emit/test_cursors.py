@@ -79,14 +79,14 @@ def accesses(block, values, reach):
 def test_the_same_elements_are_read(reach):
     for seed in range(20):
         block = random_block(random.Random(seed), [], 3)
-        walked = with_cursors(block, Reach(reach, reach, reach))
+        walked = with_cursors(block, Reach(reach, reach))
         assert list(accesses(walked, {}, reach)) == list(accesses(block, {}, reach)), seed
 
 
 def test_one_pointer_serves_every_level():
     y, x = Axis("y", 5), Axis("x", 7)
     read = Assign(TOTAL, cast(Load(BUFFERS[0], [100 * y + x + 3]), INT32))
-    point, outer = with_cursors((For(y, (For(x, (read,)),)),), Reach(*[range(32)] * 3))
+    point, outer = with_cursors((For(y, (For(x, (read,)),)),), Reach(range(32), range(32)))
     inner, to_the_next_line = outer.body
     assert (point.offset.lo, inner.body[-1].distance.lo, to_the_next_line.distance.lo) == (3, 1, 93)
 

@@ -85,7 +85,8 @@ class _Window:
     def position(self) -> int:
         """At its first element if that reaches the rest, since short offsets have short codes."""
         lowest, highest = min(self.offsets), max(self.offsets)
-        return lowest + -(-max(highest - lowest - self.reach[-1], 0) // _WORD) * _WORD
+        beyond = max(highest - lowest - self.reach[-1], 0)
+        return lowest + -(-beyond // _WORD) * _WORD
 
 
 def is_at_a_word(element: Expr) -> bool:
@@ -97,14 +98,14 @@ def is_at_a_word(element: Expr) -> bool:
 def with_cursors(block: Block, reach: Reach) -> Block:
     changing = {each.variable for each in statements(block) if isinstance(each, Assign)}
     addressing = _Addressing(reach, changing, set(tensors_written(block)))
-    # Loops without sums are left alone, since gcc makes memcpy and memset of many of them.
-    parts = (
-        addressing.block((each,))[0]
-        if any(isinstance(x, Assign) for x in statements([each]))
-        else [each]
-        for each in block
-    )
+    parts = (addressing.block((each,))[0] if _gains(each) else (each,) for each in block)
     return tuple(statement for part in parts for statement in part)
+
+
+def _gains(statement: Statement) -> bool:
+    """gcc does better by itself with copies, with fills, and with sums of scalar floats."""
+    sums = (each.variable for each in statements([statement]) if isinstance(each, Assign))
+    return any(total.lanes > 1 or not total.dtype.is_float for total in sums)
 
 
 @dataclass(frozen=True)
@@ -158,7 +159,7 @@ class _Addressing:
                 offset = load.args[0]
                 is_plain = not offset.reads_memory and offset.free.isdisjoint(self.changing)
                 if is_plain and not load.dtype.is_string:
-                    reach = self.reach.of(load.dtype, load in vectors)
+                    reach = self.reach.vectors if load in vectors else self.reach.scalars
                     by_base[Load(load.tensor, [offset - _constant(load)])].append(
                         (number, load, reach)
                     )

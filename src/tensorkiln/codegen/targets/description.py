@@ -81,12 +81,8 @@ _PLAIN = plain_multiply_add((4, 2), (1, 8))
 class Reach:
     """The offsets, in elements, that a load or a store can add to its pointer."""
 
-    integers: range
-    floats: range
+    scalars: range
     vectors: range
-
-    def of(self, dtype: DType, is_vector: bool) -> range:
-        return self.vectors if is_vector else self.floats if dtype.is_float else self.integers
 
 
 @dataclass(frozen=True)

@@ -97,7 +97,7 @@ AVX2 |= intrinsics(
 )
 AVX2_DOTS = (
     # 8 steps * 2 products * 128 * 15 fits in 16 bits.
-    MultiplyAdd(INT8, 4, 8, ((6, 2),), weight=UINT4, cost=1.25, unroll=8, is_short=True),
+    MultiplyAdd(INT8, 4, 8, ((6, 2), (1, 8)), weight=UINT4, cost=1.25, unroll=8, is_short=True),
     # 255 * 128 fits in 16 bits.
     MultiplyAdd(
         UINT8, depth=4, lanes=8, tiles=((8, 1), (5, 2), (3, 3), (1, 8)), cost=3, pair_limit=128
@@ -130,7 +130,7 @@ AVX_VNNI["accumulate_pairs_i32x8"] = Instruction(
 )
 _VNNI_TILES = ((8, 1), (6, 2), (3, 3), (1, 8))
 AVX_VNNI_DOTS = (
-    MultiplyAdd(INT8, 4, 8, ((5, 2), (1, 4)), weight=UINT4),
+    MultiplyAdd(INT8, 4, 8, ((5, 2), (1, 8)), weight=UINT4),
     MultiplyAdd(UINT8, 4, 8, _VNNI_TILES),
     MultiplyAdd(INT16, 2, 8, _VNNI_TILES),
     _pairs(8, 1, *_VNNI_TILES),

@@ -25,13 +25,11 @@ _AVX512 = ("F", "CD", "BW", "DQ", "VL", "VNNI")
 _X86 = Core(unrolled=48)
 _ARM = Core(has_memory_operands=False)
 _NARROW = Core(ports=1, issued=2, has_memory_operands=False)
-_WORDS, _FLOATS = range(1024), range(-252, 256)
-_THUMB_2 = Core(
-    ports=1, issued=1, latency=1, prefetches=False, reach=Reach(_WORDS, _FLOATS, range(-508, 508))
-)
-_HELIUM = dataclasses.replace(_THUMB_2, reach=Reach(_WORDS, _FLOATS, range(-124, 128)))
-_THUMB_1 = dataclasses.replace(_THUMB_2, divides=False, reach=Reach(*[range(32)] * 3))
-_RV32 = dataclasses.replace(_THUMB_2, reach=Reach(*[range(-512, 512)] * 3))
+_IN_ORDER = Core(ports=1, issued=1, latency=1, prefetches=False)
+_THUMB_2 = dataclasses.replace(_IN_ORDER, reach=Reach(range(1024), range(-508, 508)))
+_HELIUM = dataclasses.replace(_IN_ORDER, reach=Reach(range(1024), range(-124, 128)))
+_THUMB_1 = dataclasses.replace(_IN_ORDER, reach=Reach(range(32), range(32)), divides=False)
+_RV32 = dataclasses.replace(_IN_ORDER, reach=Reach(range(-512, 512), range(-512, 512)))
 
 
 def _microcontroller(name: str, summary: str, machine: str, core: Core, **fields: Any) -> Target:
@@ -53,7 +51,10 @@ def _cortex_m(name: str, summary: str, fpu: str) -> Target:
         macros=("__ARM_FEATURE_DSP",),
         registers=32,
         plain=plain_multiply_add((2, 2), (1, 4)),
-        multiply_adds=(floats.multiply_add(1, 32), *microcontrollers.DSP_DOTS),
+        multiply_adds=(
+            floats.multiply_add(1, 32),
+            *microcontrollers.DSP_DOTS,
+        ),
         instructions=floats.SCALAR | microcontrollers.DSP,
     )
 
