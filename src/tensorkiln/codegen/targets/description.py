@@ -159,6 +159,10 @@ class Target:
         return "matrix_dot_i32x4" in self.instructions
 
     @property
+    def scales_down(self) -> bool:
+        return f"scale_down_i32x{self.lanes}" in self.instructions
+
+    @property
     def shifts_by_multiplying(self) -> bool:
         """Whether `rescale` is the cheapest way to shift each lane by its own count, and round."""
         name = "i32" if self.lanes == 1 else f"i32x{self.lanes}"

@@ -20,18 +20,29 @@ def _x86(bits: int) -> dict[str, str]:
     """What AVX2 and AVX-512 spell alike."""
     mm, lanes = f"_mm{bits}", bits // 32
     a, b, c = (f"(__m{bits}i){{{number}}}" for number in range(3))
-    half, vector = f"{mm}_set1_epi64{'x' * (bits == 256)}(1LL << 31)", f"(i32x{lanes})"
-    even = f"{mm}_srli_epi64({mm}_mul_epi32({a}, {b}) + {half}, 32)"
-    odd = f"{mm}_mul_epi32({mm}_srli_epi64({a}, 32), {mm}_srli_epi64({b}, 32)) + {half}"
-    both = f"blend_epi32({even}, {odd}, 0xAA)"
-    both = both if bits == 256 else f"mask_blend_epi32(0xAAAA, {even}, {odd})"
+    vector = f"(i32x{lanes})"
+
+    def blend(even: str, odd: str) -> str:
+        if bits == 256:
+            return f"{mm}_blend_epi32({even}, {odd}, 0xAA)"
+        return f"{mm}_mask_blend_epi32(0xAAAA, {even}, {odd})"
+
+    def upper_halves(to_even: str, to_odd: str) -> str:
+        even = f"{mm}_srli_epi64({mm}_mul_epi32({a}, {b}) + {to_even}, 32)"
+        odd = f"{mm}_mul_epi32({mm}_srli_epi64({a}, 32), {mm}_srli_epi64({b}, 32)) + {to_odd}"
+        return blend(even, odd)
+
+    half, quarter = (f"{mm}_set1_epi64{'x' * (bits == 256)}(1LL << {n})" for n in (31, 30))
+    # The rows of a tile share these 64-bit addends.
+    halved = upper_halves(blend(quarter, f"{mm}_slli_epi64({c}, 32)"), blend(quarter, c))
     read = {
         8: "_mm_loadl_epi64((const void *){0})",
         16: "_mm_loadu_si128((const void *){0})",
         32: "_mm256_loadu_si256((const void *){0})",
     }
     return {
-        f"rescale_i32x{lanes}": f"{vector}{mm}_add_epi32({mm}_{both}, {c})",
+        f"rescale_i32x{lanes}": f"{vector}{mm}_add_epi32({upper_halves(half, half)}, {c})",
+        f"scale_down_i32x{lanes}": f"{vector}{mm}_srav_epi32({halved}, (__m{bits}i){{3}})",
         f"round_shift_i32x{lanes}": f"{vector}{mm}_srai_epi32("
         f"{mm}_add_epi32({mm}_srav_epi32({a}, {b}), {c}), 1)",
         f"min_i32x{lanes}": f"{vector}{mm}_min_epi32({a}, {b})",
