@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from tensorkiln import te
-from tensorkiln.dtypes import FLOAT32, UINT8
+from tensorkiln.dtypes import FLOAT32, INT32, UINT8
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.graph.traits import Trait
 from tensorkiln.lower.ops.axes import require_rank
 from tensorkiln.lower.ops.microsoft_attention import self_attend
 from tensorkiln.lower.ops.microsoft_fused import embed_layer_normalization
+from tensorkiln.lower.ops.packing import fields_of
 from tensorkiln.lower.ops.products import matmul
 from tensorkiln.lower.ops.quantization import dequantize
 from tensorkiln.lower.ops.quantized_products import matmul_integer_to_float
@@ -85,12 +86,12 @@ def matmul_bnb4(
     te.require(b.dtype is UINT8, f"B must be uint8, not {b.dtype}")
     te.require_equal(b.size, -(-N * K // 2), "the bytes that B has and needs")
     te.require_equal(absmax.size, -(-N * K // block_size), "the scales that there are and must be")
-    pairs, scales = reshaped(b, [b.size]), reshaped(absmax, [absmax.size])
+    codes, scales = fields_of(reshaped(b, [b.size]), 4), reshaped(absmax, [absmax.size])
     levels = te.constant(_LEVELS[quant_type], FLOAT32)
 
     def weight(k: Expr, n: Expr) -> Expr:
         place = n * K + k
-        code = pairs[place // 2] >> te.cast(4 - place % 2 * 4, UINT8)
-        return levels[te.cast(code, "uint4")] * scales[place // block_size]
+        code = te.cast(codes[place + 1 - place % 2 * 2], INT32)
+        return levels[code & 15] * scales[place // block_size]
 
     return matmul(a, te.compute((K, N), weight))

@@ -42,6 +42,7 @@ _NAMES = {
     Category.POOLING: "Pool|Reduce|ArgM",
 }
 _CONVERSIONS = {"Cast", "CastLike", "QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
+_CONVERSIONS |= {"Center", "Quantize", "Requantize"}
 
 
 def category_of(node: ir.Node) -> Category:

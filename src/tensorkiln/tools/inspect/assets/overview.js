@@ -81,7 +81,7 @@ function costStrip() {
 function heaviest() {
   const top = [...kernels].sort((a, b) => b.cost - a.cost).slice(0, HEAVIEST);
   const row = (kernel) => [
-    html("a", { href: addressOf(kernel, "overview") }, `#${kernel.position} ${head(kernel.title, 36)}`),
+    html("a", { href: addressOf(kernel, "overview") }, `#${kernel.position} ${head(kernel.title, 120)}`),
     spellCost(kernel.cost),
     meter(kernel.cost / highestCost, colourOf(kernel), percent(share(kernel))),
   ];
