@@ -1,8 +1,13 @@
 """How messages and reports name a node, and which dimensions have a name."""
 
+from __future__ import annotations
+
+from typing import NamedTuple
+
 import onnx_ir as ir
 
 _ANONYMOUS = frozenset({"none", "null", "unk", "unknown", "dynamic"})
+_ORIGIN = ("tensorkiln.operator", "tensorkiln.layer")
 
 
 def dimension_name(dimension: int | ir.SymbolicDim) -> str | None:
@@ -31,3 +36,18 @@ def describe(node: ir.Node) -> Label:
     label = Label(f"{operator} node {node_name(node)!r}")
     label.operator = operator
     return label
+
+
+class Origin(NamedTuple):
+    """The layer of another format that a node is a part of, as its author knows it."""
+
+    operator: str
+    name: str
+
+    @classmethod
+    def of(cls, node: ir.Node) -> Origin | None:
+        stored = node.metadata_props
+        return cls(*(stored.get(key, "") for key in _ORIGIN)) if _ORIGIN[0] in stored else None
+
+    def mark(self, node: ir.Node) -> None:
+        node.metadata_props.update(zip(_ORIGIN, self, strict=True))

@@ -7,6 +7,7 @@ from enum import StrEnum
 
 import onnx_ir as ir
 
+from tensorkiln.graph.naming import Origin, node_name
 from tensorkiln.graph.traits import Trait, has_trait
 
 
@@ -33,16 +34,22 @@ class Category(StrEnum):
 
 # Every domain, and most users, name an operator after its kind.
 _NAMES = {
-    Category.ARITHMETIC: "Gate$|Gelu|Softmax|Rotary|Add$|QLinear(Mul|Sigmoid|LeakyRelu)",
+    Category.ARITHMETIC: "Gate$|Gelu|Softmax|Rotary|Add$|Logistic|^QLinear(Mul|Sigmoid|Leaky)",
     Category.ATTENTION: "Attention",
-    Category.RECURRENT: "LSTM|GRU|RNN",
+    Category.RECURRENT: "(?i)LSTM|GRU|RNN|SVDF",
     Category.CONVOLUTION: "Conv(?![a-z])",
-    Category.LINEAR: "MatMul|Gemm|Einsum|MoE|^Linear",
+    Category.LINEAR: "Mat[Mm]ul|Gemm|Einsum|MoE|^Linear|FullyConnected",
     Category.NORMALIZATION: "Norm|LRN",
-    Category.POOLING: "Pool|Reduce|ArgM",
+    Category.POOLING: "Pool|Reduce|ArgM|^Mean$",
 }
-_CONVERSIONS = {"Cast", "CastLike", "QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
-_CONVERSIONS |= {"Center", "Quantize", "Requantize"}
+_CONVERSIONS = frozenset(
+    {"Cast", "CastLike", "QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
+    | {"Center", "Quantize", "Requantize"}
+)
+
+
+def origin_of(node: ir.Node) -> Origin:
+    return Origin.of(node) or Origin(node.op_type, node_name(node))
 
 
 def category_of(node: ir.Node) -> Category:
@@ -51,7 +58,8 @@ def category_of(node: ir.Node) -> Category:
         return Category.ARITHMETIC
     elementwise = has_trait(node, Trait.BROADCASTS | Trait.TABLE | Trait.CLAMP)
     default = Category.ARITHMETIC if elementwise and not is_minor(node) else Category.OTHER
-    return next((each for each, name in _NAMES.items() if re.search(name, node.op_type)), default)
+    title = origin_of(node).operator
+    return next((each for each, name in _NAMES.items() if re.search(name, title)), default)
 
 
 def is_minor(node: ir.Node) -> bool:

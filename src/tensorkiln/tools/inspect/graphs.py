@@ -11,11 +11,11 @@ import onnx_ir as ir
 
 from tensorkiln import graph
 from tensorkiln.graph.inference import constant_of
-from tensorkiln.graph.naming import node_name, operator_name
+from tensorkiln.graph.naming import Origin, node_name, operator_name
 from tensorkiln.graph.signatures import subgraphs
 from tensorkiln.lower.containers import unwrapped
 from tensorkiln.lower.nodes import noted_type
-from tensorkiln.tools.inspect.categories import Category, category_of, is_minor
+from tensorkiln.tools.inspect.categories import Category, category_of, is_minor, origin_of
 
 _LONGEST_ATTRIBUTE = 120
 
@@ -104,6 +104,8 @@ class Node:
     name: str
     # The text that identifies it in kernels and messages.
     label: str
+    # The layer that it is, or is a part of.
+    origin: Origin
     category: Category
     # Whether it only views, casts or quantizes, and so is left out of a layer's title.
     is_minor: bool
@@ -141,6 +143,7 @@ def nodes_of(model: ir.Model, refused: Collection[ir.Node]) -> list[Node]:
             operator=operator_name(node),
             name=node_name(node),
             label=graph.describe(node),
+            origin=origin_of(node),
             category=category_of(node),
             is_minor=is_minor(node),
             attributes={name: _attribute_text(each) for name, each in node.attributes.items()},

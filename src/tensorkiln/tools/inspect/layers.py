@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from tensorkiln.graph.naming import Origin
 from tensorkiln.tools.inspect.categories import Category
 from tensorkiln.tools.inspect.graphs import Node, Operand
 from tensorkiln.tools.inspect.kernels import Kernel
@@ -97,17 +98,17 @@ def _grouped(
 ) -> dict[int, list[int]]:
     """The kernels of each layer, by its main one, in the order that those run."""
 
-    major = [{x for x in own if not nodes[x].is_minor} for own in fused]
-    keys = [some or own for some, own in zip(major, fused, strict=True)]
+    major = [{nodes[x].origin for x in own if not nodes[x].is_minor} for own in fused]
+    keys = [some or {nodes[x].origin for x in own} for some, own in zip(major, fused, strict=True)]
 
     def weight(position: int) -> tuple[int, int, bool, int]:
         kernel = kernels[position]
         return len(keys[position]), kernel.operations, not _fills(kernel), position
 
-    having: dict[int, list[int]] = defaultdict(list)
+    having: dict[Origin, list[int]] = defaultdict(list)
     for position, key in enumerate(keys):
-        for node in key:
-            having[node].append(position)
+        for origin in key:
+            having[origin].append(position)
     mains = [
         max((x for x in having[min(key)] if key <= keys[x]), key=weight) if key else position
         for position, key in enumerate(keys)
@@ -138,8 +139,9 @@ def _with_absorbed(own: set[int], computed: set[int], nodes: Sequence[Node]) -> 
     found, pending = set(own), list(own)
     while pending:
         for source in nodes[pending.pop()].after:
-            is_real = any("float" in x.dtype for x in nodes[source].outputs)
-            if is_real and source not in computed and source not in found:
+            node = nodes[source]
+            carries_data = node.is_minor or any("float" in x.dtype for x in node.outputs)
+            if carries_data and source not in computed and source not in found:
                 found.add(source)
                 pending.append(source)
     return sorted(found)
@@ -152,7 +154,8 @@ def _category(nodes: Iterable[Node]) -> Category:
 def _parts(own: Sequence[int], nodes: Sequence[Node]) -> list[Part]:
     """Each node joins the latest part that it reads from, unless it starts one."""
     named = [each for each in own if not nodes[each].is_minor] or own
-    starts = [each for each in named if nodes[each].category.starts_a_layer]
+    firsts = {nodes[each].origin: each for each in reversed(named)}
+    starts = sorted(each for each in firsts.values() if nodes[each].category.starts_a_layer)
     members: dict[int, list[Node]] = {each: [] for each in starts or named[:1]}
     part_of: dict[int, int] = {}
     for each in own:
@@ -162,8 +165,8 @@ def _parts(own: Sequence[int], nodes: Sequence[Node]) -> list[Part]:
             members[part_of[each]].append(nodes[each])
     return [
         Part(
-            " + ".join(dict.fromkeys(node.operator.rpartition(".")[2] for node in group)),
-            nodes[start].name,
+            " + ".join(dict.fromkeys(node.origin.operator for node in group)),
+            nodes[start].origin.name,
             _weights(nodes[start], nodes)[:1],
         )
         for start, group in members.items()
