@@ -97,7 +97,6 @@ def _grouped(
     kernels: Sequence[Kernel], fused: Sequence[set[int]], nodes: Sequence[Node]
 ) -> dict[int, list[int]]:
     """The kernels of each layer, by its main one, in the order that those run."""
-
     major = [{nodes[x].origin for x in own if not nodes[x].is_minor} for own in fused]
     keys = [some or {nodes[x].origin for x in own} for some, own in zip(major, fused, strict=True)]
 
@@ -131,7 +130,7 @@ def _grouped(
     groups: dict[int, list[int]] = defaultdict(list)
     for position, main in enumerate(mains):
         groups[main].append(position)
-    return dict(sorted(groups.items(), key=lambda item: item[0]))
+    return dict(sorted(groups.items()))
 
 
 def _with_absorbed(own: set[int], computed: set[int], nodes: Sequence[Node]) -> list[int]:
