@@ -70,7 +70,7 @@ def sample_inputs(
     values = {value.name: value for value in graph.inputs} if graph is not None else {}
 
     def tensor(port: PortInfo) -> Array:
-        dtype = port.element_type.numpy
+        dtype = port.model_type.numpy
         return seeded_tensor(port.name, dtype, values.get(port.name), shapes, random)
 
     def value(port: PortInfo) -> Any:

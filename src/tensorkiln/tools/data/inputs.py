@@ -47,7 +47,7 @@ class Signature:
     def of_manifest(manifest: Manifest) -> Signature:
         inputs = []
         for port in manifest.inputs + manifest.states:
-            tensor = ir.TensorType(ir.DataType(port.element_type.onnx))
+            tensor = ir.TensorType(ir.DataType(port.model_type.onnx))
             kind = ir.SequenceType(tensor) if port.container else tensor
             inputs.append(ir.Value(name=port.name, type=kind, shape=ir.Shape(port.shape)))
         return Signature(inputs, [port.name for port in manifest.states])
