@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import argparse
 import logging
-import runpy
 import tempfile
 import time
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,8 +17,6 @@ from torch.export import Dim
 
 import networks
 import tensorkiln as tk
-
-TEXT_EXAMPLE = Path(__file__).parents[1] / "examples/text/generate.py"
 
 
 @dataclass
@@ -65,10 +61,33 @@ def distilgpt2() -> Case:
     return Case(network, (torch.randint(9000, (1, 12)),), [{1: Dim("length", min=1, max=128)}])
 
 
+class Step(nn.Module):
+    """From some tokens and the cache of those before, the next token's scores and the new cache."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, ids: torch.Tensor, past: list[Any]) -> dict[str, Any]:
+        from transformers import DynamicCache
+
+        cache = DynamicCache()
+        for layer, (keys, values) in enumerate(past):
+            cache.update(keys, values, layer)
+        logits = self.network(ids, past_key_values=cache, logits_to_keep=1).logits
+        return {"scores": logits[0, 0], "present": [(x.keys, x.values) for x in cache.layers]}
+
+
+def with_cache(gpt2: Any) -> Case:
+    config = gpt2.config
+    count, seen = Dim("count", min=1, max=32), Dim("seen", min=0, max=256)
+    cached = torch.zeros(1, config.n_head, 3, config.n_embd // config.n_head)
+    args = (torch.zeros(1, 2, dtype=torch.int64), [(cached, cached)] * config.n_layer)
+    return Case(Step(gpt2), args, ({1: count}, [({2: seen}, {2: seen})] * config.n_layer))
+
+
 def distilgpt2_cached() -> Case:
-    example = runpy.run_path(str(TEXT_EXAMPLE))
-    network = _pretrained("distilbert/distilgpt2", "AutoModelForCausalLM")
-    return Case(example["Step"](network), *example["examples"](network.config))
+    return with_cache(_pretrained("distilbert/distilgpt2", "AutoModelForCausalLM"))
 
 
 def lstm() -> Case:

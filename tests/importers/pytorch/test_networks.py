@@ -1,8 +1,5 @@
 """Whole networks, from their modules to C and to old opsets."""
 
-import runpy
-
-import numpy as np
 import pytest
 import torch
 from torch.utils import _pytree as pytree
@@ -48,17 +45,18 @@ def test_a_pretrained_network_compiles(name):
 
 
 @pytest.mark.slow
-def test_the_example_generates_what_pytorch_does():
+def test_a_decoder_keeps_its_cache_as_states():
     transformers = pytest.importorskip("transformers")
-    example = runpy.run_path(str(exporting.TEXT_EXAMPLE))
-    network = transformers.AutoModelForCausalLM.from_pretrained(example["MODEL"])
-    step = example["compile_step"](network)
-    prompt = list(range(1000, 1040))
-    text = prompt + list(example["continuation"](step, prompt, 8))
+    config = transformers.GPT2Config(vocab_size=50, n_embd=32, n_layer=1, n_head=2)
+    network = transformers.GPT2LMHeadModel(config).eval()
+    case = exporting.with_cache(network)
+    options = {"dynamic_shapes": case.dynamic_shapes, "states": {"present_*": "past_*"}}
+    step = tk.compile(case.module, args=case.args, **options)
+    ids = torch.randint(0, 50, (1, 40))
     with torch.no_grad():
-        logits = network(torch.tensor([[*text, 13]])).logits[0].numpy()
-    assert text[len(prompt) :] == logits[len(prompt) - 1 : -2].argmax(1).tolist()
-    assert_same([step(np.array([[13]]))], [logits[-1]])
+        logits = network(ids).logits[0].numpy()
+    for start, end in ((0, 32), (32, 39), (39, 40)):
+        assert_same([step(ids[:, start:end].numpy())], [logits[end - 1]])
 
 
 @pytest.mark.slow
