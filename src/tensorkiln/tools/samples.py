@@ -144,13 +144,12 @@ def _padding_mask(shape: list[int], random: np.random.Generator) -> Array:
 
 
 def final_uses(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
-    """Where the elements end up, past the nodes that only move or convert them."""
+    """Where the elements end up, past the nodes that only move, select or convert them."""
     seen, stack = {value}, [value]
     while stack:
         for node, position in stack.pop().uses():
-            if node.op_type in ("Cast", "Concat") or (
-                has_trait(node, Trait.MOVES) and not position
-            ):
+            selects = node.op_type in ("Cast", "Concat") or (node.op_type == "Where" and position)
+            if selects or (has_trait(node, Trait.MOVES) and not position):
                 stack += [output for output in node.outputs if output not in seen]
                 seen.update(node.outputs)
             else:

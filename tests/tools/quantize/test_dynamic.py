@@ -82,12 +82,16 @@ def with_outliers(length):
     table, inputs = floats(200, 64), {"ids": ints(*range(200))[None], "past": floats(1, 0, 64)}
     table[:, [5, 40]] *= 30
     nodes = [
-        node("Gather", "t ids", "e"),
+        # PyTorch's embeddings are exported with this guard against negative indices.
+        node("Less", "ids zero", "negative"),
+        node("Where", "negative end ids", "rows"),
+        node("Gather", "t rows", "e"),
         node("Concat", "past e", "present", axis=1),
         node("MatMul", "present w"),
     ]
     shapes = {"ids": ("batch", length), "past": ("batch", "seen", 64)}
-    return model_of(nodes, inputs, {"t": table, "w": floats(64, 48)}, shapes=shapes), inputs
+    constants = {"t": table, "w": floats(64, 48), "zero": ints(0), "end": ints(200)}
+    return model_of(nodes, inputs, constants, shapes=shapes), inputs
 
 
 @pytest.mark.parametrize("activations", ["float", "dynamic"])
