@@ -259,11 +259,8 @@ class _Loops:
         those two fifths faster than one, or than many short ones.
         """
         weight, width = self._tiles.weight, self._operands.width
-        if (
-            weight is None
-            or self._rows > self._tile.rows
-            or not self._machine.target.core.prefetches
-        ):
+        is_read_once = self._rows <= self._tile.rows
+        if weight is None or not is_read_once or not self._machine.target.core.prefetches:
             return None
         strip = self._strip_of(weight)
         return strip if strip < width and width % strip == 0 else None

@@ -83,7 +83,7 @@ def _pairs_stay_within(product: Contraction, limit: int) -> bool:
 
 def _has_unsigned_nibbles(product: Contraction) -> bool:
     codes = stored(product.panel)
-    return is_op(codes, "cast") and codes.args[0].dtype is UINT4
+    return is_op(codes, "cast") and codes.args[0].dtype is UINT4 and is_packed_ahead(product)
 
 
 def _has_nibbles(product: Contraction, instruction: MultiplyAdd) -> bool:

@@ -70,10 +70,8 @@ def _shift_of(weight: Expr, code: Load) -> int | None:
     if loads(weight) != [code] or code.dtype.bits > 8:
         return None
     codes = range(int(code.dtype.lowest), int(code.dtype.highest) + 1)
-    shifts = {replace(weight, {code: te.const(n, code.dtype)}) - n for n in codes}
-    return (
-        int(shift.value) if len(shifts) == 1 and isinstance(shift := shifts.pop(), Const) else None
-    )
+    shift, *others = {replace(weight, {code: te.const(n, code.dtype)}) - n for n in codes}
+    return int(shift.value) if isinstance(shift, Const) and not others else None
 
 
 def _by_block(product: Contraction, element: Expr, strip: int) -> Expr:
