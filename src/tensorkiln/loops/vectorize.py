@@ -45,7 +45,9 @@ _FLOAT = {"div", "rem", "neg", "abs", "smaller", "larger", "multiply_add", "enco
 _FLOAT |= {"exp_of_nonpositive"}
 _VECTOR_OPERATIONS: dict[DType, set[str]] = {
     FLOAT32: _COMMON | _FLOAT | set(semantics.LIBRARY),
-    INT32: _COMMON | _BITWISE | {"decode", "rescale", "round_shift", "saturate", "pairs"},
+    INT32: _COMMON
+    | _BITWISE
+    | {"decode", "rescale", "round_shift", "scale_down", "saturate", "pairs"},
     UINT32: _COMMON | _BITWISE,
     BOOL: _BITWISE,
     FLOAT64: {"add", "sub", "mul", "div"},

@@ -33,6 +33,11 @@ def round_shift(x: Expr, count: Expr, addend: Operand = 0) -> Expr:
     return apply("round_shift", [x, count - 1, 2 * cast(addend, INT32) + 1], INT32)
 
 
+def scale_down(x: Expr, multiplier: Expr, addend: Expr, count: Expr) -> Expr:
+    """`(((x * multiplier + 2**30) >> 32) + addend) >> count`: two roundings in one sum."""
+    return apply("scale_down", [x, multiplier, addend, count], INT32)
+
+
 def saturate(x: Expr, dtype: DType) -> Expr:
     """The value of `dtype` that is nearest to an int32."""
     if dtype.is_narrow:

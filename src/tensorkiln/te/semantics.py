@@ -57,6 +57,12 @@ def _rescale(x: Array, multiplier: Array, addend: Array) -> Any:
     return ((x.astype(np.int64) * multiplier + (1 << 31)) >> 32).astype(np.int32) + addend
 
 
+def _scale_down(x: Array, multiplier: Array, addend: Array, count: Array) -> Any:
+    return (
+        ((x.astype(np.int64) * multiplier + (1 << 30)) >> 32).astype(np.int32) + addend
+    ) >> count
+
+
 def _pairs(a: Array, b: Array) -> Any:
     return (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16)
 
@@ -121,6 +127,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "encode": _encode,
     "rescale": _rescale,
     "round_shift": lambda x, count, addend: ((x >> count) + addend) >> 1,
+    "scale_down": _scale_down,
     "pairs": _pairs,
     "accumulate_pairs": lambda a, b, c: _pairs(a, b) + c,
     **LIBRARY,

@@ -39,6 +39,8 @@ def selected(node: Apply) -> tuple[str, Expansion] | None:
             return name, _rescale
         case "round_shift":
             return name, lambda x, count, addend: (raw("shr", x, count) + addend) >> 1
+        case "scale_down":
+            return name, _scale_down
         case "encode":
             return name, _encode
     return None
@@ -92,12 +94,16 @@ def _saturate(dtype: DType, x: Expr) -> Expr:
     return te.cast(te.clamp(x, dtype.lowest, dtype.highest), dtype)
 
 
-def _rescale(x: Expr, multiplier: Expr, addend: Expr) -> Expr:
+def _rescale(x: Expr, multiplier: Expr, addend: Expr, rounder: int = 1 << 31) -> Expr:
     def one(number: int) -> Expr:
         product = te.cast(lane(x, number), INT64) * te.cast(lane(multiplier, number), INT64)
-        return te.cast((product + (1 << 31)) >> 32, INT32)
+        return te.cast((product + rounder) >> 32, INT32)
 
     return pack([one(number) for number in range(x.lanes)]) + addend
+
+
+def _scale_down(x: Expr, multiplier: Expr, addend: Expr, count: Expr) -> Expr:
+    return raw("shr", _rescale(x, multiplier, addend, 1 << 30), count)
 
 
 def _encode(steps: Expr, zero: Expr) -> Expr:
