@@ -1,5 +1,7 @@
 """Quantized operators with random scales give exactly what TensorFlow Lite Micro gives."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
@@ -374,6 +376,18 @@ def test_verify(two_layers, oracle):
     assert verdict
     if oracle in (None, "tflm"):
         assert {x.rule for trial in verdict.trials for x in trial.outputs} == {"exact"}
+
+
+@pytest.mark.slow
+def test_damage_never_ends_in_a_traceback():
+    random = np.random.default_rng(0)
+    for name in CASES:
+        content = file_of([drawn(name, 0)])
+        for _ in range(12):
+            damaged = np.frombuffer(content, np.uint8).copy()
+            damaged[random.integers(8, len(content), 3)] = random.integers(0, 256, 3)
+            with contextlib.suppress(tk.Error):
+                load_model(damaged.tobytes())
 
 
 def test_every_kernel_is_tested():

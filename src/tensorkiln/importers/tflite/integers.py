@@ -42,6 +42,10 @@ class Integers:
         assert not isinstance(self.value, Value)
         return self.value
 
+    @property
+    def in_graph(self) -> Value:
+        return self.g.value_of(self.value)
+
     def op(
         self, kind: str, *others: Number | None, to: DTypeLike | None = None, **attributes: Any
     ) -> Integers:
@@ -197,7 +201,7 @@ class Factor:
     @classmethod
     def of(cls, real: ArrayLike, roundings: int = 2) -> Factor:
         """The nearest one whose multiplier has 31 bits."""
-        if not np.isfinite(real).all():
+        if not (np.abs(real) < (2**31 if roundings == 2 else 2**13)).all():
             raise ModelError("its scales are out of range")
         fraction, exponent = np.frexp(np.asarray(real, np.float64))
         multiplier = nearest(fraction * 2**31)

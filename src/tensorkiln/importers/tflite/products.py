@@ -54,14 +54,12 @@ def product(
         y = g.op(kind, *operands)
         return y if scaled is None else g.op("Add", y, g.real(scaled))
     assert w.quantization is not None
-    trailing = () if kind == "MatMul" else (1, 1)
-    scales = np.reshape(w.quantization.scale, () if w.is_per_tensor else (-1, *trailing))
+    scales = np.reshape(w.quantization.scale, () if w.is_per_tensor else _by_channel(kind))
     factor = scale_of(x) * scales / scale_of(g.result)
     steps = Integers(g, rows, x.dtype).centered(zero_of(x))
-    addend = None if bias is None else g.op("Reshape", g.stored(bias), np.array((-1, *trailing)))
     is_wide = _has_wide_sums(g, x, bias)
-    total = sum_of_products(g, kind, steps, w, order, bias, addend, is_wide, **geometry)
-    return g.value_of(encoded(g, total, Factor.of(factor, 1 if is_wide else 2)).value)
+    total = sum_of_products(g, kind, steps, w, order, bias, is_wide, **geometry)
+    return encoded(g, total, Factor.of(factor, 1 if is_wide else 2)).in_graph
 
 
 def _has_wide_sums(g: Graph, x: Tensor, bias: Tensor | None) -> bool:
@@ -77,7 +75,6 @@ def sum_of_products(
     w: Tensor,
     order: Order | None,
     bias: Tensor | None,
-    addend: Value | None,
     is_wide: bool,
     **geometry: Any,
 ) -> Integers:
@@ -85,7 +82,14 @@ def sum_of_products(
     dtype = np.int64 if is_wide and _may_overflow(g, w, bias) else np.int32
     weights = steps_of(g, w, order or tuple(range(w.rank))).cast(dtype)
     total = steps.cast(dtype).own_op(f"Integer{kind}", weights, **geometry)
-    return total + Integers(g, addend, bias.dtype).cast(dtype) if bias and addend else total
+    if bias is None:
+        return total
+    return total + Integers(g, g.stored(bias), bias.dtype).reshaped(*_by_channel(kind)).cast(dtype)
+
+
+def _by_channel(kind: str) -> tuple[int, ...]:
+    """The shape in which a vector broadcasts along the result's channels."""
+    return (-1,) if kind == "MatMul" else (-1, 1, 1)
 
 
 def _may_overflow(g: Graph, w: Tensor, bias: Tensor | None) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -74,23 +75,17 @@ def integer_svdf(
     if state.kind != time_weights.kind or not state.is_per_tensor:
         return None
     filters, memory = time_weights.shape
-    response = steps_of(g, x).own_op(
-        "IntegerMatMul", codes_of(g, feature_weights, (1, 0)).centered()
-    )
+    features = codes_of(g, feature_weights, (1, 0)).centered()
+    response = steps_of(g, x).own_op("IntegerMatMul", features)
     factor = Factor.of(scale_of(x) * scale_of(feature_weights) / scale_of(state))
     # It saturates before it adds the zero point, and wraps after.
     newest = response.requantized(factor, state.code(0))
     newest = (newest.centered() + zero_of(state)).cast(state.dtype) if zero_of(state) else newest
-    history = Integers(
-        g, _remember(g, g.value_of(newest.value), state, filters, memory), state.dtype
-    )
-    steps, weights = (
-        codes.reshaped(-1, filters // rank, rank * memory)
-        for codes in (history, codes_of(g, time_weights))
-    )
-    total = (steps.centered(zero_of(state)) * weights.centered()).op(
-        "ReduceSum", ints(2), keepdims=0
-    )
+    history = Integers(g, _remember(g, newest.in_graph, state, filters, memory), state.dtype)
+    by_unit = -1, filters // rank, rank * memory
+    steps = history.reshaped(*by_unit).centered(zero_of(state))
+    weighed = steps * codes_of(g, time_weights).reshaped(*by_unit).centered()
+    total = weighed.op("ReduceSum", ints(2), keepdims=0)
     total = total if bias is None else total + codes_of(g, bias)
     factor = Factor.of(scale_of(state) * scale_of(time_weights) / scale_of(g.result))
     return total.requantized(factor, g.result.code(zero_of(g.result)))
@@ -163,9 +158,8 @@ def integer_lstm(
 ) -> Value | None:
     """The plain one. The gates take int16 in steps of 2^-12, and give steps of 2^-15."""
     weights, recurrences, biases, (hidden, cell) = rest[:4], rest[4:8], rest[11:15], rest[17:19]
-    is_plain = fused_activation_function == TANH and not any(
-        (*rest[8:11], *rest[15:17], *rest[19:])
-    )
+    extras = *rest[8:11], *rest[15:17], *rest[19:]
+    is_plain = fused_activation_function == TANH and not any(extras)
     are_known = all(each and each.data is not None for each in (*weights, *recurrences, *biases))
     if not (is_plain and are_known and cell.kind == "INT16" and cell.is_per_tensor):
         return None
@@ -173,27 +167,9 @@ def integer_lstm(
         return None
 
     step, formals = _step(g)
-    h, c, row = (
-        Integers(step, *pair)
-        for pair in zip(formals, (hidden.dtype, cell.dtype, x.dtype), strict=True)
-    )
-    short, units, is_wide = np.zeros((), np.int16), cell.shape[-1], x.kind == "INT16"
-
-    def joined(parts: Sequence[Any]) -> Tensor:
-        first: Tensor = parts[0]
-        data = np.concatenate([part.data for part in parts])
-        return dataclasses.replace(first, shape=data.shape, data=data)
-
-    def dense(
-        codes: Integers, like: Tensor, parts: Sequence[Tensor], bias: Tensor | None
-    ) -> Integers:
-        """All four gates at once."""
-        steps, addend = codes.centered(zero_of(like)), None if bias is None else g.stored(bias)
-        total = sum_of_products(step, "MatMul", steps, joined(parts), (1, 0), bias, addend, is_wide)
-        scales = np.repeat([scale_of(like) * scale_of(part) for part in parts], units)
-        return total.requantized(Factor.of(scales * 2**12, 1 if is_wide else 2), short).centered()
-
-    sums = dense(row, x, weights, joined(biases)) + dense(h, hidden, recurrences, None)
+    h, c, row = map(functools.partial(Integers, step), formals, (x.dtype, cell.dtype, x.dtype))
+    short, units = np.zeros((), np.int16), cell.shape[-1]
+    sums = _gates(row, x, weights, _joined(biases)) + _gates(h, hidden, recurrences, None)
     sums = sums.requantized(None, short)
 
     def gate(number: int) -> Integers:
@@ -209,8 +185,24 @@ def integer_lstm(
     shown = functions.sigmoid_16(c.centered(), 2.0 ** round(math.log2(unit)), is_tanh=True)
     factor = Factor.of(2**-30 / scale_of(hidden))
     h = (shown * gate(_OUTPUT)).requantized(factor, hidden.code(zero_of(hidden)))
-    results = [step.value_of(each.value) for each in (h, c, h.op("Identity"))]
+    results = [each.in_graph for each in (h, c, h.op("Identity"))]
     return _scan(g, step.builder.finish(formals, results), hidden, cell, x, time_major)
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    data = np.concatenate([part.data for part in parts if part.data is not None])
+    return dataclasses.replace(parts[0], shape=data.shape, data=data)
+
+
+def _gates(
+    codes: Integers, like: Tensor, weights: Sequence[Tensor], bias: Tensor | None
+) -> Integers:
+    """What some codes add to all four gates, from one product."""
+    steps, is_wide = codes.centered(zero_of(like)), like.kind == "INT16"
+    total = sum_of_products(codes.g, "MatMul", steps, _joined(weights), (1, 0), bias, is_wide)
+    scales = np.repeat([scale_of(like) * scale_of(w) for w in weights], weights[0].shape[0])
+    factor = Factor.of(scales * 2**12, 1 if is_wide else 2)
+    return total.requantized(factor, np.zeros((), np.int16)).centered()
 
 
 def _step(g: Graph) -> tuple[Graph, list[Value]]:

@@ -29,7 +29,7 @@ def _state(g: Graph, role: str, kind: str, *shape: int) -> Tensor:
 
 
 def _keep(g: Graph, state: Tensor, value: Integers) -> None:
-    g.define(state, g.value_of(value.cast(state.dtype).value))
+    g.define(state, value.cast(state.dtype).in_graph)
 
 
 @signal("SignalWindow")
