@@ -202,12 +202,12 @@ def _apply(graph: Graph, translation: Translation) -> None:
     operator = graph.operator
     graph.order = _order(graph, translation.channels)
     if not graph.shared.standard and (codes := _in_integers(graph)) is not None:
-        graph.define(graph.result, _value(graph, codes), graph.order)
+        graph.define(graph.result, _value(codes), graph.order)
         return
     graph.raw = _takes_stored_numbers(operator, translation.numbers)
     wanted = inspect.signature(translation.function).parameters
     results = _call(graph, translation.function)
-    values = [_value(graph, x) for x in (results if isinstance(results, list) else [results])]
+    values = [_value(x) for x in (results if isinstance(results, list) else [results])]
     # A translation that gives nothing has defined its results itself.
     for tensor, value in zip(operator.outputs, values, strict=bool(values)):
         if _ACTIVATION not in wanted and translation is not _AS_IT_IS:
@@ -222,8 +222,8 @@ def _call(graph: Graph, function: Callable[..., Any]) -> Any:
     return function(graph, *graph.operator.inputs, **options)
 
 
-def _value(graph: Graph, result: Result) -> ir.Value:
-    return graph.value_of(result.value) if isinstance(result, Integers) else result
+def _value(result: Result) -> ir.Value:
+    return result.in_graph if isinstance(result, Integers) else result
 
 
 def _in_integers(graph: Graph) -> Result | None:
