@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,6 +14,7 @@ import onnx_ir as ir
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.graph import GraphBuilder, Names, infer
+from tensorkiln.graph.naming import Origin
 from tensorkiln.importers.states import OwnState, as_metadata
 from tensorkiln.importers.tflite.control import first_values, variable_name
 from tensorkiln.importers.tflite.file import Operator, Subgraph, Tensor, read, signatures
@@ -38,6 +40,7 @@ from tensorkiln.importers.tflite.registry import (
 
 _DOMAIN = "tflite"
 _ACTIVATION = "fused_activation_function"
+_ACTIVATION_NAMES = {1: "Relu", 2: "Clip", 3: "Relu6", 4: "Tanh"}
 
 _Ports: TypeAlias = list[tuple[str, Tensor]]
 
@@ -196,6 +199,15 @@ def _fill(graph: Graph, subgraph: Subgraph) -> None:
         # A translation takes the right number and ranks of tensors for granted.
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             raise ModelError(f"{where} has tensors or options that do not fit it") from error
+        for made in itertools.takewhile(lambda x: not Origin.of(x), reversed(graph.builder.graph)):
+            _origin(operator).mark(made)
+
+
+def _origin(operator: Operator) -> Origin:
+    """For reports: CONV_2D with a fused RELU is Conv2D + Relu."""
+    fused = _ACTIVATION_NAMES.get(operator.options.get(_ACTIVATION, 0))
+    title = operator.kind.title().replace("_", "") + (f" + {fused}" if fused else "")
+    return Origin(title, operator.outputs[0].name if operator.outputs else "")
 
 
 def _apply(graph: Graph, translation: Translation) -> None:
