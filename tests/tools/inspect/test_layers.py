@@ -1,6 +1,7 @@
 """Kernels gathered into layers."""
 
 import onnx
+import pytest
 
 import tensorkiln as tk
 from harness import floats, model_of, node
@@ -10,10 +11,10 @@ from tensorkiln.tools.inspect import inspect
 from tensorkiln.tools.subject import Subject
 
 
-def inspected(model, folder):
-    onnx.save(model, folder / "net.onnx")
-    options = Options(name="net", machine=Machine.of("native"))
-    return inspect(Subject(folder / "net.onnx", options, Observer()))
+def inspected(path, model=None):
+    if model is not None:
+        onnx.save(model, path := path / "net.onnx")
+    return inspect(Subject(path, Options(name="net", machine=Machine.of()), Observer()))
 
 
 def convolutions():
@@ -29,7 +30,7 @@ def convolutions():
 
 
 def test_borders_and_copies_belong_to_the_layer_that_they_serve(tmp_path):
-    found = inspected(convolutions(), tmp_path)
+    found = inspected(tmp_path, convolutions())
     assert [(x.category, x.parts[0].title, x.after) for x in found.layers] == [
         ("convolution", "Conv + Relu", []),
         ("convolution", "Conv", [0]),
@@ -47,7 +48,7 @@ def test_borders_and_copies_belong_to_the_layer_that_they_serve(tmp_path):
 
 def test_a_quantized_layer_is_named_after_its_arithmetic_and_shows_its_codes(tmp_path):
     quantized = tk.quantize(convolutions(), [{"x": floats(1, 6, 6, 3)}])
-    layers = inspected(quantized, tmp_path).layers
+    layers = inspected(tmp_path, quantized).layers
     (first,) = (x for x in layers if x.parts[0].name == "first")
     assert first.parts[0].title.startswith("Conv") and "Quantize" not in first.parts[0].title
     assert first.parts[0].weights[0].dtype == "int8"
@@ -63,6 +64,13 @@ def test_attention_is_one_layer_and_has_shapes_where_onnx_infers_none(tmp_path):
         node("MatMul", "p v"),
     ]
     inputs = {"x": floats(2, 32, 16), "k": floats(2, 16, 32), "v": floats(2, 32, 24)}
-    last = inspected(model_of(nodes, inputs), tmp_path).layers[-1]
+    last = inspected(tmp_path, model_of(nodes, inputs)).layers[-1]
     assert (last.category, [part.title for part in last.parts]) == ("attention", ["Attention"])
     assert [x.type for x in last.results] == ["float32[2, 32, 24]"]
+
+
+def test_a_tensorflow_lite_file_keeps_its_own_words(tmp_path):
+    lite_files = pytest.importorskip("lite_files")
+    (path := tmp_path / "net.tflite").write_bytes(lite_files.classifier())
+    titles = " + ".join(part.title for x in inspected(path).layers for part in x.parts)
+    assert "Conv2D" in titles and "FullyConnected" in titles and "MatMul" not in titles
