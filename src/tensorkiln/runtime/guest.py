@@ -34,12 +34,12 @@ _LINES_OF_REPORT = 8
 
 @dataclass(frozen=True)
 class Reading:
-    """The cost of a call, in instructions on Cortex-M and else in nanoseconds."""
+    """The cost of a call, in instructions on a bare board and else in nanoseconds."""
 
     total: int
     # For each kernel, in a build for profiling.
     kernels: list[int]
-    # The most bytes of stack that were in use, on Cortex-M.
+    # The most bytes of stack that were in use, on a bare board.
     stack_bytes: int
 
 

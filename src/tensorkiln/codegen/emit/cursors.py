@@ -103,9 +103,9 @@ def with_cursors(block: Block, reach: Reach) -> Block:
 
 
 def _gains(statement: Statement) -> bool:
-    """gcc does better by itself with copies, with fills, and with sums of scalar floats."""
+    """gcc does better by itself with copies, with fills, and with sums of floats."""
     sums = (each.variable for each in statements([statement]) if isinstance(each, Assign))
-    return any(total.lanes > 1 or not total.dtype.is_float for total in sums)
+    return any(not total.dtype.is_float for total in sums)
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ class KernelCost:
 
 @dataclass(frozen=True)
 class Emulation:
-    """Cortex-M has instructions and stack, and the other targets have seconds."""
+    """A bare board has instructions and stack, and the other targets have seconds."""
 
     runner: str
     instructions: int | None

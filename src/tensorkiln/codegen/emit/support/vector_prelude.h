@@ -35,10 +35,6 @@
 #if defined(__aarch64__) || defined(__arm__) || defined(__riscv)
 #pragma GCC optimize("no-schedule-insns")
 #endif
-/* For Helium it would copy a pointer, only to increment the copy as it loads. */
-#ifdef __ARM_FEATURE_MVE
-#pragma GCC optimize("no-auto-inc-dec")
-#endif
 /* Allocating registers loop by loop, it would exchange a tile's sums through the stack. */
 #if defined(__aarch64__) || defined(__AVX512F__)
 #pragma GCC optimize("ira-region=one")
