@@ -34,7 +34,8 @@ CMSIS_NN = {
     "cortex-m4": {"kws": 7_632_947, "vww": 24_071_070, "resnet8": 27_475_919, "ad": 578_968},
     "cortex-m55": {"kws": 1_742_629, "vww": 6_247_464, "resnet8": 4_328_856, "ad": 61_614},
 }
-CMSIS_NN["cortex-m33"] = CMSIS_NN["cortex-m4"]
+# These run the same kernels as the M4.
+CMSIS_NN["cortex-m33"] = CMSIS_NN["cortex-m7"] = CMSIS_NN["cortex-m4"]
 # TensorFlow Lite Micro with CMSIS-NN, over the whole call.
 TFLITE_MICRO = {
     "cortex-m0plus": {"kws": 29_000_000, "vww": 86_900_000, "resnet8": 97_600_000, "ad": 1_760_000}
@@ -105,7 +106,7 @@ def print_row(*cells: object) -> None:
 def integers(core: str, models: list[str], goals: list[str]) -> None:
     print(f"\n{core}, int8\n")
     other = "CMSIS-NN" if core in CMSIS_NN else "TFLM" if core in TFLITE_MICRO else "portable"
-    memory = "RAM", "Of TFLM's", "Stack", "Code", "Weights"
+    memory = "RAM", "Of TFLM's RAM", "Stack", "Code", "Weights"
     print_heading("Model", "For", "Instructions", f"Of {other}'s", *memory, "Same bits")
     ratios = {goal: [] for goal in goals}
     for name in models:
@@ -133,7 +134,7 @@ def floats(cores: list[str], models: list[str]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=MODELS, choices=MODELS)
-    parser.add_argument("--cores", nargs="+", default=CORES, choices=CORES)
+    parser.add_argument("--cores", nargs="+", default=CORES, choices=[*CORES, "cortex-m7"])
     parser.add_argument("--goals", nargs="+", default=GOALS, choices=GOALS)
     parser.add_argument("--types", nargs="+", default=["int8", "float"], choices=["int8", "float"])
     arguments = parser.parse_args()

@@ -12,6 +12,7 @@ from quantized import Graph
 ACTIVATIONS = [np.int8, np.int8, np.uint8, np.uint8, np.int16, np.uint16]
 WEIGHTS = [np.int8, np.int8, np.uint8, ml_dtypes.int4]
 TARGETS = ["native", "native", "portable", "cortex-m4", "cortex-m55", "aarch64-dotprod"]
+TARGETS += ["cortex-m0plus", "rv32imc", "rv64gcv", "armv7-neon", "aarch64-i8mm"]
 
 
 class Layers:
@@ -93,7 +94,7 @@ class Layers:
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(2), *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 48))]
+    "seed", [*range(2), *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 66))]
 )
 def test_random_layers(seed):
     elsewhere.require(target := TARGETS[seed % len(TARGETS)])
