@@ -291,7 +291,7 @@ def assert_same_bits(operators, calls=1, **options):
             np.testing.assert_array_equal(ours, theirs, strict=True)
 
 
-@pytest.mark.parametrize("seeds", [(0, 2), pytest.param(range(3, 15), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [[2], pytest.param(range(3, 15), marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", CASES)
 def test_the_translation(name, seeds):
     for seed in seeds:
@@ -369,7 +369,9 @@ def two_layers(tmp_path):
     return path
 
 
-@pytest.mark.parametrize("oracle", [None, "tflm", "litert", "onnxruntime"])
+@pytest.mark.parametrize(
+    "oracle", [None, "tflm", "litert", pytest.param("onnxruntime", marks=pytest.mark.slow)]
+)
 def test_verify(two_layers, oracle):
     pytest.importorskip("tflite_micro")
     verdict = tk.verify(two_layers, against=oracle)

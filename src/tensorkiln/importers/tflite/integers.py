@@ -132,7 +132,8 @@ class Integers:
         return (self.cast(np.int64) << count).clamped(-ONE - 1, ONE).cast(np.int32)
 
     def unless(self, condition: Integers, other: Number) -> Integers:
-        return self._node("Where", [condition, other, self], self.dtype, {})
+        """Not a Where, whose sides share no values in C: long formulas would grow exponentially."""
+        return self - (self - other) * condition.cast(self.dtype)
 
     def minimum(self, other: Number) -> Integers:
         return self.op("Min", other)

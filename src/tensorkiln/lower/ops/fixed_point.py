@@ -23,6 +23,7 @@ from tensorkiln.lower.ops.registry import operator
 from tensorkiln.lower.ops.transposed_convolution import conv_transpose
 from tensorkiln.lower.ops.windows import Window
 from tensorkiln.te import Dim, Expr, Operand, Tensor, fixed
+from tensorkiln.te.expr import Const
 from tensorkiln.te.interpret import tabulate
 from tensorkiln.te.learned import Learned
 from tensorkiln.te.tensor import Compute, Constant
@@ -104,9 +105,16 @@ def _rounded_twice(
         product = fixed.rescale(x * power, doubled, x * power * carry)
         # One less turns a negative tie downwards. A rectifier hides all that is negative.
         nudged = product if is_rectified else product + (product >> 31)
-        return te.where(is_shifted, fixed.round_shift(nudged, count, zero), product + zero)
+        return _either(is_shifted, fixed.round_shift(nudged, count, zero), product + zero)
 
     return elementwise(element, x, power, doubled, carry, count, is_shifted, zero)
+
+
+def _either(condition: Expr, yes: Expr, no: Expr) -> Expr:
+    """A `where` that computes both sides, so that they can share a sum or a long formula."""
+    if isinstance(condition, Const):
+        return yes if condition.value else no
+    return no ^ (yes ^ no) & te.where(condition, te.const(-1, INT32), 0)
 
 
 def _rounded_once(x: Tensor, multiplier: Tensor, shift: Tensor, zero: Tensor) -> Tensor:
@@ -149,7 +157,7 @@ def shift_bits(x: Tensor, count: Tensor, *, direction: str) -> Tensor:
     """BitShift of signed integers. NEAREST is to the right, and rounds an int32 ties outwards."""
 
     def nearest(x: Expr, n: Expr) -> Expr:
-        return te.where(n > 0, fixed.round_shift(x + (x >> 31), te.clamp(n, 1, 32)), x)
+        return _either(n > 0, fixed.round_shift(x + (x >> 31), te.clamp(n, 1, 32)), x)
 
     ways = {"LEFT": Expr.__lshift__, "RIGHT": Expr.__rshift__, "NEAREST": nearest}
     te.require(direction in ways, f"direction must be one of {', '.join(ways)}")
@@ -163,9 +171,8 @@ def bit_length(x: Tensor) -> Tensor:
     def element(rest: Expr) -> Expr:
         length: Expr = te.const(0, INT32)
         for power in reversed(range(x.dtype.bits.bit_length() - 1)):
-            is_longer = rest >> (1 << power) > 0
-            length = length + (te.cast(is_longer, INT32) << power)
-            rest = te.where(is_longer, rest >> (1 << power), rest)
+            count = te.cast(rest >> (1 << power) > 0, INT32) << power
+            length, rest = length + count, rest >> te.cast(count, x.dtype)
         return length + te.cast(rest, INT32)
 
     return elementwise(element, x)
