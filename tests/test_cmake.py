@@ -127,3 +127,11 @@ def test_models_of_any_name_share_a_folder_and_link_under_lto(tmp_path, monkeypa
     subprocess.run(plain, cwd="out", check=True)
     for program in ("build/app", "out/app"):
         np.testing.assert_allclose(np.float32(run(program).split()), np.arange(1, 7) / 10, 1e-4)
+
+
+def test_entries_are_given_as_on_the_command_line(configure):
+    entries = '"first=un modèle.onnx" "second=un modèle.onnx"'
+    project = PROJECT.replace('"un modèle.onnx"', entries)
+    Path("CMakeLists.txt").write_text(project, encoding="utf-8")
+    configure()
+    assert "net_second_run" in Path("ça va/tensorkiln/net/c/net.h").read_text()

@@ -8,6 +8,7 @@ import pytest
 
 import tensorkiln as tk
 from harness import check, floats, model_of, node
+from tensorkiln.codegen.targets import TARGETS
 from tensorkiln.runtime.toolchain import find_toolchain
 
 
@@ -60,3 +61,20 @@ def test_a_compiler_whose_libraries_export_nothing_is_refused(monkeypatch):
     monkeypatch.setenv("CC", "clang --target=x86_64-pc-windows-msvc")
     with pytest.raises(tk.ToolchainError, match="MinGW"):
         find_toolchain()
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        pytest.param(name, marks=[] if name == "aarch64-dotprod" else [pytest.mark.slow])
+        for name, target in TARGETS.items()
+        if target.machine in ("x86_64", "aarch64")
+    ],
+)
+def test_zig_takes_the_manifests_flags_as_they_are(target, tmp_path):
+    pytest.importorskip("ziglang")
+    codes = {"x": np.ones((4, 32), np.int8)}, {"w": np.ones((32, 16), np.int8)}
+    model = tk.compile(model_of([node("MatMulInteger", "x w")], *codes), target=target)
+    zig = [sys.executable, "-m", "ziglang", "cc", "-target", f"{TARGETS[target].machine}-macos"]
+    flags = ["-Wall", "-Wextra", "-Werror", *model.manifest.cflags, "-o", tmp_path / "model.o"]
+    subprocess.run([*zig, *flags, "-c", model.folder / "model.c"], check=True)
