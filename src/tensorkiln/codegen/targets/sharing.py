@@ -11,7 +11,13 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from tensorkiln.codegen.targets.description import MultiplyAdd, Rows, Target, intrinsics
+from tensorkiln.codegen.targets.description import (
+    Instruction,
+    MultiplyAdd,
+    Rows,
+    Target,
+    intrinsics,
+)
 from tensorkiln.dtypes import INT8, INT16
 
 
@@ -55,6 +61,14 @@ _AVX2_DOT = _AVX2.dot(
     (f"_mm256_set1_epi32(((i32x2){{0}})[{half}])" for half in (0, 1)),
     _AVX2.pairs(f"_mm256_shuffle_epi8((__m256i){{1}}, _mm256_setr_epi8({_MIDDLES}))"),
 )
+# clang would take each half of a row through an integer register. So it broadcasts the whole, in
+# which odd columns meet the last two terms first.
+_ROW = "_mm256_set1_epi64x((long long){0})"
+_IN_TURNS = ", ".join(str(n % 16 // 8 * 8 + (0, 2, 1, 3, 6, 4, 7, 5)[n % 8]) for n in range(32))
+_CLANG_DOT = _AVX2.dot(
+    (_ROW, f"_mm256_shuffle_epi32({_ROW}, 0xB1)"),
+    _AVX2.pairs(f"_mm256_shuffle_epi8((__m256i){{1}}, _mm256_setr_epi8({_IN_TURNS}))"),
+)
 # SSE2 cannot shuffle bytes, and shuffles a row to broadcast it anyway.
 _SSE2_ROW = "_mm_shufflelo_epi16(_mm_set_epi64x(0, (long long){0}), 0xD8)"
 _SSE2_DOT = _SSE2.dot(
@@ -77,12 +91,15 @@ def _neon(row: str, lane: int) -> str:
 _BY_FOURS: dict[str, tuple[tuple[MultiplyAdd, ...], Rows]] = {
     "x86-64-v3": (
         _AVX2.forms,
-        intrinsics(
-            "defined(__AVX2__)",
-            "immintrin.h",
-            dot_i16x4_i32x8=_AVX2_DOT,
-            dot_i8x4_i32x8=_AVX2.dot_of_bytes(),
-        ),
+        intrinsics("defined(__AVX2__)", "immintrin.h", dot_i8x4_i32x8=_AVX2.dot_of_bytes())
+        | {
+            "dot_i16x4_i32x8": Instruction(
+                _CLANG_DOT,
+                "defined(__AVX2__) && defined(__clang__)",
+                "immintrin.h",
+                otherwise=Instruction(_AVX2_DOT, "defined(__AVX2__)", "immintrin.h"),
+            )
+        },
     ),
     "x86-64": (
         _SSE2.forms,
