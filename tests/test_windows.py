@@ -55,6 +55,12 @@ int main(void) {
 }
 """
 
+# The first has 147 MB of weights.
+BUILDS = pytest.mark.parametrize(
+    ("target", "columns"),
+    [("x86-64-v3", 2000), ("x86-64-v4,x86-64-v3-vnni,x86-64-v3,x86-64", 16), ("portable", 16)],
+)
+
 
 def saved(folder, columns=16, **options):
     """A compiled folder with a testbench. Its weights take `columns` times 72 KB."""
@@ -100,7 +106,7 @@ def test_mingw_gives_no_warning(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("target", "columns"), [("x86-64-v3", 2000), ("portable", 16)])
+@BUILDS
 def test_what_mingw_builds_runs(target, columns, tmp_path):
     require(target)
     saved(tmp_path, columns, target=target, threads=3)
@@ -109,7 +115,7 @@ def test_what_mingw_builds_runs(target, columns, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("target", "columns"), [("x86-64-v3", 2000), ("portable", 16)])
+@BUILDS
 def test_what_clang_cl_builds_runs(target, columns, tmp_path):
     require(target)
     compiler, archiver, _ = tools("clang-cl", "llvm-lib", MINGW)
