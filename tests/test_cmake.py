@@ -129,6 +129,7 @@ def test_models_of_any_name_share_a_folder_and_link_under_lto(tmp_path, monkeypa
         np.testing.assert_allclose(np.float32(run(program).split()), np.arange(1, 7) / 10, 1e-4)
 
 
+@pytest.mark.slow
 def test_entries_are_given_as_on_the_command_line(configure):
     entries = '"first=un modèle.onnx" "second=un modèle.onnx"'
     project = PROJECT.replace('"un modèle.onnx"', entries)

@@ -7,8 +7,8 @@ import pytest
 
 import shipped
 import tensorkiln as tk
+from commands import run, tools
 from harness import floats, model_of, node
-from windows import run, tools
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "firmware"
 PROJECT = """
@@ -78,6 +78,7 @@ def test_the_testbench_runs_with_no_files_and_no_heap(options, tensorkiln):
     assert run(emulator, *board, "-kernel", "build/firmware") == "y: ok\nPASS\n"
 
 
+@pytest.mark.slow
 def test_the_bare_testbench_notices_a_wrong_result(tensorkiln):
     for entry, graph in shipped.ENTRIES.items():
         Path(f"{entry}.onnx").write_bytes(graph.SerializeToString())

@@ -3,10 +3,10 @@
 import pytest
 
 import tensorkiln as tk
+from commands import MINGW, run, tools, under_wine
 from elsewhere import require
 from harness import floats, model_of, node, onnx_runtime
 from tensorkiln.codegen.emit.testbench import add_testbench
-from windows import MINGW, run, tools, under_wine
 
 # Microsoft's headers may not be passed on, so these stand in for what the code uses of them.
 HEADERS = {

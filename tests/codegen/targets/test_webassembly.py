@@ -204,6 +204,7 @@ def test_a_stream_gives_its_tail(tmp_path):
     assert in_node(tmp_path, shipped.SMOOTHING, body, stream={"t": 2}) == [3, 7, 6]
 
 
+@pytest.mark.slow
 def test_scales_come_with_a_weights_file(tmp_path):
     body = "return model.quantization;"
     assert in_node(tmp_path, shipped.QUANTIZED, body, weights="file") == {

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from windows import run
+from commands import run
 
 ROOT = Path(__file__).parents[3]
 

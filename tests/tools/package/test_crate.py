@@ -6,9 +6,9 @@ import numpy as np
 import onnx
 import pytest
 
+from commands import run, tools
 from harness import floats, model_of, node
 from shipped import ENTRIES, INPUTS, NETWORK, QUANTIZED, SIZES, SMOOTHING, STATES, WANT, listed
-from windows import run, tools
 
 pytestmark = pytest.mark.slow
 

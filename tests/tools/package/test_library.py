@@ -6,8 +6,8 @@ import sys
 import numpy as np
 import pytest
 
+from commands import MINGW, run, tools, under_wine
 from shipped import ENTRIES, INPUTS, NETWORK, SIZES, STATES, WANT, listed
-from windows import MINGW, run, tools, under_wine
 
 pytestmark = pytest.mark.slow
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 import tensorkiln as tk
+from commands import run
 from harness import floats, model_of, node
 from tensorkiln.tools.package import Destination
-from windows import run
 
 NEGATION = model_of([node("Neg", "x")], {"x": floats(4)})
 
@@ -72,8 +72,17 @@ def test_a_package_is_written_whole_and_the_same_each_time(kind, tmp_path, monke
 @pytest.mark.slow
 def test_a_library_for_another_system_leaves_none_of_the_earlier_one(tmp_path):
     tk.package(NEGATION, tmp_path, os="linux", name="net", target="portable", threads=2)
-    files = tk.package(NEGATION, tmp_path, os="windows", name="net", target="portable")
+    files = tk.package(NEGATION, tmp_path, os="macos", name="net", target="portable")
     assert sorted(contents(tmp_path)) == files
+
+
+@pytest.mark.slow
+def test_a_compiled_folder_stays_whole_beside_a_package(tmp_path):
+    scaling = model_of([node("Mul", "x w")], {"x": floats(4)}, {"w": floats(4)})
+    tk.compile(scaling, name="net", weights="file").save(tmp_path)
+    before = contents(tmp_path)
+    tk.package(scaling, tmp_path, kind="wheel", name="net", target="portable")
+    assert before.items() < contents(tmp_path).items()
 
 
 def test_loading_a_model_does_not_import_the_compiler(tmp_path):

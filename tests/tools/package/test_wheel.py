@@ -9,9 +9,9 @@ import numpy as np
 import onnx
 import pytest
 
+from commands import run
 from harness import floats, model_of, node
 from shipped import ENTRIES, INPUTS, NETWORK, SIZES, SMOOTHING, STATES, WANT
-from windows import run
 
 pytestmark = pytest.mark.slow
 

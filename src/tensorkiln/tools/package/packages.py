@@ -56,7 +56,7 @@ class Package:
         """Returns the files. It writes all of them or none, and replaces none of the user's."""
         with tempfile.TemporaryDirectory() as scratch:
             form = _FORMS[self.kind](Binaries(model, self.destination, Path(scratch)), self.version)
-            earlier = [*form.earlier_files, f"{self.name}.weights", f"{self.name}.h"]
+            earlier = [*form.earlier_files, f"{self.name}.h"]
             earlier += [f"testbench/{x.name}" for x in folder.glob(f"testbench/{self.name}_*")]
             with replacing(folder / form.main_file, form.seal, earlier) as main:
                 form.fill(staged := main.parent)

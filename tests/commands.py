@@ -1,4 +1,4 @@
-"""Building for Windows on Linux, and running the result under Wine."""
+"""Running other people's tools, and programs for Windows under Wine."""
 
 import os
 import shutil
