@@ -271,7 +271,7 @@ def _exported(examples: Mapping[str, _Example], options: Options) -> Iterator[So
         if others := states.difference(recorded(graph)):
             graphs[entry] = traced(entry, others)
     sources = {entry: cast(ModelSource, each.model) for entry, each in examples.items()}
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         for entry in list(graphs):
             # As a file, the weights are mapped rather than copied, and may be of any size.
             sources[entry] = file = Path(folder, f"{entry or 'model'}.onnx")
@@ -282,7 +282,7 @@ def _exported(examples: Mapping[str, _Example], options: Options) -> Iterator[So
 @contextmanager
 def _files(sources: Sources) -> Iterator[Path | dict[str, Path]]:
     """Other runtimes read a model as the user gave it."""
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
 
         def file(source: ModelSource, name: str) -> Path:
             if isinstance(source, str | os.PathLike):
