@@ -35,7 +35,6 @@ def replacing(
     if path.name in ("", ".."):
         raise InputError(f"{path} is a folder", "Name a file for the output.")
     try:
-        folder.mkdir(parents=True, exist_ok=True)
         with _staging(folder) as temporary:
             new, old = temporary / "new", temporary / "old"
             new.mkdir()
@@ -56,11 +55,16 @@ def replacing(
 @contextmanager
 def _staging(folder: Path) -> Iterator[Path]:
     """On Windows, a file made in a folder of `tempfile` stays private even after it is moved."""
-    (place := folder / f".partial-{uuid.uuid4().hex[:8]}").mkdir()
+    is_new = not folder.exists()
+    (place := folder / f".partial-{uuid.uuid4().hex[:8]}").mkdir(parents=True)
     try:
         yield place
     finally:
         shutil.rmtree(place, ignore_errors=True)
+        if is_new:
+            # It is empty only after a failure.
+            with suppress(OSError):
+                folder.rmdir()
 
 
 def _replaceable(

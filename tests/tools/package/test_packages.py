@@ -58,10 +58,11 @@ def test_a_package_is_written_whole_and_the_same_each_time(kind, tmp_path, monke
     assert sorted(before) == files == tk.package(NEGATION, tmp_path, **options)
     assert contents(tmp_path) == before
 
-    with monkeypatch.context() as patch, pytest.raises(tk.ToolchainError):
-        patch.setenv("TENSORKILN_CFLAGS", "-no-such-flag")
-        tk.package(NEGATION, tmp_path, **options)
-    assert contents(tmp_path) == before
+    for folder in (tmp_path, tmp_path / "new"):
+        with monkeypatch.context() as patch, pytest.raises(tk.ToolchainError):
+            patch.setenv("TENSORKILN_CFLAGS", "-no-such-flag")
+            tk.package(NEGATION, folder, **options)
+    assert contents(tmp_path) == before and not (tmp_path / "new").exists()
 
     files[0].write_bytes(mine := b"mine" + before[files[0]])
     with pytest.raises(tk.InputError, match="has been changed"):

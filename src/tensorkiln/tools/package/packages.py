@@ -71,7 +71,8 @@ def _add_testbenches(form: Form, folder: Path) -> None:
     if not (files := [x for x in form.manifest.files if x.startswith("testbench/")]):
         return
     # Without a system there is no program, so the source needs its header.
-    for file in filter(None, [*files, form.weights_file, None if system else f"{form.name}.h"]):
+    header = None if system else f"{form.name}.h"
+    for file in filter(None, [*files, form.weights_file, header]):
         if system is None or file.endswith((".bin", ".weights")):
             form.copy(file, folder / file)
         elif file.endswith(".c"):
