@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import json
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -46,6 +47,9 @@ def compile_model(source: Sources, options: Options, observer: Observer) -> Mode
         (folder / _NOTES).write_text(json.dumps(notes))
 
     folder = cache.entry(None if observer.dump else _key(source, options), fill)
+    # Windows cannot replace or delete a file while a dead graph still maps its weights.
+    if os.name == "nt":
+        gc.collect()
     for note in json.loads((folder / _NOTES).read_text()):
         observer.note(note)
     return Model(folder, Manifest.find(folder))
