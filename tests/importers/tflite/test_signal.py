@@ -124,3 +124,14 @@ def test_operator(operator, start):
 
 def test_every_operator_is_tested():
     assert {x.kind for x in CASES} == {x for x in TRANSLATIONS if x.startswith("Signal")}
+
+
+@pytest.mark.slow
+def test_the_root_of_wide_bands():
+    """A sum gathers by a table whose first indices are neighbours, and its reader stays in rows."""
+    slopes = [shorts(*RANDOM.integers(1, 4096, 60)) for _ in range(2)]
+    bands = [shorts(0, 15, 30, 45), shorts(0, 15, 30, 45), shorts(15, 15, 15, 15)]
+    bank = signal("FilterBank", [x(60, dtype=U32), *slopes, *bands], (U64, 3), num_channels=3)
+    root = signal("FilterBankSquareRoot", [*bank.outputs, T(np.array(1, I32))], (U32, 3))
+    content, arrays = file_of([bank, root]), samples([bank, root])
+    np.testing.assert_array_equal(tk.compile(content)(*arrays), *micro(content)(*arrays))

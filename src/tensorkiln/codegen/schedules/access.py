@@ -23,6 +23,9 @@ def step(load: Load, axis: Axis) -> float:
     """The elements between neighbours along `axis`: exactly if it is even, else a guess."""
     offset = load.args[0]
     slope = index.stride(offset, axis)
+    # A kernel serves any constants, so the guess must not read a table of indices.
+    if any(axis in each.free for each in loads(offset)):
+        return load.tensor.capacity
     if slope is None:
         origin = {variable: 0 for variable in offset.free if isinstance(variable, Axis)}
         slope = substitute(offset, origin | {axis: 1}) - substitute(offset, origin)
