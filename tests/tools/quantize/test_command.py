@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from PIL import Image
 
 import tensorkiln as tk
 from harness import floats, model_of, node, onnx_runtime
@@ -122,3 +123,15 @@ def test_onnx_runtime_takes_every_setting_with_its_optimisations_on(
     quantized = tk.quantize(convnet(), IMAGES[:4], weight_type, activations, **options)
     (got,) = onnxruntime.InferenceSession(quantized.SerializeToString()).run(None, {"x": IMAGES})
     assert sqnr(tk.evaluate(quantized, {"x": IMAGES})["y"], got) > 35
+
+
+@pytest.mark.usefixtures("no_compiler", "no_trials")
+def test_pictures_in_class_subfolders_give_accuracy(tensorkiln, tmp_path):
+    onnx.save(dense(np.float32([[1, 1, -1, -1], [-1, -1, 1, 1]])), "net.onnx")
+    for name, rows in {"top/1": [255, 0], "low/1": [0, 255], "low/2": [255, 0]}.items():
+        (path := tmp_path / "d" / f"{name}.png").parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(np.uint8([rows, rows]).T).save(path)
+    command = "quantize net.onnx --data d --scale 1/255 --labels folders -o out.onnx"
+    assert "--classes low,top" in tensorkiln(command, status=2).err
+    report = json.loads(tensorkiln(command, "--classes top,low --json").out)
+    assert report["quality"]["accuracy_before"] == pytest.approx(200 / 3)

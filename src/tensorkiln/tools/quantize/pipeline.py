@@ -1,4 +1,4 @@
-"""The quantizer's steps, from a float graph to a QDQ graph."""
+"""The quantizer's steps, from a float graph to a quantized one."""
 
 from __future__ import annotations
 

@@ -55,7 +55,10 @@ def with_constants(model: ir.Model, plan: Plan) -> ir.Model:
 def quantized(
     model: ir.Model, plan: Plan, integer_inputs: bool = False, integer_outputs: bool = False
 ) -> ir.Model:
-    """A copy of the model in QDQ form. Its inputs and outputs keep their names."""
+    """A copy of the model in QDQ form, but for layers that the plan packs.
+
+    Its inputs and outputs keep their names.
+    """
     model = with_constants(model, plan)
     model.ir_version = max(model.ir_version, _IR_VERSION)
     _declare_outputs(model)
