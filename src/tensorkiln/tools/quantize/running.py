@@ -47,7 +47,7 @@ class Runner:
         bindings = Bindings(shapes=samples.extents, max_size=self.max_size)
         options = Options("model", Machine.of(), bindings)
         try:
-            with tempfile.TemporaryDirectory() as folder:
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
                 rewrite.save(exposed, path := Path(folder) / "model.onnx")
                 call = built(compile_model(path, options, Observer()), Observer()).run
         except (ModelError, UnsupportedError, ToolchainError) as error:
