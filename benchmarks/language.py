@@ -1,6 +1,6 @@
 """Times SmolLM2-135M beside llama.cpp and ONNX Runtime, reading a prompt and writing.
 
-python benchmarks/language.py [--threads N] [--bits 4|8]
+python benchmarks/language.py [--threads N ...] [--forms genai|own|int8 ...]
 
 It needs `pip install llama-cpp-python==0.3.38`, which builds llama.cpp for this processor.
 """
@@ -101,7 +101,7 @@ def plain_loop(size: int) -> Callable[[], object]:
 
 
 def print_row(name: str, count: int, calls: dict[str, Callable[[], object]]) -> dict[str, float]:
-    seconds = time_interleaved(calls, seconds=8, rounds=7)
+    seconds = time_interleaved(calls, seconds=4, rounds=5)
     peer = min(x for who, x in seconds.items() if who not in (*OURS, "loop"))
     rates = (f"{who} {count / x:.0f}" for who, x in seconds.items() if who != "loop")
     ratios = " and ".join(f"{peer / seconds[who]:.2f}" for who in OURS)
@@ -109,8 +109,8 @@ def print_row(name: str, count: int, calls: dict[str, Callable[[], object]]) -> 
     return seconds
 
 
-def compare(bits: int, threads: int) -> None:
-    file, gguf = smollm.onnx_file(bits), smollm.gguf_file(bits)
+def compare(form: str, threads: int) -> None:
+    file, gguf = smollm.onnx_file(form), smollm.gguf_file(smollm.FORMS[form])
     model = compiled(file, threads)
     steps = {
         "Tensorkiln": ours(model),
@@ -127,7 +127,7 @@ def compare(bits: int, threads: int) -> None:
 
     scores = {name: call().ravel().copy() for name, call in calls(0, PROMPT).items()}
     alike = {name: np.corrcoef(x, scores["ONNX Runtime"])[0, 1] for name, x in scores.items()}
-    print(f"{bits} bits, {threads} thread(s). Correlation of the scores with ONNX Runtime's:")
+    print(f"{form}, {model.weight_bytes / 1e6:.1f} MB, {threads} thread(s). Correlation of scores:")
     print(", ".join(f"{name} {x:.4f}" for name, x in alike.items()))
     print_row(f"prompt of {PROMPT}", PROMPT, calls(0, PROMPT))
     seen = PROMPT
@@ -141,9 +141,9 @@ def compare(bits: int, threads: int) -> None:
         print(f"{'':22} weights come at {share:.2f} of a plain loop's {rate / 1e9:.1f} GB/s")
 
 
-def time_compiling(bits: int) -> None:
+def time_compiling(form: str) -> None:
     """From the file to the first token, in a process of its own and with an empty cache."""
-    program = f"import language as x; x.first_token({str(smollm.onnx_file(bits))!r})"
+    program = f"import language as x; x.first_token({str(smollm.onnx_file(form))!r})"
     start = time.perf_counter()
     subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parent, check=True)
     print(f"{time.perf_counter() - start:.1f} s")
@@ -160,12 +160,12 @@ def first_token(file: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time a language model beside its peers.")
     parser.add_argument("--threads", type=int, nargs="*", default=[1, 2])
-    parser.add_argument("--bits", type=int, nargs="*", choices=[4, 8], default=[4, 8])
+    parser.add_argument("--forms", nargs="*", choices=smollm.FORMS, default=smollm.FORMS)
     options = parser.parse_args()
-    for bits in options.bits:
-        time_compiling(bits)
+    for form in options.forms:
+        time_compiling(form)
         for threads in options.threads:
-            compare(bits, threads)
+            compare(form, threads)
 
 
 if __name__ == "__main__":

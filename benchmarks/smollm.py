@@ -7,10 +7,15 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 
+import tensorkiln as tk
 from zoo import EXPORTS
 
 CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# The bits of each form: onnxruntime-genai's 4-bit export, and its float one as `quantize` and as
+# ONNX Runtime quantize it.
+FORMS = {"genai": 4, "own": 4, "int8": 8}
 _NAMES = {
     "input_layernorm": "attn_norm",
     "self_attn.q_proj": "attn_q",
@@ -32,14 +37,17 @@ def tokens(count: int) -> np.ndarray:
     return np.array(Tokenizer.from_pretrained(CHECKPOINT).encode(text).ids[:count])
 
 
-def onnx_file(bits: int) -> Path:
-    """onnxruntime-genai's 4-bit export, or its float one in ONNX Runtime's dynamic 8-bit form."""
-    if bits == 4:
+def onnx_file(form: str) -> Path:
+    if form == "genai":
         return _exported("int4")
-    if not (file := EXPORTS / "smollm-int8.onnx").exists():
+    if (file := EXPORTS / f"smollm-{form}.onnx").exists():
+        return file
+    if form == "own":
+        onnx.save(tk.quantize(_exported("fp32"), weights="int4", activations="dynamic"), file)
+    else:
         from onnxruntime.quantization import quantize_dynamic
 
-        options = {"DefaultTensorType": 1}
+        options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
         quantize_dynamic(_exported("fp32"), file, ["MatMul"], extra_options=options)
     return file
 

@@ -62,7 +62,7 @@ def test_one_minilm_build_for_all_sizes(tensorkiln):
 @pytest.mark.parametrize("precision", ["full", "half"])
 def test_a_language_model_in_4_bits_reads_and_writes_as_onnx_runtime_does(precision):
     pytest.importorskip("onnxruntime_genai")
-    file, text = smollm.onnx_file(4), smollm.tokens(200)
+    file, text = smollm.onnx_file("genai"), smollm.tokens(200)
     model = language.compiled(file, precision=precision)
     ours, theirs = language.ours(model), language.onnxruntime(file, threads=1)
     assert model.arena_bytes < 3e6

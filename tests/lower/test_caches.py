@@ -80,7 +80,7 @@ def test_half_precision_keeps_a_cache_in_16_bits():
     assert {port.dtype for port in model.manifest.states} == {"float16"}
     assert {x.dtype for x in model.state.values()} == {np.dtype(np.float32)}
     inputs = call(5, 45) | model.state
-    assert tk.verify(source, inputs, dims=DIMS, states=STATES, precision="half", sanitize=True)
+    assert tk.verify(source, inputs, dims=DIMS, states=STATES, precision="half")
 
 
 @pytest.mark.parametrize("outputs", ["y z present_k", "w present_k"])

@@ -10,7 +10,7 @@ from rewrite.oracle import assert_close, build, operators, parse, rewritten, run
 from tensorkiln.errors import InputError, ModelError
 from tensorkiln.graph import constant_array
 from tensorkiln.importers import load_model
-from tensorkiln.rewrite import Pattern, rewrite, rewrite_file, to_proto
+from tensorkiln.rewrite import Pattern, rewrite, rewrite_file, save, to_proto
 
 
 def gelu(op, half=0.5):
@@ -191,6 +191,19 @@ def test_external_data_stays_external(tmp_path):
     for clash in ("in.onnx", "weights", "weights.data"):
         with pytest.raises(InputError, match="also an input"):
             rewrite_file(source, tmp_path / clash)
+
+
+def test_external_data_is_written_while_views_of_it_live(tmp_path):
+    model, source = build(scaled_convolution), tmp_path / "in.onnx"
+    expected = run(model, feeds := sample_inputs(model))
+    onnx.save(model, source, save_as_external_data=True, size_threshold=0)
+    first, second = load_model(source), load_model(source)
+    tensors = [x for each in (first, second) for x in each.graph.initializers.tensors()]
+    views = [constant_array(tensor) for tensor in tensors]
+    save(first, tmp_path / "out.onnx", external=True)
+    assert views and all(isinstance(tensor, ir.ExternalTensor) for tensor in tensors)
+    assert_close(run(tmp_path / "out.onnx", feeds), expected)
+    assert_close(run(to_proto(second), feeds), expected)
 
 
 def test_the_compiler_gets_nodes_with_their_own_opsets():

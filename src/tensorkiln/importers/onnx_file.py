@@ -9,7 +9,7 @@ import stat
 import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import onnx
 import onnx_ir as ir
@@ -37,6 +37,8 @@ _LOOKALIKES = {
     ),
     b"<!DOCTYPE html": "is a web page, not ONNX. Download the raw file instead.",
 }
+
+_Tensor = TypeVar("_Tensor", bound=ir.TensorProtocol)
 
 
 def signature_keys(source: object) -> list[str]:
@@ -91,7 +93,7 @@ def load_model(
     ):
         if "ai.onnx" in imports:
             imports.setdefault("", imports.pop("ai.onnx"))
-    _map_external_tensors(model, lambda tensor: _located(tensor, path, label))
+    map_external_tensors(model, lambda tensor: _located(tensor, path, label))
     check_structure(model)
     spell_out_sites(model)
     return model
@@ -102,7 +104,7 @@ def external_files(path: Path) -> list[Path]:
     # Each external tensor has this key, so most models need not be parsed to find out.
     if path.is_file() and not _contains(path, b"\x0a\x08location"):
         return []
-    tensors = _map_external_tensors(load_model(path), lambda tensor: tensor)
+    tensors = map_external_tensors(load_model(path), lambda tensor: tensor)
     return sorted({Path(tensor.path) for tensor in tensors})
 
 
@@ -155,9 +157,9 @@ def _root_cause(error: BaseException) -> BaseException:
     return _root_cause(error.__cause__) if error.__cause__ else error
 
 
-def _map_external_tensors(
-    model: ir.Model, change: Callable[[ir.ExternalTensor], ir.ExternalTensor]
-) -> list[ir.ExternalTensor]:
+def map_external_tensors(
+    model: ir.Model, change: Callable[[ir.ExternalTensor], _Tensor]
+) -> list[_Tensor]:
     changed = []
     roots = [model.graph, *(function.graph for function in model.functions.values())]
     for graph in (graph for root in roots for graph in (root, *root.subgraphs())):

@@ -14,24 +14,19 @@ from tensorkiln import seals
 from tensorkiln.errors import InputError, ModelError
 from tensorkiln.files import refuse_overwriting, replacing
 from tensorkiln.importers import load_model
-from tensorkiln.importers.onnx_file import external_files
+from tensorkiln.importers.onnx_file import external_files, map_external_tensors
 from tensorkiln.rewrite.driver import rewrite
 from tensorkiln.rewrite.report import Report
 
 # A protocol buffer holds 2 GiB; the rest is left for the graph.
 _MOST_INLINE_BYTES = 2**31 - 2**27
+# Small tensors stay inline, where runtimes need them for shape inference.
+_SMALL_BYTES = 1024
 
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:
     """The model with all its weights inside, since a `ModelProto` has no folder."""
-    for graph in model.graphs():
-        for value in graph.initializers.values():
-            if isinstance(value.const_value, ir.ExternalTensor):
-                value.const_value = _loaded(value.const_value)
-        for node in graph:
-            for name, attribute in list(node.attributes.items()):
-                if isinstance(attribute.value, ir.ExternalTensor):
-                    node.attributes[name] = ir.AttrTensor(name, _loaded(attribute.value))
+    map_external_tensors(model, _loaded)
     return ir.serde.serialize_model(model)
 
 
@@ -55,13 +50,13 @@ def save(model: ir.Model, destination: Path, external: bool = False) -> None:
     reader = _other_reader(data, destination)
     with replacing(destination, seals.ONNX, earlier=[] if reader else [data.name]) as path:
         if external or is_too_large(model):
+            map_external_tensors(model, lambda x: x if x.nbytes > _SMALL_BYTES else _loaded(x))
             ir.save(
                 model,
                 path,
                 "protobuf",
                 external_data=data.name,
-                # Small tensors stay inline, where runtimes need them for shape inference.
-                size_threshold_bytes=1024,
+                size_threshold_bytes=_SMALL_BYTES,
                 convert_attributes=True,
             )
             if reader and not filecmp.cmp(data_file(path), data, shallow=False):
@@ -95,7 +90,8 @@ def is_too_large(model: ir.Model) -> bool:
 
 
 def _loaded(tensor: ir.ExternalTensor) -> ir.TensorProtocol:
-    return ir.external_data.convert_tensors_from_external([tensor])[0]
+    """The library's own conversion closes the file, which fails while any view of it lives."""
+    return ir.Tensor(tensor.numpy().copy(), tensor.dtype, name=tensor.name)
 
 
 def _tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:

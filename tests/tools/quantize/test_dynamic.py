@@ -54,12 +54,15 @@ def tied(width, form):
         "transpose": [node("Transpose", "t", "w"), node("MatMul", "h w")],
         "gemm": [node("Gemm", "h t", transB=1)],
         "copy": [node("MatMul", "h copy")],
+        "lookup": [node("MatMul", "h copy")],
     }
     nodes = [node("Gather", "t x", "e"), node("Tanh", "e", "h"), *head[form]]
+    if form == "lookup":
+        nodes[:1] = [node("Transpose", "copy", "rows"), node("Gather", "rows x", "e")]
     return model_of(nodes, {"x": x}, {"t": table, "copy": table.T.copy()}), x
 
 
-@pytest.mark.parametrize("form", ["transpose", "gemm", "copy"])
+@pytest.mark.parametrize("form", ["transpose", "gemm", "copy", "lookup"])
 @pytest.mark.parametrize(("embeddings", "bits"), [(None, 8), ("int4", 4)])
 @pytest.mark.parametrize(("width", "calibrated"), [(64, False), (40, True)])
 def test_a_tied_table_is_stored_once(form, embeddings, bits, width, calibrated):

@@ -12,13 +12,11 @@ import onnx_ir as ir
 
 from tensorkiln.dtypes import Array
 from tensorkiln.graph.building import GraphBuilder
+from tensorkiln.lower.ops.block_quantized import INT8_LEVEL
+from tensorkiln.lower.ops.registry import MICROSOFT
 from tensorkiln.tools.quantize.encoding import Encoding, pieces
 from tensorkiln.tools.quantize.graphs import array_of, name_of, operand
 from tensorkiln.tools.quantize.layers import Layer
-
-_DOMAIN = "com.microsoft"
-# The `accuracy_level` that allows int8 inputs.
-_INT8_INPUTS = 4
 
 
 def replace(layer: Layer, encoding: Encoding, builder: GraphBuilder) -> None:
@@ -77,9 +75,9 @@ def _product(
         "N": layer.channels,
         "bits": encoding.dtype.bits,
         "block_size": encoding.block_size,
-        "accuracy_level": _INT8_INPUTS,
+        "accuracy_level": INT8_LEVEL,
     }
-    node = builder.node("MatMulNBits", [source, *operands], attributes, domain=_DOMAIN)
+    node = builder.node("MatMulNBits", [source, *operands], attributes, domain=MICROSOFT)
     if addend is None:
         return node, node.outputs[0]
     if (beta := given.get_float("beta", 1.0)) != 1:
@@ -102,7 +100,7 @@ def _lookup(
         "quantize_axis": 1,
     }
     inputs = [rows, layer.node.inputs[1], *grid]
-    last = node = builder.node("GatherBlockQuantized", inputs, attributes, domain=_DOMAIN)
+    last = node = builder.node("GatherBlockQuantized", inputs, attributes, domain=MICROSOFT)
     if layer.depth % encoding.block_size:
         last = builder.node("Slice", [node.outputs[0], *map(integers, (0, layer.depth, -1))])
     return node, last.outputs[0]

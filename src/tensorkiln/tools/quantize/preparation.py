@@ -132,9 +132,11 @@ def _regularize(model: ir.Model, add_biases: bool) -> None:
 
 
 def _untie(transpose: ir.Node, builder: GraphBuilder) -> None:
-    """Copy an embedding table for a classifier tied to it, which needs scales of its own."""
+    """Give an embedding table and the classifier that is tied to it a matrix each."""
     table, result = transpose.inputs[0], transpose.outputs[0]
-    if table and is_constant(table) and has_trait(only_reader(result), Trait.PRODUCT):
+    reader = only_reader(result)
+    is_a_layer = has_trait(reader, Trait.PRODUCT) or (reader and kind_of(reader) == "Gather")
+    if table and is_constant(table) and is_a_layer:
         transposed = array_of(table).transpose(transpose.attributes.get_ints("perm"))
         result.replace_all_uses_with(builder.constant(transposed, name_of(result)))
         assert transpose.graph is not None
