@@ -192,7 +192,9 @@ def _accumulate(
 ) -> list[Var]:
     if length := min(filter(None, map(_run_length, group)), default=None):
         runs = steps.Runs.of(group[0].axes, length)
-        hints = map_expressions(beside, lambda expr: substitute(expr, runs.positions))
+        # Cutting a sum of sums may rename the inner axes, which the hints could not follow.
+        hints = () if group[0].body.reduces else beside
+        hints = map_expressions(hints, lambda expr: substitute(expr, runs.positions))
         return _accumulate(code, [runs.nested(each) for each in group], unroll, hints)
     looped, unrolled = unrolling(group[0].axes, unroll)
     points = [

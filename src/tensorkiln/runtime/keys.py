@@ -30,6 +30,8 @@ def _stable_repr(value: object) -> str:
         return _stable_repr({name: getattr(value, name) for name in shown})
     if isinstance(value, Mapping):
         return repr([(key, _stable_repr(item)) for key, item in value.items()])
+    if isinstance(value, tuple | list):
+        return repr([*map(_stable_repr, value)])
     if isinstance(value, set | frozenset):
         return repr(sorted(map(_stable_repr, value)))
     return repr(value)

@@ -7,6 +7,7 @@ import tensorkiln as tk
 from harness import floats
 from lite_files import SAME, TANH, Op, T, blank, constant, file_of, i32, litert, weights
 from tensorkiln.importers.tflite import TRANSLATIONS, translation
+from tensorkiln.importers.tflite.registry import KERNELS
 
 
 def codes(*shape, scale=0.1, **details):
@@ -49,8 +50,12 @@ def delay_line():
 
 
 @pytest.mark.parametrize("depth", [1, 2])
-def test_ties_are_judged_by_litert_itself(depth):
-    verdict = tk.verify(file_of(layers()[:depth]), against="litert")
+def test_ties_are_judged_by_litert_itself(depth, monkeypatch):
+    content = file_of(layers()[:depth])
+    assert tk.verify(content, against="litert").summary == "PASS against litert"
+    # As real numbers, the sums round their ties otherwise.
+    monkeypatch.delitem(KERNELS, "ADD")
+    verdict = tk.verify(content, against="litert", name="real_sum")
     assert verdict.summary == "PASS against litert, layer by layer"
 
 
@@ -69,6 +74,7 @@ def test_a_wrong_translation_shows_in_an_inner_tensor(monkeypatch):
     def add(g, a, b):
         return g.op("Add", g.op("Add", a, b), 0.4)
 
+    monkeypatch.delitem(KERNELS, "ADD")
     monkeypatch.setitem(TRANSLATIONS, "ADD", dataclasses.replace(TRANSLATIONS["ADD"], function=add))
     content = file_of(layers())
     # A name of its own keeps this build apart in the cache.
