@@ -10,7 +10,6 @@ from __future__ import annotations
 import argparse
 import functools
 import os
-import resource
 import subprocess
 import sys
 import tempfile
@@ -135,10 +134,14 @@ def compare(form: str, threads: int) -> None:
         for start in range(seen, depth, PROMPT):
             for call in calls(start, min(depth - start, PROMPT)).values():
                 call()
-        seen, loop = depth, {"loop": plain_loop(model.weight_bytes)}
+        seen = depth
+        # With a tied table and a short cache, a token reads the weights once and little else.
+        is_streaming = smollm.FORMS[form] == 4 and depth == DEPTHS[0]
+        loop = {"loop": plain_loop(model.weight_bytes)} if is_streaming else {}
         seconds = print_row(f"writing at depth {depth}", 1, calls(depth, 1) | loop)
-        rate, share = model.weight_bytes / seconds["loop"], seconds["loop"] / seconds["Tensorkiln"]
-        print(f"{'':22} weights come at {share:.2f} of a plain loop's {rate / 1e9:.1f} GB/s")
+        if is_streaming:
+            rate, share = model.weight_bytes / seconds["loop"], seconds["loop"] / seconds[OURS[0]]
+            print(f"{'':22} weights come at {share:.2f} of a plain loop's {rate / 1e9:.1f} GB/s")
 
 
 def time_compiling(form: str) -> None:
@@ -153,7 +156,8 @@ def first_token(file: str) -> None:
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TENSORKILN_CACHE"] = cache
         ours(compiled(Path(file)))(np.array([1]), 0)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # Unlike `ru_maxrss`, this does not start at the parent's size.
+    peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
     print(f"From the file to the first token: {peak >> 10} MB, and ", end="", flush=True)
 
 
