@@ -43,3 +43,10 @@ def test_the_last_keys_stay_in_bounds(tmp_path):
     compiled = tk.compile(model_of(SCORES, inputs))
     assert schedules_of(compiled) == ["dots"]
     run_testbench(compiled, inputs, scores(**inputs), tmp_path, {"y": 1e-4})
+
+
+def test_a_sum_of_one_vector():
+    inputs = {"q": floats(2, 3, 8), "k": floats(2, 40, 8), "bias": floats(40)}
+    compiled = tk.compile(model_of(SCORES, inputs), target="x86-64-v3")
+    assert schedules_of(compiled) == ["dots"]
+    assert_same(compiled.run(inputs), scores(**inputs))

@@ -97,11 +97,8 @@ class _Writer:
             with code.over(panel):
                 self._begin(panel, self._held(query))
             keys = te.maximum(packed(attention.keys_seen(number * block + count - 1)), 0)
-            keys = (
-                te.as_index(attention.key.extent)
-                if attention.mask is None
-                else code.let("keys", keys)
-            )
+            if attention.mask is not None:
+                keys = code.let("keys", keys)
             with code.over(Axis("chunk", te.ceildiv(keys, _KEYS_IN_A_CHUNK))) as chunk:
                 first = chunk * _KEYS_IN_A_CHUNK
                 length = code.let("keys", te.clamp(keys - first, 1, _KEYS_IN_A_CHUNK))

@@ -23,31 +23,26 @@ from tensorkiln.loops.vectorize import Span, lane, pack, vector_at, vectorize
 from tensorkiln.te import Axis, Expr, index
 from tensorkiln.te.expr import Load, Reduce
 from tensorkiln.te.tensor import points
-from tensorkiln.te.traverse import substitute
+from tensorkiln.te.traverse import substitute, unguarded
 
 _MOST_ROWS, _MOST_ROWS_AT_ONCE, _MOST_KEYS_AT_ONCE = 8, 4, 4
 
 
 def recognize(nest: Nest, machine: Machine) -> Contraction | None:
     given, lanes = as_contraction(nest), machine.lanes
-    if given is None or given.blocks or given.sum.dtype is not FLOAT32 or not given.nest.axes:
+    if given is None or given.blocks or given.sum.dtype is not FLOAT32 or not nest.axes:
         return None
-    if lanes == 1 or machine.target.is_microcontroller:
+    if lanes == 1 or machine.target.is_microcontroller or given.sum not in unguarded(nest.value):
         return None
     key, term = nest.axes[-1], given.terms[-1]
     product = given if key in given.panel.free else given.swapped
+    is_fixed = all(isinstance(axis.extent, int) for axis in (*product.rows, *product.terms))
+    if not is_fixed or key not in product.columns or points([term]) % lanes:
+        return None
     read = [activations(factor) for factor in (product.broadcast, product.panel)]
-    runs_along = all(read) and all(
-        index.stride(load.args[0], term) == 1 for load in itertools.chain(*read)
-    )
-    is_whole = isinstance(term.extent, int) and term.extent % lanes == 0
+    strides = {index.stride(load.args[0], term) for load in itertools.chain(*read)}
     is_few = points(product.rows) <= _MOST_ROWS and points([key]) >= 2 * lanes
-    is_fixed = all(isinstance(axis.extent, int) for axis in product.rows)
-    return (
-        product
-        if runs_along and is_whole and is_few and is_fixed and key in product.columns
-        else None
-    )
+    return product if all(read) and strides == {1} and is_few else None
 
 
 def emit(code: Builder, product: Contraction, machine: Machine) -> Schedule:
@@ -60,9 +55,8 @@ def emit(code: Builder, product: Contraction, machine: Machine) -> Schedule:
             code.add(*_prefetches(product, span, machine))
             for start, count in tiles.balanced_strips(code, row.extent, _MOST_ROWS_AT_ONCE, "m"):
                 rows = [{row: start + number} for number in range(count)]
-                for place, total in zip(
-                    rows, _totals(code, product, rows, span, machine), strict=True
-                ):
+                sums = _totals(code, product, rows, span, machine)
+                for place, total in zip(rows, sums, strict=True):
                     code.store(vector_at(Load(totals, [place[row] * lanes]), lanes), total)
             total = Load(totals, [row * lanes + key - span.start]) + product.sum.initial
             with code.over(row):
@@ -83,18 +77,13 @@ def _totals(
     # Each row takes a register for its vector, beside those for its sums.
     fits = len(rows) * (_MOST_KEYS_AT_ONCE + 1) < machine.target.registers
     width = _MOST_KEYS_AT_ONCE if fits else _MOST_KEYS_AT_ONCE // 2
-    along = Span(term, step * lanes, lanes, lanes)
+    along, zero = Span(term, step * lanes, lanes, lanes), te.const(0, FLOAT32)
     folded: list[list[Expr]] = [[] for _ in rows]
     for first in range(0, lanes, width):
-        terms = (
-            vectorize(span.at(substitute(product.sum.body, row), first + number), along)
-            for row in rows
-            for number in range(width)
-        )
-        zero = te.const(0, FLOAT32)
-        sums = tiles.expand_reductions(
-            code, [Reduce("add", x, zero, [*outer, step]) for x in terms]
-        )
+        keys = range(first, first + width)
+        terms = (span.at(substitute(product.sum.body, row), n) for row in rows for n in keys)
+        partial = [Reduce("add", vectorize(x, along), zero, [*outer, step]) for x in terms]
+        sums = tiles.expand_reductions(code, partial)
         for number, vectors in enumerate(folded):
             vectors.append(_folded(code, sums[number * width : (number + 1) * width], 1))
     return [_folded(code, vectors, width) for vectors in folded]
