@@ -10,6 +10,7 @@ from official import assert_matches, unpacked
 from test_conformance import CASES, NOISY, REFUSED, excuse
 
 TARGETS = ["aarch64", "aarch64-dotprod", "wasm32", "cortex-m4", "cortex-m55"]
+TARGETS += ["rv32imc", "cortex-m0plus", "rv64gcv", "armv7-neon"]
 QUICK_ONE_IN = 70
 # It has no signed bytes, so an instruction that names their vector type would not compile.
 UNSIGNED = "maxpool_2d_uint8"
