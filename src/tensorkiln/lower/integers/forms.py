@@ -127,19 +127,17 @@ def _of_arithmetic(expr: Expr, a: Affine | None, b: Affine | None) -> Affine | N
     if is_op(expr, "mul") and not (a and a.terms):
         a, b, y = b, a, x
     # A factor that only the run knows may be a scale too, as in dynamic quantization.
-    if (
-        is_op(expr, "mul", "div")
-        and a
-        and (b or (a.only_term and _is_coarser(y, a.only_term.code)))
-    ):
+    if is_op(expr, "mul", "div") and a and (b or _is_coarser(y, a.only_term)):
         op = operator.mul if is_op(expr, "mul") else operator.truediv
         return a.scaled(op, b.value if b else y)
     return None
 
 
-def _is_coarser(factor: Expr, code: Expr) -> bool:
+def _is_coarser(factor: Expr, term: Term | None) -> bool:
     """Whether many codes share each value of the factor: all, or those of a row or a block."""
-    return not factor.free or 0 < _elements_read(factor) < _elements_read(code)
+    if term is None:
+        return False
+    return not factor.free or 0 < _elements_read(factor) < _elements_read(term.code)
 
 
 def _elements_read(expr: Expr) -> int:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorkiln import te
-from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.errors import ModelError
 from tensorkiln.loops import Procedure
 from tensorkiln.lower.flow import Region
 from tensorkiln.lower.ops.attention import Attended, appended, attend, bounded, rotated
@@ -19,18 +19,13 @@ from tensorkiln.lower.ops.heads import merge_heads, split_axis, split_heads
 from tensorkiln.lower.ops.indexing import looked_up
 from tensorkiln.lower.ops.movement import concat, item, sliced, transpose
 from tensorkiln.lower.ops.products import matmul
-from tensorkiln.lower.ops.registry import MICROSOFT, known_to, operator
+from tensorkiln.lower.ops.registry import MICROSOFT, known_to, operator, refuse_features
 from tensorkiln.lower.ops.shapes import reshaped, unsqueezed
 from tensorkiln.lower.ops.softmax import masked_softmax
 from tensorkiln.te import Dim, Expr, Tensor
 
 # Positions are int32.
 _LONGEST_TEXT = 2**31 - 2
-
-
-def _refuse(**features: Any) -> None:
-    if used := [name for name, value in features.items() if value]:
-        raise UnsupportedError(f"its use of {', '.join(used)} is not supported")
 
 
 def _parts(x: Tensor, sizes: Sequence[Dim]) -> list[Tensor]:
@@ -41,7 +36,7 @@ def _parts(x: Tensor, sizes: Sequence[Dim]) -> list[Tensor]:
 
 def _bias_of(mask: Tensor, batch: Dim, keys: Dim, hidden: Expr) -> Tensor:
     """A mask holds flags, or each sample's end, or the ends and then the starts."""
-    _refuse(a_mask_of_rank_4=mask.rank > 3)
+    refuse_features(a_mask_of_rank_4=mask.rank > 3)
     if mask.rank != 1:
         flags = unsqueezed(mask, range(1, 5 - mask.rank))
         return elementwise(lambda flag: te.where(flag > 0, 0, hidden), flags)
@@ -92,7 +87,7 @@ def self_attend(
     **attributes: Any,
 ) -> list[Tensor]:
     """Attention over query, key and value that lie side by side."""
-    _refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
+    refuse_features(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
     te.require(len(qkv_hidden_sizes) in (0, 3), "qkv_hidden_sizes must have three items")
     parts = _parts(projected, qkv_hidden_sizes or [projected.shape[-1] // 3] * 3)
     q, k, v = (split_heads(part, num_heads, "the projected input") for part in parts)
@@ -147,7 +142,7 @@ def multi_head_attention(
     num_heads: int,
     **attributes: Any,
 ) -> tuple[Tensor, ...]:
-    _refuse(past_sequence_length=past_sequence_length, cache_indirection=cache_indirection)
+    refuse_features(past_sequence_length=past_sequence_length, cache_indirection=cache_indirection)
     if key is None:
         qkv = _unpacked(query, 3)
     elif value is None:
@@ -186,7 +181,7 @@ def rotary_embedding(
     scale: float = 1.0,
     is_packed_batching: bool = False,
 ) -> Tensor:
-    _refuse(is_packed_batching=is_packed_batching, scale=scale != 1)
+    refuse_features(is_packed_batching=is_packed_batching, scale=scale != 1)
     require_rank(x, 3, "the input", or_more=True)
     require_rank(cos, 2, "cos_cache")
     require_shape(sin, cos.shape, "sin_cache")
@@ -315,7 +310,9 @@ def group_query_attention(
     k_quant_type: str = "NONE",
     v_quant_type: str = "NONE",
 ) -> tuple[Tensor, ...]:
-    _refuse(a_quantized_cache={k_quant_type, v_quant_type} != {"NONE"}, further_inputs=others)
+    refuse_features(
+        a_quantized_cache={k_quant_type, v_quant_type} != {"NONE"}, further_inputs=others
+    )
     if seqlens_k is None or total_sequence_length is None:
         raise ModelError("it needs seqlens_k and total_sequence_length")
     require_rank(query, 3, "the query")
@@ -353,7 +350,9 @@ def group_query_attention(
         )
         q, k = (rotated(x, *angles, rotary_interleaved) for x in (q, k))
     if sliding_window_cache:
-        _refuse(a_bias_with_a_windowed_cache=attention_bias, scores_of_a_windowed_cache=qk_output)
+        refuse_features(
+            a_bias_with_a_windowed_cache=attention_bias, scores_of_a_windowed_cache=qk_output
+        )
         starts, last, shift = _in_window(starts, last, old, local_window_size)
         total = old + fresh
     k, v = _cached(past_key, k, starts, total), _cached(past_value, v, starts, total)

@@ -7,11 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorkiln import te
-from tensorkiln.errors import UnsupportedError
 from tensorkiln.lower.ops.attention import rotated
 from tensorkiln.lower.ops.axes import number, require_below, require_rank, require_shape
 from tensorkiln.lower.ops.heads import merge_heads, split_heads
-from tensorkiln.lower.ops.registry import MICROSOFT, operator
+from tensorkiln.lower.ops.registry import MICROSOFT, operator, refuse_features
 from tensorkiln.lower.ops.shapes import reshaped
 from tensorkiln.te import Expr, Tensor
 
@@ -32,8 +31,7 @@ def multimodal_rotary_embedding(
     is_packed_batching: bool = False,
 ) -> Tensor:
     """A token has a position in time, in height and in width. Each pair turns by one of them."""
-    if is_packed_batching:
-        raise UnsupportedError("its use of is_packed_batching is not supported")
+    refuse_features(is_packed_batching=is_packed_batching)
     require_rank(x, 3, "the input", or_more=True)
     require_rank(cos, 2, "cos_cache")
     require_shape(sin, cos.shape, "sin_cache")

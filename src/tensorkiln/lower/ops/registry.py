@@ -118,3 +118,9 @@ def known_to(function: Any, attributes: dict[str, Any]) -> dict[str, Any]:
         if name not in function.__kwdefaults__:
             raise UnsupportedError(f"its attribute {name!r} is not supported")
     return attributes
+
+
+def refuse_features(**features: Any) -> None:
+    """Refuse the node if it uses any of these."""
+    if used := [name for name, value in features.items() if value]:
+        raise UnsupportedError(f"its use of {', '.join(used)} is not supported")
