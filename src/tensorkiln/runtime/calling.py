@@ -16,6 +16,7 @@ from tensorkiln.codegen.emit import Manifest, containers, encoding
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import Bound, InputError
 from tensorkiln.runtime import arguments, forks, streams
+from tensorkiln.runtime.bound import BoundCall, can_be_bound
 from tensorkiln.runtime.memory import Memory
 from tensorkiln.runtime.outputs import MOST_REMEMBERED, Layout, Outputs
 from tensorkiln.runtime.workspace import Library, Workspace
@@ -62,6 +63,8 @@ class Caller:
         self._has_memory = self._is_random or bool(manifest.states)
         # By the shapes and types of the inputs: the sizes as C takes them, and the outputs.
         self._earlier_calls: dict[tuple[object, ...], tuple[bytes, list[Layout]]] = {}
+        self._can_be_bound = can_be_bound(manifest)
+        self._bound_calls: dict[Workspace | Guest, BoundCall] = {}
         forks.register(self, self._memory.lock, self._idle)
 
     def __getitem__(self, name: str) -> Self:
@@ -96,6 +99,8 @@ class Caller:
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs by name, in the model's order."""
+        if self._bound_calls and type(inputs) is dict and (outputs := self._run_bound(inputs)):
+            return outputs
         if type(inputs) is not dict and not isinstance(inputs, Mapping):
             raise InputError("run takes a dict from name to array; call the model to pass arrays")
         if self._entries:
@@ -113,7 +118,8 @@ class Caller:
             raise self._has_entries()
         if len(inputs) != len(self._input_names):
             raise InputError(f"the model takes the inputs {self._input_names}, not {len(inputs)}")
-        outputs = self._invoke(inputs)
+        named = self._bound_calls and self._run_bound(dict(zip(self._input_names, inputs)))  # noqa: B905
+        outputs = [*named.values()] if named else self._invoke(inputs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     @property
@@ -152,6 +158,17 @@ class Caller:
                 raise InputError(f"a seed or a counter must lie in 0..2**64-1, not {number!r}")
         with self._memory.lock:
             self._memory.seed, self._memory.counter = int(seed), int(counter)
+
+    def _run_bound(self, inputs: Mapping[str, Any]) -> dict[str, Array] | None:
+        try:
+            workspace = self._idle.pop()
+        except IndexError:
+            return None
+        try:
+            call = self._bound_calls.get(workspace)
+            return call.run(inputs) if call else None
+        finally:
+            self._idle.append(workspace)
 
     def _invoke(self, values: Sequence[Any]) -> list[Array]:
         """Checking a call takes longer than a small model does, so one like an earlier is quick."""
@@ -202,11 +219,12 @@ class Caller:
         if sizes or self._encodes:
             outputs = self._outputs.trimmed(outputs, sizes, self._encodes)
         is_repeatable = self._outputs.are_known and not (self._encodes or self._has_memory)
-        if (
-            is_repeatable
-            and isinstance(workspace, Workspace)
-            and len(self._earlier_calls) < MOST_REMEMBERED
-        ):
+        if not is_repeatable or not isinstance(workspace, Workspace):
+            return outputs
+        if self._can_be_bound:
+            if workspace not in self._bound_calls:
+                self._bound_calls[workspace] = BoundCall(self._manifest, workspace)
+        elif len(self._earlier_calls) < MOST_REMEMBERED:
             dims = self._dims_type(*[sizes[name] for name in self._dims])
             layouts: list[Layout] = [(x.shape, x.dtype) for x in outputs]
             key = tuple(part for x in arrays for part in (x.shape, x.dtype))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _ctypes
 import ctypes
+import functools
 import mmap
 import sys
 import weakref
@@ -64,7 +65,7 @@ class Workspace:
         self._library, manifest = library, library.manifest
         self._runs = {x.entry: library.symbols[f"{x.prefix}_run"] for x in manifest.functions}
         self._arena = aligned_bytes(manifest.arena_bytes, manifest.arena_align)
-        self._first = [_as_pointer(self._arena)]
+        self._first = [ctypes.c_void_p.from_param(self._arena.ctypes.data)]
         if not manifest.context:
             return
         fields = [(field, _NUMBERS.get(field, ctypes.c_void_p)) for field in manifest.context]
@@ -85,6 +86,11 @@ class Workspace:
             # Slower, but takes read-only arrays, and every element type.
             status = run(*first, *(ctypes.c_void_p(x.ctypes.data) for x in arrays))
         return status
+
+    def bind(self, arrays: list[Array], entry: str) -> Callable[[], int]:
+        """A call with these arrays, which must live as long as it does."""
+        pointers = (ctypes.c_void_p.from_param(x.ctypes.data) for x in arrays)
+        return functools.partial(self._runs[entry], *self._first, *pointers)
 
     def _start_threads(self, library: Library, prefix: str) -> None:
         symbols = library.symbols

@@ -118,7 +118,9 @@ class Ceilings:
     def __init__(self, target: targets.Target) -> None:
         # Compilers vectorise portable code by themselves, 128 bits at a time.
         lanes, chains = max(target.lanes, 4), target.registers - 4
-        self._library = _build([*target.cflags, f"-DLANES={lanes}", f"-DCHAINS={chains}"])
+        # Kernels spell out their fused multiply-adds, and this program leaves them to the compiler.
+        fused = [] if target.is_iso_c else ["-ffp-contract=fast"]
+        self._library = _build([*target.cflags, *fused, f"-DLANES={lanes}", f"-DCHAINS={chains}"])
         self._bandwidths: dict[int, float] = {}
         arguments = ctypes.c_ssize_t(_STEPS), ctypes.c_float(0.5)
         seconds = _fastest(lambda: self._library.multiply_and_add(*arguments))
