@@ -31,3 +31,12 @@ def test_varying_sizes_with_arithmetic(tmp_path):
 
 def test_a_panel_that_runs_along_the_sum():
     check([node("Gemm", "x z", transB=1)], {"x": floats(50, 77), "z": floats(70, 77, seed=1)})
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("image", [(2, 3, 58, 45), (1, 3, 1201), (1, 3, 6, 810)])
+def test_a_product_writes_channels_first_by_bands(image, threads):
+    rank = len(image) - 2
+    nodes = [node("Conv", "x w", "c", strides=[2] * rank, pads=[3] * 2 * rank), node("Relu", "c")]
+    weights = {"w": floats(35, 3, *[7] * rank) if rank > 1 else floats(35, 3, 49)}
+    check(nodes, {"x": floats(*image)}, weights, threads=threads)

@@ -124,6 +124,8 @@ class BodyPrinter:
                 yield f"memcpy({text.address(first)}, {whole}, {text(count * target.dtype.size)});"
         elif count.lo == lanes:
             yield f"*({kind} *){text.address(first)} = {text(value, lanes)};"
+        elif masked := self._helpers.store_part(target.dtype, lanes):
+            yield f"{masked}({text.address(first)}, {text(value, lanes)}, {text(count)});"
         elif count.lo == count.hi and lanes == target.dtype.size == 4:
             # To copy from a sum, gcc for Arm would keep it on the stack all through its loop.
             last = Var("last", target.dtype, lanes=lanes)

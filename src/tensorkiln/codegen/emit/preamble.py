@@ -116,6 +116,14 @@ class Preamble:
             vector, name, {"p": f"const {c_type(dtype)} *", "n": "ptrdiff_t"}, plain
         )
 
+    def store_part(self, dtype: DType, lanes: int) -> str | None:
+        """Likewise for writing them. It returns `p`."""
+        vector, pointer = self.type(dtype, lanes), f"{c_type(dtype)} *"
+        if (name := f"store_part_{vector}") not in self.target.instructions:
+            return None
+        parameters = {"p": pointer, "x": vector, "n": "ptrdiff_t"}
+        return self._access(pointer, name, parameters, ["memcpy(p, &x, n * sizeof *p);"], "p")
+
     def load(self, dtype: DType, lanes: int, is_at_a_word: bool) -> str | None:
         """The function that reads a whole vector, if the target does better than a compiler."""
         vector = self.type(dtype, lanes)

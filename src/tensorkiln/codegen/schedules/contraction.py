@@ -17,7 +17,14 @@ import math
 from collections.abc import Iterator, Mapping
 
 from tensorkiln import te
-from tensorkiln.codegen.schedules import instructions, staging, tiling, totals, vectors
+from tensorkiln.codegen.schedules import (
+    instructions,
+    staging,
+    tiling,
+    totals,
+    transposition,
+    vectors,
+)
 from tensorkiln.codegen.schedules.access import activations
 from tensorkiln.codegen.schedules.machine import Machine
 from tensorkiln.codegen.schedules.operands import Operands, merged_rows, packed_panel
@@ -83,8 +90,9 @@ def write_one(code: Builder, product: Contraction, tile: Tile, machine: Machine)
     """The loops for one point of the batch."""
     if _outgrows_cache(product, tile, machine):
         _write_in_parts(code, product, tile, machine)
-    else:
-        _Loops(code, product, tile, machine).write()
+        return
+    for band in transposition.bands_of(code, product, machine):
+        _Loops(code, band, tile, machine).write()
 
 
 def _row_elements(product: Contraction) -> int:

@@ -130,7 +130,10 @@ class Steps:
         length = te.product(axis.extent for axis in run)
         is_whole = isinstance(length, int) and length % stride == 0
         in_place = is_whole and source.dtype is instruction.operand
-        run = run if in_place else axes
+        # Where vectors multiply, a few zeros cost less than gathering the runs into one.
+        is_nearly_whole = isinstance(length, int) and 3 * (-length % stride) <= length
+        if not in_place and not (run and is_nearly_whole and instruction.lanes > 1):
+            run = axes
         step = Axis("k", te.ceildiv(te.product(axis.extent for axis in run), stride))
         outer, excess = axes[: len(axes) - len(run)], 0 if _has_unsigned_nibbles(product) else 8
         return cls(outer, run, step, half, part, in_place, instruction, excess)

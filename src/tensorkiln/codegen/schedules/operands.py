@@ -200,15 +200,7 @@ class Operands:
         if stepped.in_place:
             row = stepped.at(source, stepped.first_term)
         else:
-            self.staged_rows = staging.ByRow(
-                source,
-                product.blocks,
-                stepped.run,
-                stepped.padded_length,
-                self.instruction.operand,
-                self.slot,
-                self.row,
-            )
+            self.staged_rows = self._in_scratch(source, [*product.blocks, *stepped.outer], stepped)
             first = self.staged_rows.first
             row = Load(first.tensor, [first.args[0] + stepped.first_term])
         weights = stored(product.panel)
@@ -217,6 +209,16 @@ class Operands:
         else:
             weights = stepped.unpacked(weights)
         return product.with_sum(stepped.sum(row, weights, product.sum.initial))
+
+    def _in_scratch(self, source: Expr, outer: Sequence[Axis], stepped: Steps) -> staging.Rows:
+        run = stepped.run
+        shape = outer, run, stepped.padded_length, self.instruction.operand, self.slot
+        is_straight = self.instruction.lanes > 1 and len(staging.run_of(source, run)) == len(run)
+        if is_straight and isinstance(source, Load) and isinstance(run[0].extent, int):
+            pitch = index.stride(source.args[0], self.row)
+            if isinstance(pitch, int) and 0 < pitch <= points(run):
+                return staging.ByStretch(source, *shape, pitch)
+        return staging.ByRow(source, *shape, self.row)
 
     def _gathers(self, product: Contraction) -> bool:
         """Whether rows whose terms lie far apart are read often enough to be copied together."""

@@ -12,7 +12,7 @@ from tensorkiln.codegen.schedules.machine import Machine
 from tensorkiln.codegen.schedules.parallel import in_order
 from tensorkiln.dtypes import INT32, DType
 from tensorkiln.loops import Builder, tiles
-from tensorkiln.loops.buffers import Scratch
+from tensorkiln.loops.buffers import ALIGNMENT, Scratch
 from tensorkiln.loops.statements import Nest
 from tensorkiln.loops.vectorize import vector_at
 from tensorkiln.te import Axis, Dim, Expr, index
@@ -66,10 +66,40 @@ class ByRow:
         here = {**places[0], self._row: places[0][self._row] + slot, self._slot: slot}
         first = Load(self.first.tensor, [substitute(self.first.args[0], here)])
         with code.nested(self._blocks):
-            _gather(code, first, substitute(self._source, here), slot, self._terms, machine)
+            _gather(code, first, substitute(self._source, here), [slot], self._terms, machine)
 
 
-Rows = ByTerm | ByRow
+class ByStretch:
+    """Rows that overlap or touch, as they lie in memory: one stretch at each point of `outer`.
+
+    Each row has `length` elements along `run`, and starts `pitch` after the one before it.
+    """
+
+    def __init__(
+        self,
+        source: Load,
+        outer: Sequence[Axis],
+        run: Sequence[Axis],
+        length: int,
+        dtype: DType,
+        slot: Axis,
+        pitch: int,
+    ) -> None:
+        self._tensor = source.tensor
+        self._offset = substitute(source.args[0], dict.fromkeys(run, 0))
+        self._outer, self._length, self._pitch = outer, points(run), pitch
+        room = -(-(slot.hi * pitch + length) // ALIGNMENT) * ALIGNMENT
+        self._start = te.ravel(outer, [points([axis]) for axis in outer]) * room
+        scratch = Scratch(points(outer) * room, dtype, "rows")
+        self.first = Load(scratch, [self._start + slot * pitch])
+
+    def write(self, code: Builder, places: Places, machine: Machine) -> None:
+        along = Axis("k", (len(places) - 1) * self._pitch + self._length)
+        source = Load(self._tensor, [substitute(self._offset, places[0]) + along])
+        _gather(code, Load(self.first.tensor, [self._start]), source, self._outer, [along], machine)
+
+
+Rows = ByTerm | ByRow | ByStretch
 
 
 def is_scattered(source: Expr, terms: Sequence[Axis]) -> bool:
@@ -95,7 +125,12 @@ def run_of(source: Expr, axes: Sequence[Axis]) -> tuple[Axis, ...]:
 
 
 def _gather(
-    code: Builder, first: Load, source: Expr, row: Axis, axes: Sequence[Axis], machine: Machine
+    code: Builder,
+    first: Load,
+    source: Expr,
+    rows: Sequence[Axis],
+    axes: Sequence[Axis],
+    machine: Machine,
 ) -> None:
     """For each row, lay the elements of `source` along `axes` side by side from `first` on."""
     position = te.ravel(axes, [axis.extent for axis in axes])
@@ -104,7 +139,9 @@ def _gather(
     length = te.product(axis.extent for axis in run)
     if not isinstance(source, Load) or not run or not isinstance(length, int):
         with in_order(code):
-            vectors.emit(code, Nest((row, *axes), place, _converted(source, place.dtype)), machine)
+            vectors.emit(
+                code, Nest((*rows, *axes), place, _converted(source, place.dtype)), machine
+            )
         return
     widest = INT32.size * machine.lanes // place.dtype.size
     # Compilers convert the narrowest vectors element by element.
@@ -115,7 +152,7 @@ def _gather(
     most = _UNROLLED_MOVES if machine.target.core.issued == 1 and length % width == 0 else 1
     each = Axis("move", next(n for n in range(most, 0, -1) if count % n == 0))
     chunk = Axis("chunk", count // points([each]))
-    looped, unrolled = [row, *axes[: -len(run)], chunk, each], list[Axis]()
+    looped, unrolled = [*rows, *axes[: -len(run)], chunk, each], list[Axis]()
     while looped and isinstance(looped[-1].extent, int):
         if points([looped[-1], *unrolled]) > _UNROLLED_MOVES:
             break

@@ -1,16 +1,15 @@
 """The schedule for any nest: vectors along its best axis.
 
-Elementwise code runs a vector at a time. Stencils (depthwise convolution, pooling) keep several
-neighbouring results in registers. Reductions along a row keep vectors of partial results.
+Elementwise code runs a vector at a time. Reductions along a row keep vectors of partial results,
+and the others are stencils.
 """
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
 
 from tensorkiln import te
-from tensorkiln.codegen.schedules import columns, transposition
+from tensorkiln.codegen.schedules import columns, stencils, transposition
 from tensorkiln.codegen.schedules.access import activations, step
 from tensorkiln.codegen.schedules.constants import pack_constants
 from tensorkiln.codegen.schedules.machine import Machine
@@ -19,16 +18,15 @@ from tensorkiln.dtypes import FLOAT32
 from tensorkiln.loops import Builder, steps, tiles
 from tensorkiln.loops.promotion import promoted
 from tensorkiln.loops.statements import Nest
-from tensorkiln.loops.vectorize import VECTOR_TYPES, Span, across_lanes
+from tensorkiln.loops.vectorize import VECTOR_TYPES, across_lanes
 from tensorkiln.te import Axis, Expr, index
 from tensorkiln.te.expr import Apply, Load, Reduce, is_op
 from tensorkiln.te.tensor import points
 from tensorkiln.te.traverse import rewrite, walk
 
 # Enough independent sums to hide the latency of an addition.
-_ACCUMULATORS = 6
 _PARTIAL_VECTORS = 4
-_UNROLLED_TAPS, _LARGEST_WINDOW = 9, 49
+_LARGEST_WINDOW = 49
 
 
 def emit(code: Builder, nest: Nest, machine: Machine) -> str:
@@ -56,7 +54,10 @@ def emit(code: Builder, nest: Nest, machine: Machine) -> str:
     if columns.is_recognized(nest, axis, machine):
         columns.emit(code, nest, lambda x: _along(code, pack_constants(x), x.axes[0], machine))
         return "columns"
-    _along(code, pack_constants(nest, axis), axis, machine)
+    if stencils.is_recognized(nest, axis):
+        stencils.emit(code, nest, axis, machine)
+    else:
+        _along(code, pack_constants(nest, axis), axis, machine)
     return "stencil" if nest.reductions else "elementwise"
 
 
@@ -141,44 +142,12 @@ def _transposing(code: Builder, nest: Nest, axis: Axis, crossing: Axis, lanes: i
 
 
 def _along(code: Builder, nest: Nest, axis: Axis, machine: Machine) -> None:
-    lanes, registers = machine.lanes, machine.target.registers
-    if lanes == 1 and any(reduction.dtype.is_integer for reduction in nest.reductions):
-        registers = machine.target.core_registers
-    # Each result takes a register for its sum, and one for the element that it passes on.
-    most = min(_ACCUMULATORS, (registers - 2) // 2)
-    outer = [other for other in nest.axes if other is not axis]
-    # Neighbouring windows overlap, so computing them together saves loads.
-    sliding = bool(nest.reductions and outer) and te.upper(outer[-1].extent) > 1
-    wide = _ACCUMULATORS - 2 if nest.reductions and not sliding else 1
-    if _gathers_by_varying_offsets(nest, axis):
-        sliding, wide = False, 1
-    with code.nested(outer[:-1] if sliding else outer, parallel=True):
-        if not sliding:
-            for spans in _fitted_strips(code, axis, wide, machine):
-                tiles.register_tile(code, nest, vectors=spans)
-            return
-        row = outer[-1]
-        for start, width in tiles.balanced_strips(code, row.extent, most, "x", True):
-            neighbours = [{row: start + number} for number in range(width)]
-            for spans in _fitted_strips(code, axis, 1, machine):
-                tiles.register_tile(code, nest, neighbours, spans, _UNROLLED_TAPS)
-
-
-def _fitted_strips(
-    code: Builder, axis: Axis, vectors: int, machine: Machine
-) -> Iterator[list[Span]]:
-    """A partly filled vector is put together lane by lane, so a narrower one is better."""
-    half = machine.lanes // 2
-    for spans in tiles.vector_strips(code, axis, machine.lanes, vectors):
-        fits = machine.target.has_half_vectors and te.upper(spans[0].count) <= half
-        yield [dataclasses.replace(spans[0], lanes=half)] if fits else spans
-
-
-def _gathers_by_varying_offsets(nest: Nest, axis: Axis) -> bool:
-    """Unrolled, each lane of each tap of each result would spell out a polynomial of sizes."""
-    read = (load.args[0] for each in nest.reductions for load in activations(each.body))
-    gathered = (offset for offset in read if index.stride(offset, axis) not in (0, 1))
-    return any(isinstance(x, te.Size) for offset in gathered for x in offset.free)
+    is_wide = nest.reductions and not stencils.gathers_by_varying_offsets(nest, axis)
+    with code.nested([other for other in nest.axes if other is not axis], parallel=True):
+        for spans in stencils.fitted_strips(
+            code, axis, _PARTIAL_VECTORS if is_wide else 1, machine
+        ):
+            tiles.register_tile(code, nest, vectors=spans)
 
 
 def reduces_along_memory(nest: Nest) -> bool:

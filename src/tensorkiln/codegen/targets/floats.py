@@ -2,7 +2,8 @@
 
 `larger(a, b)` is `a > b ? a : b`, and `max(a, b)` is NaN if either is. `multiply_add(a, b, c)` is
 `a * b + c`, and in `scalar_multiply_add` `a` is a scalar. `ldexp(x, n)` is `x * 2**n`.
-`accumulate` is `multiply_add` as a step of a sum. `load_part(p, n)` reads only `n` lanes.
+`accumulate` is `multiply_add` as a step of a sum. `load_part(p, n)` reads only `n` lanes, and
+`store_part(p, x, n)` writes as many.
 """
 
 from __future__ import annotations
@@ -168,6 +169,14 @@ AVX512 |= _x86(
         "loadups512_mask({0}, (f32x16){{0}}, (1 << {1}) - 1)",
         "_mm512_maskz_loadu_ps((1 << {1}) - 1, {0})",
     ),
+    # AVX2 has a masked store too, but AMD takes longer for it than for a copy.
+    **{
+        f"store_part_f32x{bits // 32}": (
+            f"storeups{bits}_mask((void *){{0}}, {{1}}, (1 << {{2}}) - 1)",
+            f"_mm{bits}_mask_storeu_ps({{0}}, (1 << {{2}}) - 1, {{1}})",
+        )
+        for bits in (256, 512)
+    },
 )
 AVX512 |= _x86(
     "__AVX512F__",

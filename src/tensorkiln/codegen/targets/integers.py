@@ -28,9 +28,11 @@ def _x86(bits: int) -> dict[str, str]:
         return f"{mm}_mask_blend_epi32(0xAAAA, {even}, {odd})"
 
     def upper_halves(to_even: str, to_odd: str) -> str:
-        even = f"{mm}_srli_epi64({mm}_mul_epi32({a}, {b}) + {to_even}, 32)"
+        even = f"{mm}_mul_epi32({a}, {b}) + {to_even}"
         odd = f"{mm}_mul_epi32({mm}_srli_epi64({a}, 32), {mm}_srli_epi64({b}, 32)) + {to_odd}"
-        return blend(even, odd)
+        if bits == 256:
+            return blend(f"{mm}_srli_epi64({even}, 32)", odd)
+        return f"{mm}_mask_shuffle_epi32({odd}, 0x5555, {even}, _MM_PERM_DDBB)"
 
     half, quarter = (f"{mm}_set1_epi64{'x' * (bits == 256)}(1LL << {n})" for n in (31, 30))
     # The rows of a tile share these 64-bit addends.
