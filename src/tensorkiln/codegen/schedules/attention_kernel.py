@@ -7,6 +7,7 @@ it has accumulated is scaled down whenever the maximum grows.
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -31,11 +32,12 @@ from tensorkiln.te.tensor import points
 from tensorkiln.te.traverse import replace, substitute
 
 _KEYS_IN_A_CHUNK = 96
-_FEWEST_PANELS_STAGED, _MOST_PANELS = 10, 12
-_VECTORS = 2
-_KEYS_AT_ONCE = 4
+# In vectors of queries.
+_FEWEST_STAGED, _IN_A_BLOCK = 20, 24
+_MOST_QUERIES = 768
+_POWERS_AT_ONCE = 8
 # With fewer, converting the keys and the values to integers takes what the products save.
-_FEWEST_PANELS_HALVED, _SHORTEST_HALVED = 6, 32
+_FEWEST_HALVED, _SHORTEST_HALVED = 12, 32
 
 
 def emit(code: Builder, attention: Attention, machine: Machine) -> Schedule:
@@ -48,8 +50,31 @@ def _gains_from_pairs(attention: Attention, machine: Machine) -> bool:
     depth, queries = attention.product.count, te.upper(attention.query.extent)
     fits = isinstance(depth, int) and depth % 2 == 0 and depth <= pairs.LONGEST_BLOCK
     is_long = min(te.upper(depth), te.upper(attention.key.extent)) >= _SHORTEST_HALVED
-    is_wide = queries >= _FEWEST_PANELS_HALVED * _VECTORS * machine.lanes
+    is_wide = queries >= _FEWEST_HALVED * machine.lanes
     return fits and is_long and is_wide and bool(machine.target.multiplies(INT32))
+
+
+def _vectors_in_a_panel(attention: Attention, machine: Machine) -> int:
+    """Wider tiles load less, but leave more lanes idle at the end and along a causal mask."""
+    queries = attention.query.extent
+
+    def cost(count: int) -> float:
+        width = count * machine.lanes
+        if isinstance(queries, int) and attention.mask is None:
+            computed = -(-queries // width) * width
+        else:
+            computed = (te.lower(queries) + te.upper(queries) + width) // 2
+        return computed * (1 + 0.6 / count**2)
+
+    return min(range(2, max(machine.target.registers // 8, 2) + 1), key=cost)
+
+
+def _most_queries(attention: Attention, machine: Machine) -> int:
+    """Each block of queries stages all the keys and values, which is slow if they are far off."""
+    row = (points(attention.product.axes) + points(attention.result.axes)) * FLOAT32.size
+    in_cache, usual = machine.target.level2_bytes * 3 // 4 // row, _IN_A_BLOCK * machine.lanes
+    are_far = 2 * te.upper(attention.key.extent) > in_cache and not machine.frugal
+    return max(min(in_cache, _MOST_QUERIES) * are_far, usual)
 
 
 def _exp(x: Expr) -> Expr:
@@ -57,18 +82,22 @@ def _exp(x: Expr) -> Expr:
 
 
 class _Writer:
-    most_panels, trims_chunks = _MOST_PANELS, True
+    trims_chunks = True
 
     def __init__(self, code: Builder, attention: Attention, machine: Machine) -> None:
         self.code, self.attention, self.machine = code, attention, machine
-        self.width = _VECTORS * machine.lanes
+        count = _vectors_in_a_panel(attention, machine)
+        self.width = count * machine.lanes
         self.lane = Axis("lane", self.width)
         self.spans = tiles.spans(self.lane, 0, self.width, machine.lanes)
-        self.height = min((machine.target.registers - 4) // _VECTORS, 8)
-        self.panels = min(-(-te.upper(attention.query.extent) // self.width), self.most_panels)
+        self.height = min((machine.target.registers - 2) // count - 1, 8)
         self.depth = attention.product.axes
         (self.feature,) = attention.result.axes
         features = points([self.feature])
+        needed = -(-te.upper(attention.query.extent) // self.width)
+        self.panels = tiles.even_strips(needed, _most_queries(attention, machine) // self.width)[0][
+            1
+        ]
         self.queries = self._scratch("queries", self.panels, points(self.depth), self.width)
         self.values = self._scratch("values", _KEYS_IN_A_CHUNK, features)
         self.keys = self._scratch("keys", _KEYS_IN_A_CHUNK, points(self.depth))
@@ -77,6 +106,7 @@ class _Writer:
         self.largest = self._scratch("largest", self.panels, self.width)
         self.total = self._scratch("total", self.panels, self.width)
         self.decay = self._scratch("decay", self.width)
+        self.scale = self._scratch("scale", self.width)
 
     @staticmethod
     def _scratch(name: str, *shape: int, dtype: DType = FLOAT32) -> Callable[..., Load]:
@@ -108,9 +138,7 @@ class _Writer:
                     self._exponentiate(seen, panel)
                     self._mix(seen, panel)
             with code.over(panel):
-                left = te.minimum(count - panel * self.width, self.width)
-                with code.over(Axis("lane", left)) as lane:
-                    self._finish(number * block + panel * self.width + lane, panel, lane)
+                self._finish(query, panel, te.clamp(count - panel * self.width, 0, self.width))
 
     def _held(self, query: Expr) -> Expr:
         """Lanes past the last query read its data."""
@@ -146,17 +174,15 @@ class _Writer:
     def _staged_keys(self, key: Axis) -> dict[Expr, Expr]:
         """Where the keys are read instead, if they must be widened or are read often enough."""
         source = self._factor(self.attention.key)
-        if self.panels < _FEWEST_PANELS_STAGED and not is_op(source, "cast"):
+        if self.panels * len(self.spans) < _FEWEST_STAGED and not is_op(source, "cast"):
             return {}
         return {source: self.keys(key, self._depth_position)}
 
     def _begin(self, panel: Expr, query: Expr) -> None:
         attention, lane = self.attention, self.lane
-        source = self._factor(attention.query)
-        with self.code.nested([lane, *self.depth]):
-            self.code.store(
-                self._query_place(panel), packed(substitute(source, {attention.query: query}))
-            )
+        source = packed(substitute(self._factor(attention.query), {attention.query: query}))
+        copy = Nest((*self.depth, lane), self._query_place(panel), source)
+        vectors.emit(self.code, copy, self.machine)
         self._across(self.largest(panel, lane), attention.floor)
         self._across(self.total(panel, lane), te.const(0, FLOAT32))
         with self.code.over(self.feature) as feature:
@@ -208,7 +234,8 @@ class _Writer:
             code.store(vectorize(largest, span), peak)
             code.store(vectorize(self.decay(lane), span), decay)
         # An exponential is one long chain of dependent steps, so several must be under way.
-        for start, count in tiles.strips(code, key.extent, [_KEYS_AT_ONCE, 1], "key"):
+        at_once = _POWERS_AT_ONCE // len(self.spans)
+        for start, count in tiles.strips(code, key.extent, [at_once, 1], "key"):
             cells = [
                 (vectorize(self.scores(start + number, lane), span), shift, running)
                 for number in range(count)
@@ -240,25 +267,28 @@ class _Writer:
         term = self.values(key, self.feature) * self.scores(key, self.lane)
         return Reduce("add", term, te.const(0, FLOAT32), [key])
 
-    def _finish(self, query: Expr, panel: Expr, lane: Expr) -> None:
-        attention = self.attention
+    def _finish(self, query: Expr, panel: Expr, count: Dim) -> None:
+        attention, lane = self.attention, self.lane
         known: dict[Expr, Expr] = {
             PEAK: self.largest(panel, lane),
             TOTAL: self.total(panel, lane),
         }
         # If every key was masked out, the softmax took -inf from -inf.
         scale = replace(attention.scale + (PEAK - PEAK), known)
-        scale = self.code.let("scale", packed(substitute(scale, {attention.query: query})))
-        known[MIXED] = self.mixed(panel, self.feature, lane) * scale
+        self._across(self.scale(lane), substitute(scale, {attention.query: self._held(query)}))
+        known[MIXED] = self.mixed(panel, self.feature, lane) * self.scale(lane)
         result = attention.result.with_expressions(lambda expr: replace(expr, known))
-        vectors.emit(self.code, steps.at(result, {attention.query: query}), self.machine)
+        present = Axis("lane", count)
+        result = steps.at(steps.at(result, {attention.query: query}), {lane: present})
+        result = dataclasses.replace(result, axes=(present, self.feature))
+        vectors.emit(self.code, result, self.machine)
 
 
 class _HalfWriter(_Writer):
     """Both products run on pairs. A block is a query, a key, or a column of a chunk."""
 
     # A key shares its word with the one half a chunk further on.
-    most_panels, trims_chunks = 2 * _MOST_PANELS, False
+    trims_chunks = False
 
     def __init__(self, code: Builder, attention: Attention, machine: Machine) -> None:
         super().__init__(code, attention, machine)
