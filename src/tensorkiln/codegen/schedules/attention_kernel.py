@@ -95,9 +95,8 @@ class _Writer:
         (self.feature,) = attention.result.axes
         features = points([self.feature])
         needed = -(-te.upper(attention.query.extent) // self.width)
-        self.panels = tiles.even_strips(needed, _most_queries(attention, machine) // self.width)[0][
-            1
-        ]
+        most = _most_queries(attention, machine) // self.width
+        (_, self.panels), *_ = tiles.even_strips(needed, most)
         self.queries = self._scratch("queries", self.panels, points(self.depth), self.width)
         self.values = self._scratch("values", _KEYS_IN_A_CHUNK, features)
         self.keys = self._scratch("keys", _KEYS_IN_A_CHUNK, points(self.depth))

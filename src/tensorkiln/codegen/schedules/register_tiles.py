@@ -6,11 +6,12 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tensorkiln.codegen.schedules.prefetch import next_panel, straight_ahead
+from tensorkiln import te
+from tensorkiln.codegen.schedules.prefetch import LINE, next_panel, straight_ahead
 from tensorkiln.codegen.targets import MultiplyAdd, Target
 from tensorkiln.loops import Builder, steps, tiles
 from tensorkiln.loops.buffers import Argument, Scratch, Weights
-from tensorkiln.loops.statements import Nest, Statement
+from tensorkiln.loops.statements import Nest, Prefetch, Statement
 from tensorkiln.loops.vectorize import Span, vector_at
 from tensorkiln.te import Axis, Dim, Expr, fixed, index
 from tensorkiln.te.expr import Apply, Load, is_op
@@ -83,6 +84,13 @@ class RegisterTiles:
         here = first.at(substitute(weight, dict.fromkeys(inner, 0)), 0)
         assert isinstance(here, Load)
         return next_panel(here, [*blocks, *looped], strips, pitch, number, passes)
+
+    def hints_for(self, first: Expr, count: int, part: Dim, parts: int) -> list[Statement]:
+        """Fetch one part of the `count` elements from `first` on, a little at each step."""
+        looped, _ = tiles.unrolling(self.nest.reductions[0].axes, self.unroll)
+        progress = part * points(looped) + te.ravel(looped, [axis.extent for axis in looped])
+        share = -(-count // (parts * points(looped)))
+        return [Prefetch(first, progress * share + offset) for offset in range(0, share, LINE)]
 
     def write(
         self,

@@ -30,7 +30,7 @@ from tensorkiln.codegen.schedules.cook_toom import Transform
 from tensorkiln.codegen.schedules.machine import Machine
 from tensorkiln.codegen.schedules.panels import Panels
 from tensorkiln.codegen.schedules.parallel import in_order, share_of
-from tensorkiln.codegen.schedules.prefetch import LINE, epilogue_data
+from tensorkiln.codegen.schedules.prefetch import LINE
 from tensorkiln.codegen.schedules.products import Contraction
 from tensorkiln.codegen.schedules.register_tiles import RegisterTiles
 from tensorkiln.codegen.schedules.reuse import ask
@@ -38,7 +38,7 @@ from tensorkiln.codegen.schedules.tile_transforms import Places, transform_tile
 from tensorkiln.dtypes import FLOAT32, INT32, Array
 from tensorkiln.loops import Builder, steps, tiles
 from tensorkiln.loops.buffers import Scratch, Weights
-from tensorkiln.loops.statements import Exposure, Nest, Prefetch, Schedule
+from tensorkiln.loops.statements import Exposure, Nest, Schedule
 from tensorkiln.loops.vectorize import Span, horizontal, vectorize
 from tensorkiln.te import Axis, Dim, Expr, index
 from tensorkiln.te.expr import Load, Var
@@ -47,7 +47,7 @@ from tensorkiln.te.interpret import tabulate
 from tensorkiln.te.learned import is_learned
 from tensorkiln.te.scalar import all_of
 from tensorkiln.te.tensor import points
-from tensorkiln.te.traverse import replace, substitute
+from tensorkiln.te.traverse import loads, replace, substitute
 
 # Rounding errors multiply across dimensions, so two of them get smaller tiles than one.
 _LARGEST_TILE = {1: 8, 2: 6}
@@ -57,8 +57,8 @@ _TAPS_OF_A_PIECE = (3, 4)
 _CYCLES_PER_TRANSFORMED_VECTOR = {1: 2.5, 2: 4.0}
 # In a block. The second number is allowed even where that many leave the cache.
 _FEWEST_TILES, _AFFORDED_TILES, _MOST_TILES = 12, 30, 36
-# An image of so many times the second cache is worth prefetching.
-_FAR_IMAGE = 16
+# So many may all go into one block, which saves a second pass over the weights.
+_MOST_TILES_AT_ONCE = 56
 # Each window must hold a pixel of at least this share of the tile's mean magnitude.
 _LEAST_SHARE = 1 / 16
 # Weights count as absent below this share of the largest.
@@ -207,6 +207,8 @@ def _with_block(plan: Plan, machine: Machine) -> Plan:
     most = min(max(machine.target.level2_bytes // 2 // each, _AFFORDED_TILES), _MOST_TILES)
     sizes = range(min(total, _FEWEST_TILES), min(total, most) + 1)
     options = [dataclasses.replace(plan, block=size) for size in sizes]
+    if most < total <= _MOST_TILES_AT_ONCE:
+        options.append(dataclasses.replace(plan, block=total))
     return min(options, key=lambda option: cycles(option, machine))
 
 
@@ -411,43 +413,43 @@ class _Writer:
         spans = [Span(lane, start, lanes, lanes) for start in range(0, width, lanes)]
         passes = -(-plan.block // height)
         with self.code.over(point):
-            if target.core.prefetches:
-                self._prefetch(panel, block * plan.block + point)
+            lines = self._far_lines((block + 1) * plan.block + point) * target.core.prefetches
             for start, count in tiles.balanced_strips(self.code, plan.block, height, "m"):
                 number = te.ceildiv(start, height)
                 ahead = 1, self.depth * self.strip, number, passes
-                firsts = spans[:: self.strip // lanes]
+                firsts = spans[:: self.strip // lanes] * target.core.prefetches
                 hints = [hint for x in firsts for hint in writer.prefetches(weight, x, *ahead)]
+                for first, length, line in lines:
+                    for turn in range(0, points([line]), passes):
+                        here = substitute(first, {line: te.minimum(turn + number, line.hi)})
+                        hints += writer.hints_for(here, length, panel, self.panels)
                 rows = [{row: start + n} for n in range(count)]
                 with self.code.if_(start < present):
-                    writer.write(self.code, rows, spans, hints * target.core.prefetches)
+                    writer.write(self.code, rows, spans, hints)
 
-    def _prefetch(self, panel: Expr, tile: Expr) -> None:
-        """During the products, fetch where a tile will go, and the next block's pixels."""
-        code, plan, source = self.code, self.plan, self.product.broadcast
-        far = _FAR_IMAGE * self.machine.target.level2_bytes // FLOAT32.size
-        if self.epilogue.target.tensor.capacity > far:
-            where: dict[Axis, Dim] = dict(corner := self._corner(tile))
-            for slide, position in zip(plan.slides, self.position, strict=True):
-                reached = corner[slide.axis] + position * slide.dilation
-                where[slide.axis] = te.minimum(reached, slide.axis.extent - 1)
-            start = te.minimum(panel * self.width, max(points([self.column]) - self.width, 0))
-            spans = tiles.spans(
-                self.column, start, min(self.width, points([self.column])), self.machine.lanes
-            )
-            with code.nested(self.position):
-                code.add(*epilogue_data(self.epilogue, [where], spans, self.machine))
-        if (
-            isinstance(source, Load)
-            and source.tensor.capacity > far
-            and self.terms == [plan.channel]
-        ):
-            corner, lines = self._corner(tile + plan.block), -(-self.depth // LINE // self.panels)
-            fresh = [Axis("i", x.transform.outputs) for x in plan.slides]
-            offsets = [size - 1 - axis for size, axis in zip(plan.sizes, fresh, strict=True)]
-            pixel = substitute(self._pixel(corner, offsets), {plan.channel: 0})
-            with code.nested(fresh):
-                code.add(*(Prefetch(pixel, (panel * lines + n) * LINE) for n in range(lines)))
+    def _far_lines(self, tile: Expr) -> list[tuple[Expr, int, Axis]]:
+        """What a tile is the first to read or write of large images, to fetch during the products.
+
+        Each is given by the start of a line, its length, and the axis that counts the lines.
+        """
+        *outer, inner = self.plan.slides
+        nest, cache = self.product.nest, self.machine.target.level2_bytes
+        line = Axis("line", math.prod(slide.transform.outputs for slide in outer))
+        found, corner = [], self._corner(tile)
+        for load in loads(nest.target, nest.value):
+            length = index.stride(load.args[0], inner.axis) if len(load.args) == 1 else None
+            channel = self.plan.channel if load is self.product.broadcast else self.column
+            is_far = load.tensor.capacity * load.dtype.size > cache
+            if not is_far or not isinstance(length, int) or inner.dilation > 1 or length <= 0:
+                continue
+            if index.stride(load.args[0], channel) != 1:
+                continue
+            where: dict[Axis, Dim] = dict.fromkeys([self.column, *self.product.terms], 0)
+            where |= corner | {x.tap: x.tap.hi for x in self.plan.slides}
+            for slide in outer:
+                where[slide.axis] = te.minimum(corner[slide.axis] + line, slide.axis.extent - 1)
+            found.append((substitute(load, where), length * inner.transform.outputs, line))
+        return found
 
     def _finish(self, corner: dict[Axis, Expr], panel: Expr) -> None:
         """Apply the epilogue to the results of one tile that are inside the image."""
