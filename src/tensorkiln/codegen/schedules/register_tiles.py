@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tensorkiln import te
-from tensorkiln.codegen.schedules.prefetch import LINE, next_panel, straight_ahead
+from tensorkiln.codegen.schedules.prefetch import next_panel, straight_ahead
 from tensorkiln.codegen.targets import MultiplyAdd, Target
 from tensorkiln.loops import Builder, steps, tiles
-from tensorkiln.loops.buffers import Argument, Scratch, Weights
+from tensorkiln.loops.buffers import ALIGNMENT, Argument, Scratch, Weights
 from tensorkiln.loops.statements import Nest, Prefetch, Statement
 from tensorkiln.loops.vectorize import Span, vector_at
 from tensorkiln.te import Axis, Dim, Expr, fixed, index
@@ -53,6 +53,12 @@ class RegisterTiles:
         return read if isinstance(read, Load) and isinstance(read.tensor, Weights) else None
 
     @property
+    def row(self) -> Load | None:
+        """The first element that a step reads of a row, if it is read in place."""
+        read = _first_element(self.nest.reductions[0].body.args[0])
+        return read if isinstance(read, Load) and len(read.args) == 1 else None
+
+    @property
     def _panel(self) -> Expr:
         read = self.nest.reductions[0].body.args[1]
         while is_op(read, "cast", "nibbles", "unsigned_nibbles", "load"):
@@ -85,12 +91,13 @@ class RegisterTiles:
         assert isinstance(here, Load)
         return next_panel(here, [*blocks, *looped], strips, pitch, number, passes)
 
-    def hints_for(self, first: Expr, count: int, part: Dim, parts: int) -> list[Statement]:
+    def hints_for(self, first: Expr, count: int, part: Dim = 0, parts: int = 1) -> list[Statement]:
         """Fetch one part of the `count` elements from `first` on, a little at each step."""
         looped, _ = tiles.unrolling(self.nest.reductions[0].axes, self.unroll)
         progress = part * points(looped) + te.ravel(looped, [axis.extent for axis in looped])
         share = -(-count // (parts * points(looped)))
-        return [Prefetch(first, progress * share + offset) for offset in range(0, share, LINE)]
+        offsets = range(0, share, ALIGNMENT // first.dtype.size) if looped else ()
+        return [Prefetch(first, progress * share + offset) for offset in offsets]
 
     def write(
         self,

@@ -16,7 +16,7 @@ from tensorkiln.te import Axis
 _TILE_SETUP, _CYCLES_PER_DIVISION = 10, 4
 # The instructions that count and branch.
 _LOOP = 2
-_MEMORY_BYTES_PER_CYCLE, _CACHE_BYTES_PER_CYCLE = 4, 20
+_MEMORY_BYTES_PER_CYCLE, _CACHE_BYTES_PER_CYCLE = 4, 8
 
 
 @dataclass(frozen=True)

@@ -57,8 +57,8 @@ _TAPS_OF_A_PIECE = (3, 4)
 _CYCLES_PER_TRANSFORMED_VECTOR = {1: 2.5, 2: 4.0}
 # In a block. The second number is allowed even where that many leave the cache.
 _FEWEST_TILES, _AFFORDED_TILES, _MOST_TILES = 12, 30, 36
-# So many may all go into one block, which saves a second pass over the weights.
-_MOST_TILES_AT_ONCE = 56
+# With weights that are far larger than the cache, fewer passes over them matter more than it does.
+_MOST_TILES_STREAMING = 64
 # Each window must hold a pixel of at least this share of the tile's mean magnitude.
 _LEAST_SHARE = 1 / 16
 # Weights count as absent below this share of the largest.
@@ -205,11 +205,17 @@ def _with_block(plan: Plan, machine: Machine) -> Plan:
     total = te.upper(te.product(plan.grid))
     each = math.prod(plan.sizes) * plan.depth * FLOAT32.size
     most = min(max(machine.target.level2_bytes // 2 // each, _AFFORDED_TILES), _MOST_TILES)
+    if each * points(plan.product.columns) > 2 * machine.target.level2_bytes:
+        most = _MOST_TILES_STREAMING
     sizes = range(min(total, _FEWEST_TILES), min(total, most) + 1)
     options = [dataclasses.replace(plan, block=size) for size in sizes]
-    if most < total <= _MOST_TILES_AT_ONCE:
-        options.append(dataclasses.replace(plan, block=total))
     return min(options, key=lambda option: cycles(option, machine))
+
+
+def _spills(plan: Plan, machine: Machine) -> bool:
+    """Whether the weights push a block's transformed inputs out of the cache."""
+    size = plan.block * math.prod(plan.sizes) * plan.depth * FLOAT32.size
+    return size > machine.target.level2_bytes // 2
 
 
 def cycles(plan: Plan, machine: Machine) -> float:
@@ -221,8 +227,7 @@ def cycles(plan: Plan, machine: Machine) -> float:
     vectors = total * size * (-(-depth // lanes) + -(-columns // lanes))
     transforms = vectors * _CYCLES_PER_TRANSFORMED_VECTOR[len(plan.slides)]
     weights = size * depth * columns * FLOAT32.size
-    spilled = plan.block * size * depth * FLOAT32.size > target.level2_bytes // 2
-    compute = products * (1 + 0.05 * spilled)
+    compute = products * (1 + 0.05 * _spills(plan, machine))
     return tiling.with_traffic(compute, weights, blocks, target) + transforms
 
 
@@ -411,21 +416,25 @@ class _Writer:
         nest, target = Nest((row, lane), place, te.sum(source * weight, c)), self.machine.target
         writer = RegisterTiles.of(nest, instructions.for_floats(target))
         spans = [Span(lane, start, lanes, lanes) for start in range(0, width, lanes)]
-        passes = -(-plan.block // height)
+        passes, prefetches = -(-plan.block // height), target.core.prefetches
         with self.code.over(point):
-            lines = self._far_lines((block + 1) * plan.block + point) * target.core.prefetches
+            # While a block has about as many tiles as points, each point can fetch for one.
+            lines = self._far_lines((block + 1) * plan.block + point)
             for start, count in tiles.balanced_strips(self.code, plan.block, height, "m"):
                 number = te.ceildiv(start, height)
                 ahead = 1, self.depth * self.strip, number, passes
-                firsts = spans[:: self.strip // lanes] * target.core.prefetches
+                firsts = spans[:: self.strip // lanes]
                 hints = [hint for x in firsts for hint in writer.prefetches(weight, x, *ahead)]
+                if _spills(plan, self.machine):
+                    where = {point: te.minimum(point + 1, point.hi), row: start, c: 0}
+                    hints += writer.hints_for(substitute(source, where), count * self.depth)
                 for first, length, line in lines:
                     for turn in range(0, points([line]), passes):
                         here = substitute(first, {line: te.minimum(turn + number, line.hi)})
                         hints += writer.hints_for(here, length, panel, self.panels)
                 rows = [{row: start + n} for n in range(count)]
                 with self.code.if_(start < present):
-                    writer.write(self.code, rows, spans, hints)
+                    writer.write(self.code, rows, spans, hints * prefetches)
 
     def _far_lines(self, tile: Expr) -> list[tuple[Expr, int, Axis]]:
         """What a tile is the first to read or write of large images, to fetch during the products.
