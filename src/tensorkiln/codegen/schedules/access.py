@@ -42,6 +42,17 @@ def pace(load: Load, axis: Axis) -> float:
     return step(load, axis) or min(moving, default=0)
 
 
+def sliding_taps(nest: Nest, row: Axis) -> list[Axis]:
+    """The axes of its reductions along which the windows of neighbouring results overlap."""
+    return [
+        tap
+        for reduction in nest.reductions
+        for load in activations(reduction.body)
+        for tap in reduction.axes
+        if 0 < step(load, tap) <= step(load, row) < step(load, tap) * te.upper(tap.extent)
+    ]
+
+
 def operations(nest: Nest) -> int:
     """Arithmetic on data, at the largest sizes."""
 

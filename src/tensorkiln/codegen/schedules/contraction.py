@@ -181,6 +181,16 @@ class _Loops:
             instruction = dataclasses.replace(instruction, unroll=1)
         halves = points([stepped.half]) if stepped else 1
         self._tiles = RegisterTiles.of(operands.nest, instruction, halves)
+        if not stepped and self._is_narrow:
+            self._tiles = self._tiles.sharing_loads(self._row)
+
+    @property
+    def _is_narrow(self) -> bool:
+        """Whether loads bound the tile, and registers are left to keep what its rows load."""
+        tile, target = self._tile, self._machine.target
+        has_room = (tile.rows + 1) * (tile.vectors + 1) <= target.registers
+        is_one_panel = points([self._column]) <= self._operands.width
+        return has_room and is_one_panel and target.core.unrolled > 0
 
     def write(self) -> None:
         code, operands = self._code, self._operands

@@ -26,7 +26,7 @@ from tensorkiln.te.tensor import points
 from tensorkiln.te.traverse import loads, replace
 
 # With more rows, quantized weights are decoded once into scratch memory, not by each tile.
-_MOST_ROWS_DECODING, _MOST_ROWS_WIDENING = 4, 64
+_MOST_ROWS_DECODING, _MOST_ROWS_WIDENING = 4, 24
 _FEWEST_PANELS_GATHERING, _MOST_TILES_UNPACKING = 4, 4
 
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tensorkiln import te
+from tensorkiln.codegen.schedules import access
 from tensorkiln.codegen.schedules.prefetch import next_panel, straight_ahead
 from tensorkiln.codegen.targets import MultiplyAdd, Target
 from tensorkiln.loops import Builder, steps, tiles
@@ -18,7 +20,7 @@ from tensorkiln.te.expr import Apply, Load, is_op
 from tensorkiln.te.tensor import points
 from tensorkiln.te.traverse import replace, substitute, unguarded
 
-_LONGEST_ROW_BYTES = 512
+_LONGEST_ROW_BYTES, _MOST_SHARED_TAPS = 512, 7
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,21 @@ class RegisterTiles:
         elif factor not in (1, step.extent):
             nest = steps.split(nest, step, factor)[0]
         return cls(nest, most * halves, instruction.sums_at_once)
+
+    def sharing_loads(self, row: Axis) -> RegisterTiles:
+        """With the tap written out along which the rows' windows overlap, if there is one."""
+        nest, source = self.nest, self.row
+        axis = next((x for x in access.sliding_taps(nest, row) if isinstance(x.extent, int)), None)
+        if source is None or axis is None or len(nest.reductions) > 1:
+            return self
+        # The tap may have been fused with the channels.
+        channels = math.gcd(
+            points([axis]), int(access.step(source, row) // access.step(source, axis))
+        )
+        if points([axis]) > channels * _MOST_SHARED_TAPS:
+            return self
+        nest, tap, _ = steps.split(nest, axis, channels)
+        return RegisterTiles(steps.reorder(nest, lambda each: each is tap), points([tap]))
 
     @property
     def weight(self) -> Load | None:

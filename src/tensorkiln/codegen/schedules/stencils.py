@@ -11,7 +11,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from tensorkiln import te
-from tensorkiln.codegen.schedules.access import activations, step
+from tensorkiln.codegen.schedules.access import activations, sliding_taps
 from tensorkiln.codegen.schedules.constants import pack_constants
 from tensorkiln.codegen.schedules.machine import Machine
 from tensorkiln.dtypes import INT8, INT16, INT32, UINT8
@@ -50,8 +50,8 @@ def emit(code: Builder, given: Nest, axis: Axis, machine: Machine) -> None:
     if not machine.frugal:
         nest, axis = _with_pixels_in_lanes(nest, axis, machine.lanes)
     outer = [other for other in nest.axes if other is not axis]
-    row = next((x for x in reversed(outer) if _sliding_taps(nest, x)), outer[-1])
-    taps = _sliding_taps(nest, row)
+    row = next((x for x in reversed(outer) if sliding_taps(nest, x)), outer[-1])
+    taps = sliding_taps(nest, row)
     nest = pack_constants(steps.reorder(nest, lambda each: each in taps), axis)
     most = _most_results(nest, machine)
     if channels_first:
@@ -92,17 +92,6 @@ def _most_results(nest: Nest, machine: Machine) -> int:
     in_flight = int(target.core.ports * target.core.latency) * (machine.lanes > 1)
     # Each result takes a register for its sum, and one for the element that it passes on.
     return min(max(in_flight, _FEWEST_RESULTS), (registers - 2) // 2)
-
-
-def _sliding_taps(nest: Nest, row: Axis) -> list[Axis]:
-    """Those along which the windows of neighbouring results overlap."""
-    return [
-        tap
-        for reduction in nest.reductions
-        for load in activations(reduction.body)
-        for tap in reduction.axes
-        if 0 < step(load, tap) <= step(load, row) < step(load, tap) * te.upper(tap.extent)
-    ]
 
 
 def _with_pixels_in_lanes(nest: Nest, channel: Axis, lanes: int) -> tuple[Nest, Axis]:
