@@ -25,6 +25,7 @@ import numpy as np
 
 from tensorkiln import te
 from tensorkiln.codegen.schedules import cook_toom, instructions, tiling
+from tensorkiln.codegen.schedules.access import activations
 from tensorkiln.codegen.schedules.constants import code_bits, pack_constants
 from tensorkiln.codegen.schedules.cook_toom import Transform
 from tensorkiln.codegen.schedules.machine import Machine
@@ -47,7 +48,7 @@ from tensorkiln.te.interpret import tabulate
 from tensorkiln.te.learned import is_learned
 from tensorkiln.te.scalar import all_of
 from tensorkiln.te.tensor import points
-from tensorkiln.te.traverse import loads, replace, substitute
+from tensorkiln.te.traverse import replace, substitute
 
 # Rounding errors multiply across dimensions, so two of them get smaller tiles than one.
 _LARGEST_TILE = {1: 8, 2: 6}
@@ -442,22 +443,19 @@ class _Writer:
         Each is given by the start of a line, its length, and the axis that counts the lines.
         """
         *outer, inner = self.plan.slides
-        nest, cache = self.product.nest, self.machine.target.level2_bytes
+        nest, cache, found = self.product.nest, self.machine.target.level2_bytes, []
         line = Axis("line", math.prod(slide.transform.outputs for slide in outer))
-        found, corner = [], self._corner(tile)
-        for load in loads(nest.target, nest.value):
-            length = index.stride(load.args[0], inner.axis) if len(load.args) == 1 else None
+        where: dict[Axis, Dim] = dict.fromkeys([self.column, *self.product.terms], 0)
+        where |= self._corner(tile) | {slide.tap: slide.tap.hi for slide in self.plan.slides}
+        for slide in outer:
+            where[slide.axis] = te.minimum(where[slide.axis] + line, slide.axis.extent - 1)
+        for load in (nest.target, *activations(nest.value)):
             channel = self.plan.channel if load is self.product.broadcast else self.column
-            is_far = load.tensor.capacity * load.dtype.size > cache
-            if not is_far or not isinstance(length, int) or inner.dilation > 1 or length <= 0:
-                continue
-            if index.stride(load.args[0], channel) != 1:
-                continue
-            where: dict[Axis, Dim] = dict.fromkeys([self.column, *self.product.terms], 0)
-            where |= corner | {x.tap: x.tap.hi for x in self.plan.slides}
-            for slide in outer:
-                where[slide.axis] = te.minimum(corner[slide.axis] + line, slide.axis.extent - 1)
-            found.append((substitute(load, where), length * inner.transform.outputs, line))
+            strides = [index.stride(load.args[0], axis) for axis in (channel, inner.axis)]
+            is_dense = strides == [1, channel.extent] and inner.dilation == 1
+            if is_dense and load.tensor.capacity * load.dtype.size > cache:
+                length = points([channel]) * inner.transform.outputs
+                found.append((substitute(load, where), length, line))
         return found
 
     def _finish(self, corner: dict[Axis, Expr], panel: Expr) -> None:
