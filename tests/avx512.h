@@ -41,3 +41,13 @@ static inline __m512 load_first_lanes(unsigned mask, const float *p)
 }
 #define _mm512_maskz_loadu_ps load_first_lanes
 #endif
+#ifndef _mm512_mask_storeu_ps
+#define STORE_FIRST_LANES(p, mask, x) __builtin_memcpy(p, &(x), __builtin_popcount(mask) * sizeof(float))
+#define _mm512_mask_storeu_ps STORE_FIRST_LANES
+#define _mm256_mask_storeu_ps STORE_FIRST_LANES
+#endif
+#ifndef _mm512_mask_shuffle_epi32
+/* Only in the order _MM_PERM_DDBB. */
+#define _mm512_mask_shuffle_epi32(kept, mask, x, order) \
+    _mm512_mask_blend_epi32(mask, kept, _mm512_srli_epi64(x, 32))
+#endif

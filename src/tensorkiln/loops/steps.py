@@ -71,7 +71,7 @@ def coalesce(nest: Nest, keep: Sequence[Axis] = ()) -> Nest:
         for pair in itertools.pairwise(axes):
             if _bound_alike(nest, pair) and set(pair).isdisjoint(keep):
                 candidate = fuse(nest, pair)[0]
-                if len(_divisions(candidate)) <= allowed and not _divided(nest, pair):
+                if len(_divisions(candidate)) <= allowed and not is_divided(nest, pair):
                     return coalesce(candidate, keep)
     return nest
 
@@ -119,7 +119,8 @@ def _divisions(nest: Nest) -> list[Expr]:
     return [node for node in walk(nest.target, nest.value) if is_op(node, "floordiv", "mod")]
 
 
-def _divided(nest: Nest, axes: Sequence[Axis]) -> bool:
+def is_divided(nest: Nest, axes: Sequence[Axis]) -> bool:
+    """Whether some index takes a quotient or a remainder of one of the axes."""
     return any(not division.free.isdisjoint(axes) for division in _divisions(nest))
 
 

@@ -30,6 +30,11 @@ def aligned_bytes(size: int, alignment: int) -> Array:
     return room[-room.ctypes.data % alignment :][:size]
 
 
+def _address(array: Array) -> object:
+    """Slow to make, but quick to pass. It does not keep the array alive."""
+    return ctypes.c_void_p.from_param(array.ctypes.data)
+
+
 def _unload(handle: int) -> None:
     if sys.platform == "win32":
         _ctypes.FreeLibrary(handle)
@@ -65,7 +70,7 @@ class Workspace:
         self._library, manifest = library, library.manifest
         self._runs = {x.entry: library.symbols[f"{x.prefix}_run"] for x in manifest.functions}
         self._arena = aligned_bytes(manifest.arena_bytes, manifest.arena_align)
-        self._first = [ctypes.c_void_p.from_param(self._arena.ctypes.data)]
+        self._first = [_address(self._arena)]
         if not manifest.context:
             return
         fields = [(field, _NUMBERS.get(field, ctypes.c_void_p)) for field in manifest.context]
@@ -84,13 +89,12 @@ class Workspace:
             status: int = run(*first, *map(_as_pointer, arrays))
         except (TypeError, ValueError):
             # Slower, but takes read-only arrays, and every element type.
-            status = run(*first, *(ctypes.c_void_p(x.ctypes.data) for x in arrays))
+            status = run(*first, *map(_address, arrays))
         return status
 
     def bind(self, arrays: list[Array], entry: str) -> Callable[[], int]:
         """A call with these arrays, which must live as long as it does."""
-        pointers = (ctypes.c_void_p.from_param(x.ctypes.data) for x in arrays)
-        return functools.partial(self._runs[entry], *self._first, *pointers)
+        return functools.partial(self._runs[entry], *self._first, *map(_address, arrays))
 
     def _start_threads(self, library: Library, prefix: str) -> None:
         symbols = library.symbols

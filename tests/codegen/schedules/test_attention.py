@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
+from elsewhere import runnable
 from harness import assert_same, check, floats, model_of, node, onnx_runtime, schedules_of
 from tensorkiln import te
 
@@ -26,6 +27,15 @@ def inputs_for(queries, keys, depth=12, features=10):
 @pytest.mark.parametrize(("queries", "keys"), [(9, 3), (16, 96), (17, 97), (70, 250)])
 def test_sizes_around_a_panel_and_a_chunk(queries, keys):
     assert schedules_of(check(NODES, inputs_for(queries, keys))) == ["attention"]
+
+
+@pytest.mark.parametrize("target", ["x86-64-v4", "x86-64-v3"])
+@pytest.mark.parametrize(("queries", "keys"), [(48, 20), (127, 30), (801, 900)])
+def test_each_width_of_panel(queries, keys, target, tmp_path):
+    inputs = inputs_for(queries, keys, depth=64, features=64)
+    model = model_of(NODES, inputs)
+    compiled = runnable(tk.compile(model, target=target), tmp_path)
+    assert_same(compiled.run(inputs), onnx_runtime(model, inputs))
 
 
 def test_fewer_queries_are_enough_for_eight_lanes():

@@ -167,3 +167,17 @@ def test_doubles(target, tmp_path):
     compiled = tk.compile(model_of(nodes, {"x": x, "z": z}, {"w": w}), target=target)
     assert ("contraction" in schedules_of(compiled)) == (target != "portable")
     np.testing.assert_allclose(runnable(compiled, tmp_path)(x, z), (x @ z).clip(0) @ w, atol=1e-11)
+
+
+@pytest.mark.parametrize("target", ["x86-64-v4", "x86-64-v3"])
+@pytest.mark.parametrize(("channels", "taps", "stride"), [(3, 3, 2), (3, 7, 2), (20, 3, 1)])
+def test_narrow_convolutions_whose_rows_share_loads(channels, taps, stride, target, tmp_path):
+    nodes = [
+        node("Transpose", "x", "t", perm=[0, 3, 1, 2]),
+        node("Conv", "t w", "c", strides=[stride] * 2),
+        node("Transpose", "c", perm=[0, 2, 3, 1]),
+    ]
+    inputs = {"x": floats(1, 9, 45, channels)}
+    model = model_of(nodes, inputs, {"w": floats(7, channels, taps, taps)})
+    compiled = runnable(tk.compile(model, target=target, exact=True), tmp_path)
+    assert_same(compiled.run(inputs), onnx_runtime(model, inputs))

@@ -42,3 +42,12 @@ def test_integer_windows_are_exact_for_either_sign(operand, weight, target):
     windows = np.lib.stride_tricks.sliding_window_view(x.astype(np.int32), (3, 3), (1, 2))
     want = (windows * w[:, 0]).sum((-2, -1))
     np.testing.assert_array_equal(tk.compile(model, target=target)(x), want)
+
+
+def test_a_pool_whose_divisor_depends_on_the_pixel():
+    nodes = [
+        node("Transpose", "x", "t", perm=[0, 3, 1, 2]),
+        node("AveragePool", "t", "c", kernel_shape=[3, 3], pads=[1] * 4),
+        node("Transpose", "c", perm=[0, 2, 3, 1]),
+    ]
+    check(nodes, {"x": floats(1, 6, 16, 8)})

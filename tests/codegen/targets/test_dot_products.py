@@ -77,3 +77,19 @@ def test_avx_vnni_multiplies_pairs_as_avx2_does(tmp_path):
         tk.compile(graph, target=name, precision="half") for name in ("x86-64-v3", "x86-64-v3-vnni")
     )
     np.testing.assert_array_equal(runnable(there, tmp_path)(x), here(x))
+
+
+@pytest.mark.parametrize("target", ["x86-64-v4", "x86-64-v3", "aarch64-dotprod"])
+@pytest.mark.parametrize(("channels", "stride"), [(3, 2), (8, 1), (5, 4)])
+def test_windows_that_overlap_are_staged_together(channels, stride, target, tmp_path):
+    x = RANDOM.integers(-128, 128, (1, 7, 43, channels), np.int8)
+    w = RANDOM.integers(-128, 128, (16, channels, 3, 3), np.int8)
+    nodes = [
+        node("Transpose", "x", "t", perm=[0, 3, 1, 2]),
+        node("ConvInteger", "t w", "c", strides=[stride] * 2),
+        node("Transpose", "c", perm=[0, 2, 3, 1]),
+    ]
+    compiled = tk.compile(model_of(nodes, {"x": x}, {"w": w}), target=target)
+    windows = np.lib.stride_tricks.sliding_window_view(x.astype(np.int32), (3, 3), (1, 2))
+    want = np.einsum("nyxcij,fcij->nyxf", windows[:, ::stride, ::stride], w)
+    np.testing.assert_array_equal(runnable(compiled, tmp_path)(x), want)

@@ -18,6 +18,8 @@ from tensorkiln.codegen.schedules.attention import MIXED, PEAK, TOTAL, Attention
 from tensorkiln.codegen.schedules.constants import packed
 from tensorkiln.codegen.schedules.machine import Machine
 from tensorkiln.codegen.schedules.parallel import in_order
+from tensorkiln.codegen.schedules.tiling import Tile
+from tensorkiln.codegen.targets import MultiplyAdd
 from tensorkiln.dtypes import FLOAT32, INT32, DType
 from tensorkiln.loops import Builder, steps, tiles
 from tensorkiln.loops.buffers import Scratch
@@ -35,7 +37,7 @@ _KEYS_IN_A_CHUNK = 96
 # In vectors of queries.
 _FEWEST_STAGED, _IN_A_BLOCK = 20, 24
 _MOST_QUERIES = 768
-_POWERS_AT_ONCE = 8
+_VECTORS, _POWERS_AT_ONCE = (2, 3, 4), 8
 # With fewer, converting the keys and the values to integers takes what the products save.
 _FEWEST_HALVED, _SHORTEST_HALVED = 12, 32
 
@@ -54,19 +56,20 @@ def _gains_from_pairs(attention: Attention, machine: Machine) -> bool:
     return fits and is_long and is_wide and bool(machine.target.multiplies(INT32))
 
 
-def _vectors_in_a_panel(attention: Attention, machine: Machine) -> int:
+def _tile_for(attention: Attention, instruction: MultiplyAdd) -> Tile:
     """Wider tiles load less, but leave more lanes idle at the end and along a causal mask."""
     queries = attention.query.extent
 
-    def cost(count: int) -> float:
-        width = count * machine.lanes
+    def cost(tile: Tile) -> float:
+        width = tile.vectors * instruction.lanes
         if isinstance(queries, int) and attention.mask is None:
             computed = -(-queries // width) * width
         else:
             computed = (te.lower(queries) + te.upper(queries) + width) // 2
-        return computed * (1 + 0.6 / count**2)
+        return computed * (1 + 1 / tile.rows + 1 / tile.vectors)
 
-    return min(range(2, max(machine.target.registers // 8, 2) + 1), key=cost)
+    shapes = ((rows, n) for rows, most in instruction.tiles for n in _VECTORS if n <= most)
+    return min((Tile(*shape) for shape in shapes), key=cost)
 
 
 def _most_queries(attention: Attention, machine: Machine) -> int:
@@ -82,15 +85,16 @@ def _exp(x: Expr) -> Expr:
 
 
 class _Writer:
-    trims_chunks = True
+    operand, trims_chunks = FLOAT32, True
 
     def __init__(self, code: Builder, attention: Attention, machine: Machine) -> None:
         self.code, self.attention, self.machine = code, attention, machine
-        count = _vectors_in_a_panel(attention, machine)
-        self.width = count * machine.lanes
+        instruction = machine.target.multiplies(self.operand)
+        assert instruction is not None
+        tile = _tile_for(attention, instruction)
+        self.height, self.width = tile.rows, tile.vectors * machine.lanes
         self.lane = Axis("lane", self.width)
         self.spans = tiles.spans(self.lane, 0, self.width, machine.lanes)
-        self.height = min((machine.target.registers - 2) // count - 1, 8)
         self.depth = attention.product.axes
         (self.feature,) = attention.result.axes
         features = points([self.feature])
@@ -287,7 +291,7 @@ class _HalfWriter(_Writer):
     """Both products run on pairs. A block is a query, a key, or a column of a chunk."""
 
     # A key shares its word with the one half a chunk further on.
-    trims_chunks = False
+    operand, trims_chunks = INT32, False
 
     def __init__(self, code: Builder, attention: Attention, machine: Machine) -> None:
         super().__init__(code, attention, machine)

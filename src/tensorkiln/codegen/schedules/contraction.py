@@ -172,7 +172,6 @@ class _Loops:
         instruction, stepped = operands.instruction, operands.stepped
         self._line, self._row, self._column = operands.line, operands.row, operands.column
         self._rows = points([self._line, self._row])
-        self._terms = points(product.terms)
         self._row_bytes = _row_elements(product) * instruction.operand.size
         self._panel_bytes = points([*product.terms, self._column]) * instruction.weight.size
         # With no loop left in the sum or over panels, gcc would hoist more constants than fit.
@@ -317,20 +316,11 @@ class _Loops:
 
     def _write_tile(self, places: Places, spans: list[Span], beside: list[Statement]) -> None:
         self._code.add(*epilogue_data(self._tiles.nest, places, spans, self._machine))
-        self._tiles.write(self._code, places, spans, [*beside, *self._row_prefetches(places)])
-
-    def _row_prefetches(self, places: Places) -> list[Statement]:
-        """What the next tile is the first to read of rows that may be far off."""
-        source, target = self._tiles.row, self._machine.target
-        if source is None or not target.core.prefetches or self._operands.staged_rows:
-            return []
-        pitch = index.stride(source.args[0], self._row)
-        is_far = source.tensor.capacity * source.dtype.size > 2 * target.level2_bytes
-        if not is_far or not isinstance(pitch, int) or not 0 < pitch <= self._terms:
-            return []
-        inner = source.free - self._tiles.nest.value.free
-        last = substitute(source, {**places[-1], **{x: x.hi for x in inner}})
-        return self._tiles.hints_for(last, len(places) * pitch)
+        target, source = self._machine.target, self._tiles.row
+        size = 0 if source is None else source.tensor.capacity * source.dtype.size
+        if target.core.prefetches and size > 2 * target.level2_bytes:
+            beside = [*beside, *self._tiles.hints_for_rows(self._row, places)]
+        self._tiles.write(self._code, places, spans, beside)
 
     def _prefetches(self, first: Span, number: Dim, passes: Dim) -> list[Statement]:
         weight, target = self._packed_weight, self._machine.target

@@ -55,9 +55,8 @@ class RegisterTiles:
         if source is None or axis is None or len(nest.reductions) > 1:
             return self
         # The tap may have been fused with the channels.
-        channels = math.gcd(
-            points([axis]), int(access.step(source, row) // access.step(source, axis))
-        )
+        apart = int(access.step(source, row) // access.step(source, axis))
+        channels = math.gcd(points([axis]), apart)
         if points([axis]) > channels * _MOST_SHARED_TAPS:
             return self
         nest, tap, _ = steps.split(nest, axis, channels)
@@ -98,23 +97,39 @@ class RegisterTiles:
         self, weight: Load, first: Span, strips: int, pitch: Dim, number: Dim, passes: Dim
     ) -> list[Statement]:
         """For pass `number` of `passes` over a panel of `strips` strips that lie `pitch` apart."""
-        looped, _ = tiles.unrolling(self.nest.reductions[0].axes, self.unroll)
-        blocks = [axis for outer in self.nest.reductions[:0:-1] for axis in outer.axes]
-        if not looped and not blocks:
+        if not (looped := self._looped):
             return []
         # The loops of a tile may have cut up the steps of a panel that was staged for it.
-        inner = [x for x in weight.free - self.nest.value.free if x not in (*blocks, *looped)]
+        inner = [x for x in weight.free - self.nest.value.free if x not in looped]
         here = first.at(substitute(weight, dict.fromkeys(inner, 0)), 0)
         assert isinstance(here, Load)
-        return next_panel(here, [*blocks, *looped], strips, pitch, number, passes)
+        return next_panel(here, looped, strips, pitch, number, passes)
 
     def hints_for(self, first: Expr, count: int, part: Dim = 0, parts: int = 1) -> list[Statement]:
         """Fetch one part of the `count` elements from `first` on, a little at each step."""
-        looped, _ = tiles.unrolling(self.nest.reductions[0].axes, self.unroll)
+        if not (looped := self._looped):
+            return []
         progress = part * points(looped) + te.ravel(looped, [axis.extent for axis in looped])
-        share = -(-count // (parts * points(looped)))
-        offsets = range(0, share, ALIGNMENT // first.dtype.size) if looped else ()
-        return [Prefetch(first, progress * share + offset) for offset in offsets]
+        share, line = -(-count // (parts * points(looped))), ALIGNMENT // first.dtype.size
+        return [Prefetch(first, progress * share + offset) for offset in range(0, share, line)]
+
+    def hints_for_rows(self, row: Axis, places: Sequence[Mapping[Axis, Dim]]) -> list[Statement]:
+        """Fetch what the next tile is the first to read, if its rows follow these without gaps."""
+        source, terms = self.row, [x for each in self.nest.reductions for x in each.axes]
+        pitch = None if source is None else index.stride(source.args[0], row)
+        depth = points(terms) * self.nest.reductions[0].body.args[0].lanes
+        if source is None or not isinstance(pitch, int) or not 0 < pitch <= depth:
+            return []
+        if any(not te.as_index(axis.extent).free.isdisjoint(places[-1]) for axis in terms):
+            return []
+        last = substitute(source, {**places[-1], **{axis: axis.extent - 1 for axis in terms}})
+        return self.hints_for(last, len(places) * pitch)
+
+    @property
+    def _looped(self) -> list[Axis]:
+        """The axes of the sum and of its blocks that are not written out."""
+        looped, _ = tiles.unrolling(self.nest.reductions[0].axes, self.unroll)
+        return [*(axis for outer in self.nest.reductions[:0:-1] for axis in outer.axes), *looped]
 
     def write(
         self,

@@ -138,10 +138,9 @@ def _gather(
     run = run_of(source, axes)
     length = te.product(axis.extent for axis in run)
     if not isinstance(source, Load) or not run or not isinstance(length, int):
+        copy = Nest((*rows, *axes), place, _converted(source, place.dtype))
         with in_order(code):
-            vectors.emit(
-                code, Nest((*rows, *axes), place, _converted(source, place.dtype)), machine
-            )
+            vectors.emit(code, copy, machine)
         return
     widest = INT32.size * machine.lanes // place.dtype.size
     # Compilers convert the narrowest vectors element by element.

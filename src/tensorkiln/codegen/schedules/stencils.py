@@ -46,7 +46,7 @@ def emit(code: Builder, given: Nest, axis: Axis, machine: Machine) -> None:
         nest = dataclasses.replace(nest, value=rewrite(nest.value, _with_pairs))
     # With the channels outermost, weights that must be widened stay in registers for a whole image.
     is_near = points(nest.axes) <= target.level2_bytes // 8
-    channels_first = nest.value is not given.value and is_near
+    by_channels = nest.value is not given.value and is_near
     if not machine.frugal:
         nest, axis = _with_pixels_in_lanes(nest, axis, machine.lanes)
     outer = [other for other in nest.axes if other is not axis]
@@ -54,7 +54,7 @@ def emit(code: Builder, given: Nest, axis: Axis, machine: Machine) -> None:
     taps = sliding_taps(nest, row)
     nest = pack_constants(steps.reorder(nest, lambda each: each in taps), axis)
     most = _most_results(nest, machine)
-    if channels_first:
+    if by_channels:
         for spans in fitted_strips(code, axis, 1, machine):
             for neighbours in _neighbours(code, outer, row, most):
                 tiles.register_tile(code, nest, neighbours, spans, _UNROLLED_TAPS)
@@ -102,21 +102,22 @@ def _with_pixels_in_lanes(nest: Nest, channel: Axis, lanes: int) -> tuple[Nest, 
     offsets = [load.args[0] for load in (nest.target, *activations(nest.value))]
     strides = {(index.stride(x, pixel), index.stride(x, channel)) for x in offsets}
     count = math.gcd(lanes // math.gcd(channels, lanes), pixel.extent)
-    if strides != {(channels, 1)} or count == 1:
+    if strides != {(channels, 1)} or count == 1 or channels > 2 * lanes:
         return nest, channel
-    nest, _, inner = steps.split(nest, pixel, count)
-    return steps.fuse(nest, [inner, channel])
+    wider, _, inner = steps.split(nest, pixel, count)
+    wider, both = steps.fuse(wider, [inner, channel])
+    # Whatever still tells the pixels apart would be computed lane by lane.
+    is_even = not steps.is_divided(pack_constants(wider, both), [both])
+    return (wider, both) if is_even else (nest, channel)
 
 
 def _with_pairs(node: Expr) -> Expr | None:
     """A product of 16-bit pairs is faster than one of 32 bits, and equal if one upper half is 0."""
     if not isinstance(node, Reduce) or node.op != "add" or not is_op(node.body, "mul"):
         return None
-    factors = sorted(node.body.args, key=lambda factor: not activations(factor))
-    codes = [x.args[0].dtype for x in factors if x.dtype is INT32 and is_op(x, "cast")]
-    if len(codes) < 2 or not all(dtype in (INT8, UINT8, INT16) for dtype in codes):
+    x, weight = sorted(node.body.args, key=lambda factor: not activations(factor))
+    codes = [each.args[0].dtype for each in (x, weight) if is_op(each, "cast")]
+    if node.dtype is not INT32 or len(codes) < 2 or not set(codes) <= {INT8, UINT8, INT16}:
         return None
-    x, weight = factors
-    return node.rebuild(
-        [fixed.pairs(x, weight if UINT8 in codes else weight & 0xFFFF), node.initial]
-    )
+    term = fixed.pairs(x, weight if UINT8 in codes else weight & 0xFFFF)
+    return node.rebuild([term, node.initial])

@@ -12,12 +12,14 @@ from tensorkiln import te
 from tensorkiln.loops.buffers import ALIGNMENT
 from tensorkiln.loops.sharing import without_dead_code
 from tensorkiln.loops.statements import Assign, Block, For, Let, Prefetch, Statement
-from tensorkiln.te import Axis, index
+from tensorkiln.te import Axis, Expr, index
 from tensorkiln.te.expr import Load, is_op
 from tensorkiln.te.traverse import substitute
 
 _STEPS = ("multiply_add", "accumulate", "accumulate_pairs", "accumulate_short_dot")
-_FEWEST_STEPS, _FEWEST_SUMS, _MOST_STEPS = 16, 6, 4
+_FEWEST_STEPS, _FEWEST_SUMS = 16, 6
+# Over more steps of integers, clang spills.
+_MOST_STEPS, _MOST_INTEGER_STEPS = 8, 4
 # Unrolling the tile of a tail would only lengthen the build.
 _LEAST_SHARE = 0.1
 
@@ -32,7 +34,9 @@ def unroll_tiles(block: Block, wanted: int) -> Block:
 
     def changed(statement: Statement) -> Block:
         if isinstance(statement, For) and work.get(statement, -1) >= least:
-            return _unrolled(statement, min(wanted // _sums(statement), _MOST_STEPS))
+            sums = _sums(statement)
+            most = _MOST_STEPS if sums[0].dtype.is_float else _MOST_INTEGER_STEPS
+            return _unrolled(statement, min(wanted // len(sums), most))
         return (statement.with_blocks(visit),)
 
     return visit(block) if wanted else block
@@ -69,18 +73,18 @@ def _tile_work(block: Block, times: int) -> Iterator[tuple[Statement, int]]:
     for statement in block:
         count = times * (te.upper(statement.axis.extent) if isinstance(statement, For) else 1)
         if isinstance(statement, For) and _is_tile(statement):
-            yield statement, count * _sums(statement)
+            yield statement, count * len(_sums(statement))
         # What stands in an `else` is a remedy for rare data.
         for inner in statement.blocks[:1]:
             yield from _tile_work(inner, count)
 
 
-def _sums(loop: For) -> int:
+def _sums(loop: For) -> list[Expr]:
     values = (each.value for each in loop.body if isinstance(each, Assign))
-    return sum(each.lanes > 1 and is_op(each, *_STEPS) for each in values)
+    return [each for each in values if each.lanes > 1 and is_op(each, *_STEPS)]
 
 
 def _is_tile(loop: For) -> bool:
     is_innermost = not any(each.blocks for each in loop.body)
     is_long = te.upper(loop.axis.extent) >= _FEWEST_STEPS
-    return is_innermost and is_long and _sums(loop) >= _FEWEST_SUMS
+    return is_innermost and is_long and len(_sums(loop)) >= _FEWEST_SUMS

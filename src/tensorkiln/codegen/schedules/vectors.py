@@ -143,10 +143,9 @@ def _transposing(code: Builder, nest: Nest, axis: Axis, crossing: Axis, lanes: i
 
 def _along(code: Builder, nest: Nest, axis: Axis, machine: Machine) -> None:
     is_wide = nest.reductions and not stencils.gathers_by_varying_offsets(nest, axis)
+    count = _PARTIAL_VECTORS if is_wide else 1
     with code.nested([other for other in nest.axes if other is not axis], parallel=True):
-        for spans in stencils.fitted_strips(
-            code, axis, _PARTIAL_VECTORS if is_wide else 1, machine
-        ):
+        for spans in stencils.fitted_strips(code, axis, count, machine):
             tiles.register_tile(code, nest, vectors=spans)
 
 

@@ -427,8 +427,9 @@ class _Writer:
                 firsts = spans[:: self.strip // lanes]
                 hints = [hint for x in firsts for hint in writer.prefetches(weight, x, *ahead)]
                 if _spills(plan, self.machine):
-                    where = {point: te.minimum(point + 1, point.hi), row: start, c: 0}
-                    hints += writer.hints_for(substitute(source, where), count * self.depth)
+                    following = te.minimum(point + 1, point.hi)
+                    its_rows = substitute(source, {point: following, row: start, c: 0})
+                    hints += writer.hints_for(its_rows, count * self.depth)
                 for first, length, line in lines:
                     for turn in range(0, points([line]), passes):
                         here = substitute(first, {line: te.minimum(turn + number, line.hi)})

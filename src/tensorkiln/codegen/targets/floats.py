@@ -169,7 +169,10 @@ AVX512 |= _x86(
         "loadups512_mask({0}, (f32x16){{0}}, (1 << {1}) - 1)",
         "_mm512_maskz_loadu_ps((1 << {1}) - 1, {0})",
     ),
-    # AVX2 has a masked store too, but AMD takes longer for it than for a copy.
+)
+# AVX2 has a masked store too, but AMD takes longer for it than for a copy.
+AVX512 |= _x86(
+    "__AVX512VL__",
     **{
         f"store_part_f32x{bits // 32}": (
             f"storeups{bits}_mask((void *){{0}}, {{1}}, (1 << {{2}}) - 1)",

@@ -93,7 +93,8 @@ _X86_64_V3 = Target(
     macros=("__AVX2__", "__FMA__"),
     optional_macros=("__F16C__",),
     lanes=8,
-    core=_X86,
+    # Its tiles have half the registers, and so keep the front end busier.
+    core=Core(unrolled=96),
     multiply_adds=(*_AVX2_FLOATS, *integers.AVX2_DOTS),
     instructions=floats.AVX2 | integers.AVX2,
 )
