@@ -47,3 +47,18 @@ def test_a_pool_joins_its_convolution():
     compiled = check(nodes, {"x": floats(1, 1, 50, 50)}, {"w": floats(16, 1, 3, 3)})
     assert schedules_of(compiled)[0] == "bands"
     assert compiled.arena_bytes < 48 * 48 * 16 * 4 / 2
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("op", ["Softmax", "LpNormalization"])
+@pytest.mark.parametrize("order", [[0, 1], [1, 0]])
+def test_rows_take_over_the_buffer_that_they_read(op, order, threads):
+    nodes = [
+        node("MatMul", "x w", "a"),
+        node(op, "a", "b"),
+        node("Transpose", "b", "c", perm=order),
+        node("MatMul", "c v"),
+    ]
+    weights = {"w": floats(8, 512), "v": floats(512, 16)}
+    compiled = check(nodes, {"x": floats(512, 8)}, weights, exact=True, threads=threads)
+    assert "rows" in schedules_of(compiled) and compiled.arena_bytes < 1.5 * 512 * 512 * 4

@@ -147,7 +147,9 @@ def test_a_tied_table_is_stored_once_with_short_scales(bits, exact):
     inputs = {"ids": ints(0, 799, 17, -3, 800, -(2**40)), "x": on_the_grid(1, 64, 32)}
     constants = weights | {"rows": ints(800, -1)}
     compiled = check(nodes, inputs, constants, "e y", oracle=tk.evaluate, exact=exact)
-    assert compiled.weight_bytes <= 800 * 64 * (bits / 8 + 2 / 32) + 256
+    # VNNI makes the rows of 8-bit weights unsigned, and takes that back by each block's sum.
+    sums = 4 * (bits == 8 and compiled.manifest.target in ("x86-64-v4", "x86-64-v3-vnni"))
+    assert compiled.weight_bytes <= 800 * 64 * (bits / 8 + (2 + sums) / 32) + 256
 
 
 def test_half_precision_rounds_the_scales_that_float16_can_hold():

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from tensorkiln.codegen import schedules
-from tensorkiln.codegen.schedules import LONGEST_GROUP, Machine
+from tensorkiln.codegen.schedules import LONGEST_GROUP, Group, Machine
 from tensorkiln.codegen.schedules.constants import packed
 from tensorkiln.loops.buffers import Buffer
 from tensorkiln.loops.program import Program
@@ -19,6 +19,8 @@ from tensorkiln.loops.statements import (
     Statement,
     map_expressions,
     statements,
+    tensors_read,
+    tensors_written,
 )
 from tensorkiln.te import Expr, Tensor
 from tensorkiln.te.expr import Load
@@ -46,6 +48,21 @@ def replaceable(nest: Nest) -> list[Tensor]:
     ]
 
 
+def _replaceable_by(group: Group) -> list[Tensor]:
+    """The buffers of which a group is done with each row before it writes that of its result."""
+    last = group.nests[-1]
+    result, late = last.target.tensor, set(tensors_read([last]))
+    return [
+        source
+        for source in tensors_read(group.nests)
+        if type(source) is type(result) is Buffer
+        and (source.dtype, source.size) == (result.dtype, result.size)
+        and source not in tensors_written(group.nests)
+        and (source not in late or source in replaceable(last))
+        and group.stays_in_rows(source)
+    ]
+
+
 def count_uses(block: Sequence[Statement]) -> Counter[Tensor]:
     """How many statements touch each buffer."""
     touched = ({load.tensor for load in loads(*each.expressions)} for each in statements(block))
@@ -70,7 +87,11 @@ class _Kernels:
                 nests = _nests_from(block, position)
                 group = schedules.leading_group(nests, self._private, self._machine)
                 seen.update(count_uses(group.nests if group else [statement]))
-                group = group or schedules.alone(self._in_place(statement, seen))
+                if group and self._take_over(group.nests[-1], _replaceable_by(group), seen):
+                    group = dataclasses.replace(group, nests=[*map(self._aliased, group.nests)])
+                if not group:
+                    self._take_over(statement, replaceable(statement), seen)
+                    group = schedules.alone(self._aliased(statement))
                 call = schedules.schedule(group, self._machine, self._known)
                 buffers = {formal: self.alias(actual) for formal, actual in call.buffers.items()}
                 statement = dataclasses.replace(call, buffers=buffers)
@@ -94,13 +115,16 @@ class _Kernels:
         uses = count_uses(nests)
         return {x for x in uses if uses[x] == self._uses[x] and type(x) is Buffer}
 
-    def _in_place(self, nest: Nest, seen: Counter[Tensor]) -> Nest:
-        """Let the result take over a buffer that dies here."""
+    def _take_over(self, nest: Nest, sources: Iterable[Tensor], seen: Counter[Tensor]) -> bool:
+        """Let the result have the buffer of a source that dies here, if one does."""
         result = nest.target.tensor
-        if seen[result] == 1 and result not in self._aliases:
-            dying = (source for source in replaceable(nest) if seen[source] == self._uses[source])
-            if (source := next(dying, None)) is not None:
-                self._aliases[result] = self.alias(source)
+        source = next((x for x in sources if seen[x] == self._uses[x]), None)
+        if source is None or seen[result] > 1 or result in self._aliases:
+            return False
+        self._aliases[result] = self.alias(source)
+        return True
+
+    def _aliased(self, nest: Nest) -> Nest:
         return nest.with_expressions(self._renamed)
 
     def _renamed(self, expr: Expr) -> Expr:

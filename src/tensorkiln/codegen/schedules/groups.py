@@ -25,6 +25,7 @@ from tensorkiln.loops import Builder
 from tensorkiln.loops.statements import Nest, Schedule, tensors_read, tensors_written
 from tensorkiln.te import Tensor
 from tensorkiln.te.tensor import points
+from tensorkiln.te.traverse import loads
 
 LONGEST_GROUP = 12
 _FEWEST_PIXELS_IN_A_BAND = 18
@@ -47,6 +48,17 @@ class Group:
     nests: Sequence[Nest]
     recognizer: Recognizer
     private: Collection[Tensor] = ()
+
+    def stays_in_rows(self, source: Tensor) -> bool:
+        """Whether it works row by row, and reads of `source` only the row that it is to write."""
+        if self.recognizer is not _rows:
+            return False
+        found = rows.recognize(self.nests, te.product(x.extent for x in self.nests[0].axes))
+        assert found is not None
+        target = found.stages[-1].target
+        read = (x for stage in found.stages for x in loads(stage.value) if x.tensor is source)
+        length = found.lengths[target.tensor]
+        return all(rows.within_row(x, found.row, length) is not None for x in (target, *read))
 
 
 def alone(nest: Nest) -> Group:
