@@ -1,10 +1,12 @@
 import numpy as np
 import pytest
 
+import assembly
 import tensorkiln as tk
-from elsewhere import runnable
+from elsewhere import require, runnable
 from harness import assert_same, check, floats, model_of, node, onnx_runtime, schedules_of
 from tensorkiln import te
+from tensorkiln.runtime.toolchain import find_toolchain
 
 NODES = [
     node("Transpose", "k", "t", perm=[0, 1, 3, 2]),
@@ -168,3 +170,13 @@ def test_keys_that_a_causal_mask_hides_are_skipped_and_the_rest_are_not(precisio
         np.testing.assert_allclose(
             compiled.run(inputs(*sizes))["y"], want, 0, limit * np.abs(want).max()
         )
+
+
+@pytest.mark.parametrize(("mask_rows", "threads"), [(1, 1), (1, 2), (256, 2)])
+def test_wide_tiles_stay_in_registers(mask_rows, threads):
+    require("x86-64")
+    inputs = inputs_for(256, 192, depth=64, features=64) | {"mask": floats(2, 1, mask_rows, 192)}
+    compiled = tk.compile(model_of(NODES, inputs), target="x86-64-v4", threads=threads)
+    loops = assembly.inner_loops(compiled, find_toolchain())
+    tiles = [loop for loop in loops if 32 <= len(loop.multiply_adds) <= 48]
+    assert len(tiles) >= 2 and not [x for loop in tiles for x in loop.spills if "zmm" in x]

@@ -31,11 +31,15 @@ class Function:
     uses: list[ir.Call] = field(default_factory=list)
 
     @property
+    def attributes(self) -> str:
+        return "KERNEL PHASED" if self.kernel.schedule.has_phases else "KERNEL"
+
+    @property
     def declaration(self) -> str:
         context = [f"{self.model}_context *context"] * bool(self.forwarded)
         listed = f",\n{INDENT}".join(context + self.parameters or ["void"])
-        kind = "KERNEL PHASED" if self.kernel.schedule.has_phases else "KERNEL"
-        return f"{kind} {'int' if self.can_fail else 'void'} {self.name}(\n{INDENT}{listed})"
+        result = "int" if self.can_fail else "void"
+        return f"{self.attributes} {result} {self.name}(\n{INDENT}{listed})"
 
     @property
     def definition(self) -> str:

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 
 from tensorkiln import te
 from tensorkiln.codegen.schedules import pairs, vectors
+from tensorkiln.codegen.schedules.access import activations
 from tensorkiln.codegen.schedules.attention import MIXED, PEAK, TOTAL, Attention
 from tensorkiln.codegen.schedules.constants import packed
 from tensorkiln.codegen.schedules.machine import Machine
@@ -36,7 +37,7 @@ from tensorkiln.te.traverse import replace, substitute
 _KEYS_IN_A_CHUNK = 96
 # In vectors of queries.
 _FEWEST_STAGED, _IN_A_BLOCK = 20, 24
-_MOST_QUERIES = 768
+_MOST_QUERIES, _MOST_SUMS_GATHERING = 768, 18
 _VECTORS, _POWERS_AT_ONCE = (2, 3, 4), 8
 # With fewer, converting the keys and the values to integers takes what the products save.
 _FEWEST_HALVED, _SHORTEST_HALVED = 12, 32
@@ -68,8 +69,11 @@ def _tile_for(attention: Attention, instruction: MultiplyAdd) -> Tile:
             computed = (te.lower(queries) + te.upper(queries) + width) // 2
         return computed * (1 + 1 / tile.rows + 1 / tile.vectors)
 
+    # Beside a mask that is gathered lane by lane, gcc would spill the sums of a full tile.
+    gathers = sum(attention.query in load.free for load in activations(attention.score)) > 1
     shapes = ((rows, n) for rows, most in instruction.tiles for n in _VECTORS if n <= most)
-    return min((Tile(*shape) for shape in shapes), key=cost)
+    most_sums = _MOST_SUMS_GATHERING if gathers else math.inf
+    return min((Tile(rows, n) for rows, n in shapes if rows * n <= most_sums), key=cost)
 
 
 def _most_queries(attention: Attention, machine: Machine) -> int:
