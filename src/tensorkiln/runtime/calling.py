@@ -118,8 +118,9 @@ class Caller:
             raise self._has_entries()
         if len(inputs) != len(self._input_names):
             raise InputError(f"the model takes the inputs {self._input_names}, not {len(inputs)}")
-        pairs = zip(self._input_names, inputs)  # noqa: B905
-        named = self._run_bound(dict(pairs)) if self._bound_calls else None
+        named = None
+        if self._bound_calls:
+            named = self._run_bound(dict(zip(self._input_names, inputs)))  # noqa: B905
         outputs = [*named.values()] if named else self._invoke(inputs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 

@@ -41,8 +41,7 @@ def replaceable(nest: Nest) -> list[Tensor]:
     return [
         source
         for source in dict.fromkeys(load.tensor for load in read)
-        if type(source) is type(result) is Buffer
-        and (source.dtype, source.size) == (result.dtype, result.size)
+        if _could_share(source, result)
         and {load.args for load in read if load.tensor is source} == {nest.target.args}
         and source not in summed
     ]
@@ -51,16 +50,19 @@ def replaceable(nest: Nest) -> list[Tensor]:
 def _replaceable_by(group: Group) -> list[Tensor]:
     """The buffers of which a group is done with each row before it writes that of its result."""
     last = group.nests[-1]
-    result, late = last.target.tensor, set(tensors_read([last]))
+    result, late, written = last.target.tensor, tensors_read([last]), tensors_written(group.nests)
     return [
         source
         for source in tensors_read(group.nests)
-        if type(source) is type(result) is Buffer
-        and (source.dtype, source.size) == (result.dtype, result.size)
-        and source not in tensors_written(group.nests)
+        if _could_share(source, result)
+        and source not in written
         and (source not in late or source in replaceable(last))
         and group.stays_in_rows(source)
     ]
+
+
+def _could_share(a: Tensor, b: Tensor) -> bool:
+    return type(a) is type(b) is Buffer and (a.dtype, a.size) == (b.dtype, b.size)
 
 
 def count_uses(block: Sequence[Statement]) -> Counter[Tensor]:
